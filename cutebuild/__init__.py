@@ -1,0 +1,33 @@
+"""CUTLASS's collective builder in Python: check a GEMM request, select CuTe DSL parts, compile, run.
+
+Names load on first use, so `select`, `explain` and the rules import neither torch nor the DSL.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "select": "cutebuild.schedules.select",
+    "explain": "cutebuild.schedules.select",
+    "Plan": "cutebuild.spec.plan",
+    "IllegalConfig": "cutebuild.spec.errors",
+    "build_gemm": "cutebuild.api",
+    "load": "cutebuild.api",
+    "Gemm": "cutebuild.runtime.gemm",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("rules", "schedules"):
+        return importlib.import_module(f"cutebuild.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cutebuild' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "rules", "schedules"]

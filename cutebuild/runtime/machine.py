@@ -1,0 +1,79 @@
+"""Everything that the runtime asks of the hardware. Tests swap `current` for a simulated machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+if TYPE_CHECKING:
+    from cutebuild.runtime.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    arch: str  # such as "sm90"
+    sms: int
+    name: str
+    l2_bytes: int
+
+
+class Machine(Protocol):
+    def local_gpu(self) -> Gpu | None:
+        """The current GPU, or None when there is none."""
+
+    def gpu_of(self, tensor: torch.Tensor) -> Gpu | None:
+        """The GPU that holds the tensor, or None when it is not on one."""
+
+    def stream(self, gpu: Gpu) -> int:
+        """The handle of torch's current stream on that GPU."""
+
+    def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
+        """How many clusters of the kernel can be resident at once."""
+
+    def launch(
+        self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        """Run the kernel on the current stream. `tensors` hold all the memory that it may touch."""
+
+
+class Cuda:
+    """The real machine."""
+
+    def local_gpu(self) -> Gpu | None:
+        return _gpu(torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+    def gpu_of(self, tensor: torch.Tensor) -> Gpu | None:
+        return _gpu(tensor.get_device()) if tensor.is_cuda else None
+
+    def stream(self, gpu: Gpu) -> int:
+        # What torch's own compiled code calls: `torch.cuda.current_stream` costs more than our whole launch.
+        return torch._C._cuda_getCurrentRawStream(gpu.index)
+
+    def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
+        from cutebuild.runtime.occupancy import max_active_clusters
+
+        with torch.cuda.device(gpu.index):
+            return max_active_clusters(kernel, gpu.index, ctas_per_cluster)
+
+    def launch(
+        self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        if torch._C._cuda_getDevice() == gpu.index:
+            kernel.function(*arguments, self.stream(gpu))
+        else:
+            with torch.cuda.device(gpu.index):
+                kernel.function(*arguments, self.stream(gpu))
+
+
+@cache
+def _gpu(index: int) -> Gpu:
+    chip = torch.cuda.get_device_properties(index)
+    return Gpu(index, f"sm{chip.major}{chip.minor}", chip.multi_processor_count, chip.name, chip.L2_cache_size)
+
+
+current: Machine = Cuda()
