@@ -1,0 +1,65 @@
+"""The number formats that a request can name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+ELEMENT_BITS = {
+    **dict.fromkeys(("f32", "tf32", "s32"), 32),
+    **dict.fromkeys(("f16", "bf16"), 16),
+    **dict.fromkeys(("e4m3", "e5m2", "s8", "u8", "f8_dynamic"), 8),
+    **dict.fromkeys(("e3m2", "e2m3", "f6_dynamic"), 6),
+    **dict.fromkeys(("e2m1", "f4_dynamic"), 4),
+}
+
+# The largest finite value of the elements that saturate when a result is stored in them.
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e3m2": 28.0, "e2m3": 7.5, "e2m1": 6.0}
+
+# What a run-time element type may turn out to be at the call.
+DYNAMIC_ELEMENTS = {"f8_dynamic": ("e4m3", "e5m2"), "f6_dynamic": ("e2m3", "e3m2"), "f4_dynamic": ("e2m1",)}
+
+
+@dataclass(frozen=True)
+class Format:
+    """An element type and, if it is block-scaled, the type of the scale that `block` elements share."""
+
+    name: str
+    element: str
+    scale: str | None = None
+    block: int = 1
+
+    @property
+    def bits(self) -> int:
+        return ELEMENT_BITS[self.element]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element in ("s8", "u8", "s32")
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.element in DYNAMIC_ELEMENTS
+
+    @property
+    def has_global_scale(self) -> bool:
+        """A ue4m3 scale has too little range to do without a second, f32 one for the tensor."""
+        return self.scale == "ue4m3"
+
+
+FORMATS = {
+    entry.name: entry
+    for entry in (
+        *(Format(element, element) for element in ELEMENT_BITS),
+        Format("nvfp4", "e2m1", "ue4m3", 16),
+        Format("mxfp4", "e2m1", "ue8m0", 32),
+        Format("mxfp4_16", "e2m1", "ue8m0", 16),
+        Format("mxfp6_e3m2", "e3m2", "ue8m0", 32),
+        Format("mxfp6_e2m3", "e2m3", "ue8m0", 32),
+        Format("mxfp8", "e4m3", "ue8m0", 32),
+        Format("mxfp8_e5m2", "e5m2", "ue8m0", 32),
+        Format("nvfp4_dynamic", "f4_dynamic", "ue4m3", 16),
+        Format("mxfp4_dynamic", "f4_dynamic", "ue8m0", 32),
+        Format("mxfp6_dynamic", "f6_dynamic", "ue8m0", 32),
+        Format("mxfp8_dynamic", "f8_dynamic", "ue8m0", 32),
+    )
+}

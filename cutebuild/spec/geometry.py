@@ -1,0 +1,223 @@
+"""Where a plan puts things: operand tiles, shared memory, tensor memory and warps.
+
+The selection budgets with these functions and the device code addresses with them, so the size that
+a plan reports is the size that its kernel uses.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
+
+TMEM_COLUMNS = 512
+SCALE_ATOM_ROWS = 128  # scales travel in atoms of 128 rows by 4 scales
+SCALE_ATOM_BYTES = 512
+BARRIER_BYTES = 8
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, y: int) -> int:
+    return ceil_div(x, y) * y
+
+
+def widest_span(line_bytes: int) -> int:
+    """The widest swizzle that tiles a line. 16 stands for none."""
+    return next((span for span in (128, 64, 32) if line_bytes % span == 0), 16)
+
+
+def cta_tile(plan: Plan) -> tuple[int, int]:
+    """The part of D that one CTA computes."""
+    return plan.tile[0] // plan.cta_group, plan.tile[1]
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One stage of A or B in one CTA, as panels of `lines` lines that are each `span` bytes long.
+
+    A K-major tile has a line per row, and its panels follow each other along K. An MN-major tile has
+    a line per K index, and its panels follow each other along M or N.
+    """
+
+    rows: int
+    depth: int
+    k_major: bool
+    bits: int  # per element in global memory
+    smem_bits: int  # TMA gives each FP4 or FP6 element a byte of its own for the f8f6f4 instructions
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.k_major else self.depth
+
+    @property
+    def line_bytes(self) -> int:
+        return (self.depth if self.k_major else self.rows) * self.smem_bits // 8
+
+    @property
+    def span(self) -> int:
+        return widest_span(self.line_bytes)
+
+    @property
+    def panels(self) -> int:
+        return self.line_bytes // self.span
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.lines * self.span
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.depth * self.smem_bits // 8
+
+    @property
+    def transaction_bytes(self) -> int:
+        """What TMA reports to the barrier: the bytes read, not those that they unpack to."""
+        return self.rows * self.depth * self.bits // 8
+
+
+def operand_tile(plan: Plan, operand: str) -> OperandTile:
+    bits = FORMATS[getattr(plan, operand)].bits
+    rows = plan.tile["ab".index(operand)] // plan.cta_group
+    k_major = plan.layout_a == "row" if operand == "a" else plan.layout_b == "col"
+    return OperandTile(rows, plan.tile[2], k_major, bits, 8 if plan.kind.endswith("f8f6f4") else bits)
+
+
+@dataclass(frozen=True)
+class ScaleTile:
+    """One stage of an operand's block scales in one CTA, as `row_atoms` x `k_atoms` atoms."""
+
+    row_atoms: int
+    k_atoms: int
+
+    @property
+    def bytes(self) -> int:
+        return self.row_atoms * self.k_atoms * SCALE_ATOM_BYTES
+
+    @property
+    def tmem_columns(self) -> int:
+        return 4 * self.row_atoms * self.k_atoms
+
+
+def scale_tile(plan: Plan, operand: str) -> ScaleTile:
+    """Empty if the operand has no scales. Both CTAs of a pair hold all of B's."""
+    format = FORMATS[getattr(plan, operand)]
+    if format.scale is None:
+        return ScaleTile(0, 0)
+    rows = cta_tile(plan)["ab".index(operand)]
+    latest_start = max(i * rows % SCALE_ATOM_ROWS for i in range(16))
+    return ScaleTile(ceil_div(latest_start + rows, SCALE_ATOM_ROWS), plan.tile[2] // (4 * format.block))
+
+
+@dataclass(frozen=True)
+class WarpTile:
+    """A warp's share of the accumulator: strips of 16 rows by `columns`, `strip_step` rows apart."""
+
+    strips: int
+    strip_step: int
+    columns: int
+
+
+def warp_tile(plan: Plan) -> WarpTile:
+    (rows, columns), (along_m, along_n) = cta_tile(plan), plan.warp_grid
+    return WarpTile(rows // along_m // 16, 64 if plan.mma == "wgmma" else 16, columns // along_n)
+
+
+def tmem_warp_grid(tile_m: int, cta_group: int) -> tuple[int, int]:
+    """The hardware deals tensor memory to the four draining warps; a pair with M = 128 folds N in two."""
+    return (2, 2) if (tile_m, cta_group) == (128, 2) else (4, 1)
+
+
+def draining_warps(plan: Plan) -> int:
+    return plan.teams * plan.warp_grid[0] * plan.warp_grid[1]
+
+
+def register_limits(plan: Plan) -> tuple[int, int]:
+    """Registers per thread in the loading and in the math warps of a register mainloop."""
+    return {4: (255, 255), 8: (40, 232), 12: (32, 160), 16: (32, 112)}[draining_warps(plan)]
+
+
+def patch_bytes(plan: Plan) -> int:
+    return round_up(plan.patch[0] * plan.patch[1] * FORMATS[plan.d].bits // 8, 128)
+
+
+def patches(plan: Plan) -> list[tuple[int, int]]:
+    """The patches that the plan's store can work in, the best first. Empty if there is none."""
+    warp, format = warp_tile(plan), FORMATS[plan.d]
+    tall = 16 * warp.strips if warp.strip_step == 16 else 16
+    widths = [w for w in (64, 32, 16, 8) if warp.columns % w == 0]
+    if plan.layout_d == "row":
+        shapes = [((16, w), w) for w in widths]
+    else:
+        shapes = [((h, w), h) for h in (32, 16, 64) if tall % h == 0 for w in widths if h * w <= 1024]
+    line_bits = 128 if plan.store == "tma" else 8
+    return [
+        shape
+        for shape, line in shapes
+        if line % format.block == 0 and line * format.bits % line_bits == 0 and line * format.bits <= 1024
+    ]
+
+
+@dataclass(frozen=True)
+class SmemMap:
+    """Byte offsets from the start of dynamic shared memory, which is 1024-aligned."""
+
+    a: int
+    b: int
+    a_scales: int
+    b_scales: int
+    staging: int
+    barriers: int
+    total: int
+
+
+def stage_bytes(plan: Plan) -> int:
+    """What one more stage costs, its two barriers included."""
+    return sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab") + 2 * BARRIER_BYTES
+
+
+def staging_bytes(plan: Plan) -> int:
+    return draining_warps(plan) * plan.store_buffers * patch_bytes(plan)
+
+
+CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
+
+
+def smem_map(plan: Plan) -> SmemMap:
+    b = round_up(plan.stages * operand_tile(plan, "a").bytes, 1024)
+    staging = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
+    a_scales = staging + staging_bytes(plan)
+    b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
+    barriers = b_scales + plan.stages * scale_tile(plan, "b").bytes
+    total = barriers + 2 * plan.stages * BARRIER_BYTES + CONTROL_BYTES
+    return SmemMap(0, b, a_scales, b_scales, staging, barriers, total)
+
+
+@dataclass(frozen=True)
+class TmemMap:
+    """Columns of tensor memory: two accumulators, which overlap if they must, and then the scales."""
+
+    width: int
+    second: int
+    a_scales: int
+    b_scales: int
+    used: int
+
+    @property
+    def overlap(self) -> int:
+        return self.width - self.second
+
+    @property
+    def allocated(self) -> int:
+        return max(32, 1 << (self.used - 1).bit_length())
+
+
+def tmem_map(plan: Plan) -> TmemMap:
+    width = round_up(warp_tile(plan).columns, 16)
+    a_scales, b_scales = (scale_tile(plan, x).tmem_columns for x in "ab")
+    second = max(0, min(width, (TMEM_COLUMNS - a_scales - b_scales - width) // 16 * 16))
+    end = second + width
+    return TmemMap(width, second, end, end + a_scales, end + a_scales + b_scales)
