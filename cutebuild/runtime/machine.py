@@ -57,8 +57,7 @@ class Cuda:
     def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
         from cutebuild.runtime.occupancy import max_active_clusters
 
-        with torch.cuda.device(gpu.index):
-            return max_active_clusters(kernel, gpu.index, ctas_per_cluster)
+        return max_active_clusters(kernel, gpu.index, ctas_per_cluster)
 
     def launch(
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
@@ -73,7 +72,9 @@ class Cuda:
 @cache
 def _gpu(index: int) -> Gpu:
     chip = torch.cuda.get_device_properties(index)
-    return Gpu(index, f"sm{chip.major}{chip.minor}", chip.multi_processor_count, chip.name, chip.L2_cache_size)
+    return Gpu(
+        index, f"sm{chip.major}{chip.minor}", chip.multi_processor_count, chip.name, chip.L2_cache_size
+    )
 
 
 current: Machine = Cuda()

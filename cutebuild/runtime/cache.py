@@ -1,0 +1,72 @@
+"""Kernels by program: from this process, else from disk, else from the compiler."""
+
+import hashlib
+import importlib.util
+import os
+from functools import cache
+from pathlib import Path
+
+from cutebuild.runtime import compile as compiler
+from cutebuild.runtime.kernel import FILE_VERSION, DamagedKernel, Kernel, Program
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("CUTEBUILD_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cutebuild")
+
+
+def entry_path(program: Program) -> Path:
+    identity = f"{FILE_VERSION}\n{compiler.DSL_VERSION}\n{compiler.OPTIONS}\n{program.target}\n{program.key}"
+    return cache_folder() / f"{program.target}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cbk"
+
+
+_loaded: dict[Path, Kernel] = {}
+
+
+def kernel_for(program: Program) -> Kernel:
+    path = entry_path(program)
+    if path not in _loaded:
+        _loaded[path] = _read(path, program) or _build(path, program)
+    return _loaded[path]
+
+
+def _read(path: Path, program: Program) -> Kernel | None:
+    try:
+        return Kernel.read(path, lambda _: program)
+    except (FileNotFoundError, NotADirectoryError, DamagedKernel):
+        return None
+
+
+def _build(path: Path, program: Program) -> Kernel:
+    from filelock import FileLock
+
+    compiler.require_compiler(f"the cache has no usable {path}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path.with_suffix(".lock")).acquire()  # the system drops it if its holder is killed
+    except OSError as error:
+        raise OSError(
+            f"cannot write to the kernel cache {path.parent} ({error}): set CUTEBUILD_CACHE_DIR to a "
+            "writable folder"
+        ) from None
+    with held:
+        kernel = _read(path, program)  # whoever held the lock may have built it
+        if kernel is None:
+            kernel = compiler.compile_program(program)
+            kernel.write(path, {"key": program.key})
+    return kernel
+
+
+@cache
+def source_digest(*packages: str, without: str | None = None) -> str:
+    """A digest of the packages' source, less a sub-folder. Does not import them, nor depend on their place."""
+    digest = hashlib.sha256()
+    for package in packages:
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.submodule_search_locations, f"{package} is not a package"
+        root = Path(next(iter(spec.submodule_search_locations)))
+        for name in sorted(path.relative_to(root) for path in root.rglob("*.py")):
+            if name.parts[0] != without:
+                digest.update(f"\0{package}/{name.as_posix()}\0".encode() + (root / name).read_bytes())
+    return digest.hexdigest()
