@@ -1,0 +1,29 @@
+"""Shared memory and tensor memory: what is left for the mainloop, and how many stages that holds."""
+
+from __future__ import annotations
+
+TMEM_COLUMNS = 512
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def compute_carveout_from_epi(tensor_bytes: int, pipeline_bytes: int, tensor_alignment: int = 128) -> int:
+    """The shared memory that an epilogue takes from the mainloop, given the sizes of its two storages."""
+    return _round_up(tensor_bytes, max(128, tensor_alignment)) + _round_up(pipeline_bytes, 16)
+
+
+def compute_stage_count(capacity_bytes: int, carveout_bytes: int, stage_bytes: int) -> int:
+    """How many stages, each with its barriers, fit beside the carve-out."""
+    return max(capacity_bytes - carveout_bytes, 0) // stage_bytes
+
+
+def get_tmem_col_stride_per_group(mma_mn: int, mma_k: int) -> int:
+    """TensorRT-LLM's `getTmemColStridePerGroup`: the TMEM columns of one group of scales for `mma_mn` rows."""
+    return max(_round_up(mma_mn, 64) // 32, 4 if mma_k == 96 else 0)
+
+
+def tmem_allocation(columns: int) -> int:
+    """The columns to allocate in order to use `columns`: a power of two, at least 32."""
+    return max(32, 1 << (columns - 1).bit_length())
