@@ -16,6 +16,8 @@ _HOMES = {
     "build_gemm": "cutebuild.api",
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
+    "Quantized": "cutebuild.quantization.quantized",
+    "quantize": "cutebuild.runtime.quantize",
 }
 __all__ = list(_HOMES)
 

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from chips import Chips
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -11,6 +12,26 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--ground-truth", type=Path, metavar="DIR", help="folder with the C++'s answer tables")
+    parser.addoption(
+        "--build-only",
+        metavar="ARCH",
+        help="fill the kernel cache with what the gpu tests need on that chip, and launch nothing",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m is applied
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "chip" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+    if config.getoption("--build-only"):
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session")
+def chip(request):
+    return Chips(request.config.getoption("--build-only"))
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,7 @@ def _build(path: Path, program: Program) -> Kernel:
 
 @cache
 def source_digest(*packages: str, without: str | None = None) -> str:
-    """A digest of the packages' source, less a sub-folder. Does not import them, nor depend on their place."""
+    """A digest of the packages' source, less a sub-folder, wherever they are installed."""
     digest = hashlib.sha256()
     for package in packages:
         spec = importlib.util.find_spec(package)

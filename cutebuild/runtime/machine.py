@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
@@ -20,6 +21,11 @@ class Gpu:
     sms: int
     name: str
     l2_bytes: int
+
+    def runs(self, target: str) -> bool:
+        """An "a" target is for one chip; an "f" target also for the later chips of its family."""
+        built, own = int(target[3:-1]), int(self.arch[2:])
+        return built == own or (target[-1] == "f" and built // 10 == own // 10 and built < own)
 
 
 class Machine(Protocol):
@@ -69,6 +75,34 @@ class Cuda:
                 kernel.function(*arguments, self.stream(gpu))
 
 
+@dataclass(frozen=True)
+class Absent:
+    """A GPU that is somewhere else. Kernels are chosen and built for it, and launches do nothing."""
+
+    gpu: Gpu
+
+    @classmethod
+    def like(cls, arch: str) -> Absent:
+        return cls(Gpu(0, arch, 132, arch, 50 << 20))
+
+    def local_gpu(self) -> Gpu | None:
+        return self.gpu
+
+    def gpu_of(self, tensor: torch.Tensor) -> Gpu | None:
+        return self.gpu
+
+    def stream(self, gpu: Gpu) -> int:
+        return 0
+
+    def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
+        return max(gpu.sms // ctas_per_cluster, 1)
+
+    def launch(
+        self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        pass
+
+
 @cache
 def _gpu(index: int) -> Gpu:
     chip = torch.cuda.get_device_properties(index)
@@ -78,3 +112,13 @@ def _gpu(index: int) -> Gpu:
 
 
 current: Machine = Cuda()
+
+
+@contextmanager
+def using(replacement: Machine) -> Iterator[None]:
+    global current
+    previous, current = current, replacement
+    try:
+        yield
+    finally:
+        current = previous

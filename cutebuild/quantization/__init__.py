@@ -1,0 +1,1 @@
+"""Narrow and block-scaled tensors as users hold them. Plain torch, on any device."""

@@ -1,0 +1,84 @@
+"""New tensors in the form that a kernel demands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from cutebuild.quantization import scales as layouts
+from cutebuild.quantization.elements import STORAGE, packed_bytes
+from cutebuild.quantization.quantized import Quantized, scale_shape
+from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.spec.geometry import round_up
+
+
+def allocator(
+    demand: Demand, shape: tuple[int, ...], device: torch.device, squeezed: tuple[int, ...] = ()
+) -> Callable[[], Operand]:
+    """A function that makes an uninitialised [..., rows, columns], less the `squeezed` axes of size 1.
+
+    Lines are padded to the alignment, so the result is a strided view if their length is ragged.
+    """
+    format, inner, outer = demand.format, demand.inner, -3 - demand.inner
+    dtype = STORAGE[format.element]
+    sizes, strides = list(shape), [1] * len(shape)
+    if format.bits < 8:
+        sizes[inner] = packed_bytes(shape[inner], format.bits)
+    step = round_up(max(sizes[inner], 1), max(demand.alignment // dtype.itemsize, 1))
+    for axis in (outer, *range(-3, -len(shape) - 1, -1)):
+        strides[axis] = step
+        step *= max(sizes[axis], 1)
+    kept = [axis for axis in range(-len(shape), 0) if axis not in squeezed]
+    sizes, strides = [sizes[axis] for axis in kept], [strides[axis] for axis in kept]
+    make_data = partial(torch.empty_strided, tuple(sizes), tuple(strides), dtype=dtype, device=device)
+    if not format.scale and format.bits >= 8:
+        return make_data
+    if squeezed and (len(shape) > 2 or inner in squeezed or inner == -2):
+        raise ValueError(
+            f"a {format.name} result needs matrices: unsqueeze the operand that has one dimension"
+        )
+
+    make_scales: Callable[[], torch.Tensor | None] = lambda: None  # noqa: E731
+    if format.scale:
+        blocked = shape if demand.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
+        logical = scale_shape(blocked, format)
+        stored = layouts.stored_shape(logical, "128x4")
+        make_bytes = torch.empty if stored == logical else torch.zeros  # padding is always zero
+        scale_dtype = STORAGE[format.scale]
+        make_scales = lambda: make_bytes(stored, dtype=torch.uint8, device=device).view(scale_dtype)  # noqa: E731
+    facts = {"format": format.name, "shape": torch.Size(shape[axis] for axis in kept), "global_scale": None}
+    facts |= {"block_axis": demand.block_axis, "packed_axis": inner}
+    return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
+
+
+def zeros(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
+    """An A or a B of zeros. It may be a vector."""
+    if len(shape) > 1:
+        operand = allocator(demand, shape, device)()
+    else:
+        row = replace(demand, keyword="a", layout="row")
+        operand = allocator(row, (1, *shape), device, squeezed=(-2,))()
+    for part in (operand.data, operand.scales) if isinstance(operand, Quantized) else (operand,):
+        if part is not None:
+            part.view(torch.uint8 if part.itemsize == 1 else part.dtype).zero_()
+    return operand
+
+
+_constants: dict[tuple[torch.device, float], torch.Tensor] = {}
+
+
+def constant(value: float, device: torch.device) -> torch.Tensor:
+    """One f32 that stands for an absent vector. Its memory is kept for good, so graphs may capture it."""
+    tensor = _constants.get((device, value))
+    if tensor is None:
+        tensor = torch.full((), value, dtype=torch.float32, device=device)
+        if tensor.is_cuda:
+            with torch.cuda.device(device):
+                if torch.cuda.is_current_stream_capturing():
+                    return tensor  # it is filled only when that graph runs, so it is that graph's alone
+                torch.cuda.current_stream().synchronize()  # any stream may read it from now on
+        _constants[device, value] = tensor
+    return tensor

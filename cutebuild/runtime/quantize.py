@@ -1,0 +1,50 @@
+"""`quantize`: checks its arguments, then runs our kernel on a GPU's tensor and torch on any other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from cutebuild.quantization import reference
+from cutebuild.quantization.names import narrow_format
+from cutebuild.quantization.quantized import Quantized, as_global_scale
+from cutebuild.spec.scaling import ROUNDINGS
+from cutebuild.spec.spelling import UnknownName
+
+_SOURCES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+def quantize(
+    x: torch.Tensor,
+    format: Any,
+    *,
+    rounding: str | None = None,
+    global_scale: torch.Tensor | float | None = None,
+) -> Quantized:
+    """Quantise in blocks along the last axis, which must end up as a product's K.
+
+    `rounding` is how an MX scale follows from its block's largest magnitude: "floor" (the default, and the
+    OCP's), "rceil" (which never clips), "ceil" or "even". `global_scale` is NVFP4's, a scalar or one value a
+    row; by default it is the largest finite magnitude over 2688.
+    """
+    kind = narrow_format(format)
+    if (
+        not isinstance(x, torch.Tensor)
+        or x.layout != torch.strided
+        or x.dtype not in (*_SOURCES, torch.float64)
+    ):
+        found = getattr(x, "dtype", type(x).__name__)
+        raise TypeError(f"x must be a dense tensor of bf16, f16, f32 or f64, not {found}")
+    if x.ndim == 0:
+        raise ValueError("x has no dimensions, and blocks run along the last one: pass x.reshape(1)")
+    if rounding is not None and kind.scale != "ue8m0":
+        raise ValueError(f"rounding is for the power-of-two scales of MX formats, which {kind.name} lacks")
+    mode = "floor" if rounding is None else str(rounding).lower()
+    if mode not in ROUNDINGS:
+        raise UnknownName("a rounding", rounding, ROUNDINGS)
+    if global_scale is not None and not kind.has_global_scale:
+        raise ValueError(
+            f"{kind.name} has no global scale: divide x by it, and multiply the GEMM's alpha by it"
+        )
+    return reference.quantize(x, kind, mode, as_global_scale(global_scale, x.shape, x.device))

@@ -1,0 +1,178 @@
+"""One operand at a time: is it what the kernel was built for, and how does the kernel address it?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from cutebuild.quantization.elements import STORAGE
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
+from cutebuild.spec.geometry import operand_tile, round_up
+from cutebuild.spec.plan import Plan
+
+Operand = torch.Tensor | Quantized
+
+MAX_PITCH = 1 << 40  # TMA's limit on a stride, in bytes
+_FORMAT_OF = {dtype: name for name, dtype in STORAGE.items() if name in FORMATS and FORMATS[name].bits >= 8}
+_FORMAT_OF |= {torch.float32: "f32", torch.float4_e2m1fn_x2: "e2m1"}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the kernel asks of one matrix."""
+
+    label: str  # the caller's name for it
+    keyword: str  # the request's: "a", "b", "c" or "d"
+    axes: str  # such as "MK"
+    format: Format
+    layout: str
+    alignment: int  # bytes, of the address and of every pitch
+    granule: int  # the contiguous extent is a multiple of this many elements
+
+    @classmethod
+    def of(cls, plan: Plan, keyword: str, label: str | None = None, format: str | None = None) -> Demand:
+        kind = FORMATS[format or getattr(plan, keyword)]
+        promised = max(getattr(plan, f"align_{keyword}") * kind.bits // 8, 1)
+        alignment, granule = promised & -promised, {4: 2, 6: 4}.get(kind.bits, 1)
+        if keyword in "ab" and operand_tile(plan, keyword).smem_bits != kind.bits:
+            alignment, granule = 32, 128  # TMA's terms for unpacking FP4 and FP6
+        axes = {"a": "MK", "b": "KN"}.get(keyword, "MN")
+        return cls(
+            label or keyword, keyword, axes, kind, getattr(plan, f"layout_{keyword}"), alignment, granule
+        )
+
+    @property
+    def inner(self) -> int:
+        """The contiguous axis."""
+        return -1 if self.layout == "row" else -2
+
+    @property
+    def block_axis(self) -> int:
+        return {"a": -1, "b": -2}.get(self.keyword, self.inner)
+
+
+@dataclass(frozen=True)
+class View:
+    """How the kernel addresses one tensor. Every step is in bytes."""
+
+    alignment: int
+    pitch: int
+    batch_steps: tuple[int, ...]  # one for each batch dimension of the result
+    pitch_axis: str  # what the pitch steps along: "M", "N", "K", or "" for scales
+    varies_with_m: bool
+
+
+def format_of(label: str, operand: Operand, declared: Format) -> Format:
+    """The operand's own format, which must be one that the declared format stands for."""
+    if isinstance(operand, Quantized):
+        name, found = operand.format, f"a Quantized of {operand.format}"
+    else:
+        name, found = _FORMAT_OF.get(operand.dtype, ""), f"a tensor of {operand.dtype}"
+        if name == "u8" and declared.bits == 4:
+            name = "e2m1"
+    elements = DYNAMIC_ELEMENTS.get(declared.element, (declared.element.replace("tf32", "f32"),))
+    actual = FORMATS.get(name)
+    if (
+        actual
+        and actual.element in elements
+        and (actual.scale, actual.block) == (declared.scale, declared.block)
+    ):
+        return actual
+    if declared.scale or declared.bits < 8:
+        fix = f"pass a Quantized of {declared.name}, from cutebuild.quantize or cutebuild.Quantized"
+    else:
+        fix = f"convert it to {' or '.join(str(STORAGE[element]) for element in elements)}"
+    rebuild = f", or build a kernel for {name}" if name else ""
+    raise TypeError(f"{label} is {found}, and this kernel was built for {declared.name}: {fix}{rebuild}")
+
+
+def as_quantized(operand: Operand, format: Format) -> Operand:
+    """Packed FP4 in a plain tensor has a logical shape of its own."""
+    if isinstance(operand, torch.Tensor) and format.bits < 8:
+        return Quantized(operand, None, format.name)
+    return operand
+
+
+def batch_steps(tensor: torch.Tensor, own_axes: int, batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The steps between matrices or vectors, 0 where the tensor is broadcast."""
+    leading = list(zip(tensor.shape, tensor.stride(), strict=True))[: max(tensor.ndim - own_axes, 0)]
+    steps = (0 if size == 1 else stride * tensor.itemsize for size, stride in leading)
+    return (0,) * (len(batch) - len(leading)) + tuple(steps)
+
+
+def matrix_view(demand: Demand, data: torch.Tensor, extents: tuple[int, int], batch: tuple[int, ...]) -> View:
+    """`data` is the storage as [..., rows, columns]; `extents` count elements, which FP4 and FP6 pack."""
+    label, inner, outer = demand.label, demand.inner, -3 - demand.inner
+    if data.shape[inner] > 1 and data.stride(inner) != 1:
+        raise ValueError(_wrong_layout(demand, data))
+    if extents[inner] % demand.granule:
+        raise ValueError(
+            f"{label} has {demand.axes[inner]} = {extents[inner]}, and this kernel moves "
+            f"{demand.format.name} in runs of {demand.granule} elements: pad {demand.axes[inner]} with "
+            f"zeros to {round_up(extents[inner], demand.granule)}"
+        )
+    line = round_up(data.shape[inner] * data.itemsize, demand.alignment)
+    pitch = data.stride(outer) * data.itemsize if extents[outer] > 1 else line
+    steps = batch_steps(data, 2, batch)
+    for step in (pitch, *steps):
+        if step % demand.alignment:
+            raise ValueError(_misaligned_stride(demand, data, extents, step))
+        if step >= MAX_PITCH:
+            raise ValueError(f"{label} has a stride of {step} bytes, and the limit is 2**40: make a copy")
+    return View(demand.alignment, pitch, steps, demand.axes[outer], "M" in demand.axes)
+
+
+def vector_view(tensor: torch.Tensor, axis: str, batch: tuple[int, ...]) -> View:
+    pitch = tensor.stride(-1) * tensor.itemsize if tensor.ndim and tensor.shape[-1] > 1 else 0
+    return View(tensor.itemsize, pitch, batch_steps(tensor, 1, batch), axis, axis == "M")
+
+
+def scales_view(demand: Demand, operand: Quantized, batch: tuple[int, ...]) -> View:
+    assert operand.scales is not None
+    return View(16, 0, batch_steps(operand.scales, 2, batch), "", "M" in demand.axes)
+
+
+def check_axes(demand: Demand, operand: Quantized) -> None:
+    """A quantised matrix's blocks and packing cannot be changed by strides."""
+    if operand.ndim == 1:
+        block_axis = packed_axis = -2 if demand.keyword == "b" else -1
+    else:
+        block_axis, packed_axis = operand.block_axis, operand.packed_axis
+    label, axes = demand.label, demand.axes
+    if operand.scales is not None and block_axis != demand.block_axis:
+        along, across = axes[demand.block_axis], axes[-3 - demand.block_axis]
+        raise ValueError(
+            f"{label} has its scale blocks along {across}, and they must run along {along}: quantise it as "
+            f"[{across}, {along}] and pass that{'' if demand.block_axis == -1 else ' with .T'}"
+        )
+    if demand.format.bits < 8 and packed_axis != demand.inner:
+        raise ValueError(_wrong_layout(demand, operand.data))
+
+
+def _wrong_layout(demand: Demand, data: torch.Tensor) -> str:
+    label, keyword = demand.label, f"layout_{demand.keyword}"
+    copy = f"{label}.contiguous()" if demand.layout == "row" else f"{label}.mT.contiguous().mT"
+    fix = f"pass a tensor laid out as {copy}"
+    if data.ndim > 1 and data.stride(-3 - demand.inner) == 1:
+        fix += f", or build with {keyword}={'col' if demand.layout == 'row' else 'row'!r}"
+    return (
+        f"{label} has strides {data.stride()}, and this kernel has {keyword}={demand.layout!r}, which needs "
+        f"it contiguous along {demand.axes[demand.inner]}: {fix}"
+    )
+
+
+def _misaligned_stride(demand: Demand, data: torch.Tensor, extents: tuple[int, int], step: int) -> str:
+    bits, axis = demand.format.bits, demand.axes[demand.inner]
+    multiple = demand.alignment * 8 // (bits & -bits)
+    padded = round_up(extents[demand.inner], multiple)
+    fix = "make a contiguous copy"
+    if padded != extents[demand.inner]:
+        fix = f"pad {axis} from {extents[demand.inner]} to {padded}, or pass a view of a padded buffer"
+    if demand.keyword in "cd":
+        fix += f", or build with a smaller align_{demand.keyword}"
+    return (
+        f"{demand.label} has strides {data.stride()}, one of which is {step} bytes, and this kernel needs "
+        f"multiples of {demand.alignment} bytes: {fix}"
+    )

@@ -1,0 +1,30 @@
+"""How a block's largest magnitude becomes its scale. The torch and the device quantisers both follow this."""
+
+import math
+
+from cutebuild.spec.formats import LARGEST
+
+ROUNDINGS = ("floor", "rceil", "ceil", "even")
+
+NVFP4_RANGE = LARGEST["e4m3"] * LARGEST["e2m1"]  # the largest value over the global scale
+LEAST_UE4M3_SCALE = 2.0**-6
+LEAST_GLOBAL_SCALE = 2.0**-120  # keeps 1 / (global scale × block scale) finite, so that zeros stay zeros
+
+
+def top_exponent(element: str) -> int:
+    return math.floor(math.log2(LARGEST[element]))
+
+
+def carry(element: str, rounding: str) -> int:
+    """What to add to the bits of an f32 magnitude so that its exponent field is rounded that way.
+
+    An MX scale is that exponent less `top_exponent`.
+    """
+    one = 1 << 23
+    largest_fraction = int(LARGEST[element] / 2 ** top_exponent(element) * one) - one
+    return {
+        "floor": 0,
+        "rceil": one - 1 - largest_fraction,  # up only if the largest element could not hold it
+        "ceil": one - 1,
+        "even": one >> (int(element[3]) + 1),  # up if rounding to the element's mantissa would
+    }[rounding]
