@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import astuple, dataclass, field, fields
+from itertools import takewhile
+from typing import Any
 
 from cutebuild.spec.expression import Expr
+
+PLAN_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -64,3 +69,56 @@ class Plan:
     smem_bytes: int = 0
     tmem_columns: int = 0
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
+
+    def _but(self, **changes: Any) -> Plan:
+        """A copy with some fields changed, unchecked: `dataclasses.replace` at a tenth of the cost."""
+        copy = object.__new__(Plan)
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def keywords(self) -> dict[str, Any]:
+        """The request that spells out this plan: `select(**plan.keywords()) == plan`."""
+        return {name: getattr(self, name) for name in KEYWORDS}
+
+    def to_json(self) -> dict[str, Any]:
+        """The plan as data for `json.dumps`."""
+        data = {each.name: getattr(self, each.name) for each in fields(self)}
+        data = {name: list(value) if isinstance(value, tuple) else value for name, value in data.items()}
+        data["decisions"] = [list(astuple(decision)) for decision in self.decisions]
+        if isinstance(self.epilogue, Expr):
+            data["epilogue"] = self.epilogue.to_json()
+        return {"format": PLAN_FORMAT, **data}
+
+    @staticmethod
+    def from_json(data: dict[str, Any] | str) -> Plan:
+        """The plan that `to_json` wrote, from its data or its text."""
+        stored = json.loads(data) if isinstance(data, str) else data
+        version = stored.get("format") if isinstance(stored, dict) else None
+        if version != PLAN_FORMAT:
+            raise ValueError(f"this cutebuild reads plans of format {PLAN_FORMAT}, not {version!r}")
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        del values["format"]
+        try:
+            values["decisions"] = tuple(Decision(*each) for each in values.get("decisions", ()))
+            if isinstance(values.get("epilogue"), dict):
+                values["epilogue"] = Expr.from_json(values["epilogue"])
+            return Plan(**values)
+        except TypeError as error:
+            raise ValueError(f"not a plan that this cutebuild can read: {error}") from error
+
+    def __str__(self) -> str:
+        operands = f"{self.a} ({self.layout_a}) x {self.b} ({self.layout_b})"
+        addends = [f" + {name} {dtype}" for name, dtype in (("C", self.c), ("bias", self.bias)) if dtype]
+        then = f", {self.epilogue if isinstance(self.epilogue, str) else 'an expression'}" * bool(
+            self.epilogue
+        )
+        lines = [
+            f"{operands} in {self.acc}{''.join(addends)}{then} -> {self.d} ({self.layout_d}) on {self.arch}"
+        ]
+        width = max((len(each.subject) for each in self.decisions), default=0)
+        lines += [f"  {each.subject:<{width}}  {each.value}: {each.reason}" for each in self.decisions]
+        return "\n".join(lines)
+
+
+KEYWORDS = tuple(takewhile(lambda name: name != "target", (each.name for each in fields(Plan))))
+"""The keywords of a request."""

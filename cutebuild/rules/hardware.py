@@ -1,0 +1,75 @@
+"""What each chip has, and the shapes and types of its MMA instructions, after the PTX ISA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutebuild.spec.formats import Format
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    mmas: tuple[str, ...]  # its tensor-core instructions that cutebuild has a mainloop for, the fastest first
+    smem_bytes: int  # the most that one CTA can have
+    max_cluster: int
+
+    @property
+    def target(self) -> str:
+        return f"sm_{self.name[2:]}a"
+
+    @property
+    def is_blackwell(self) -> bool:
+        return self.name != "sm90"
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("sm90", ("wgmma", "warp"), 232_448, 16),
+        Chip("sm100", ("tcgen05",), 232_448, 16),
+        Chip("sm103", ("tcgen05",), 232_448, 16),
+        Chip("sm120", ("warp",), 101_376, 1),
+        Chip("sm121", ("warp",), 101_376, 1),
+    )
+}
+
+INSTRUCTION_K_BITS = 256
+"""Every dense MMA reads this much of each row's K, but for SM103's FP4 one."""
+
+_KINDS = {"f32": "tf32", "tf32": "tf32", "f16": "f16", "bf16": "f16", "s8": "i8", "u8": "i8"}
+
+
+def unscaled_kind(operand: Format) -> str | None:
+    """The kind of MMA that multiplies these elements; None if none does."""
+    return _KINDS.get(operand.element, "f8f6f4" if operand.bits <= 8 else None)
+
+
+def accumulators(kind: str, operand: Format) -> tuple[str, ...]:
+    """The types that an MMA can accumulate in, the default first."""
+    if kind == "i8":
+        return ("s32",)
+    return ("f32", "f16") if kind == "f8f6f4" or operand.element == "f16" else ("f32",)
+
+
+def tcgen05_m(kind: str, cta_group: int) -> Sequence[int]:
+    """The M of one tcgen05.mma, over both CTAs of a pair."""
+    return (128 * cta_group,) if kind.startswith("mx") else (64 * cta_group, 128 * cta_group)
+
+
+def tcgen05_n(kind: str, cta_group: int) -> Sequence[int]:
+    if kind.startswith("mx"):
+        return range(64, 257, 64)  # the ISA has steps of 8, but B's scales are addressed in units of 64 rows
+    if kind == "i8":
+        return (8, *range(16, 257, 16)) if cta_group == 1 else range(32, 257, 32)
+    return range(8 * cta_group, 257, 8 * cta_group)
+
+
+def wgmma_n(kind: str) -> Sequence[int]:
+    return (8, 16, 24, *range(32, 257, 16)) if kind == "i8" else range(8, 257, 8)
+
+
+def sm100_dense_is_2sm(tile: Sequence[int], cluster: Sequence[int]) -> bool:
+    """CUTLASS's unscaled builder, unlike `is_2sm`, also pairs CTAs for a tile M of 128."""
+    return cluster[0] % 2 == 0 and tile[0] % 128 == 0

@@ -1,0 +1,134 @@
+"""The first step of a selection: the chip, and whether the tags and options have a kernel on it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules.report import ASKED, Report, one_of
+from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, GATED_ACTIVATIONS, Request
+from cutebuild.schedules.traits import plain_counterpart, store_of, traits
+from cutebuild.spec import local
+from cutebuild.spec.expression import Expr
+
+_LACKS = {
+    "tcgen05": "has no tcgen05 MMA and no tensor memory",
+    "wgmma": "has no wgmma, which only Hopper has",
+    "warp": "multiplies with tcgen05, and has no warp-MMA mainloop",
+}
+
+
+def choose_arch(request: Request, report: Report) -> str:
+    if request.arch:
+        report.note("arch", request.arch, ASKED)
+        return request.arch
+    wanted, here = traits(request.schedule), local.probe()
+    if here in wanted.chips:
+        report.note("arch", here, "the local GPU")
+        return str(here)
+    if wanted.names_chip:
+        report.note("arch", wanted.chips[0], "the chip that the schedule names")
+        return wanted.chips[0]
+    cause = (
+        f"the local GPU is {here}, which cannot run {request.schedule}" if here else "there is no local GPU"
+    )
+    chips = sorted(wanted.chips, key=lambda chip: chip not in ("sm100", "sm120"))
+    chips.sort(key=lambda chip: request.mma not in (None, *CHIPS[chip].mmas))
+    report.refuse(
+        "arch_needed",
+        f"{cause}, and the schedule names no one chip: give arch as {one_of(wanted.chips)}",
+        *({"arch": chip} for chip in chips if chip not in ("sm103", "sm121")),
+    )
+    return chips[0]
+
+
+def check_tags(request: Request, arch: str, report: Report) -> Request:
+    """The request, with the automatic tag in place of one that cannot be built."""
+    schedule, wanted = request.schedule, traits(request.schedule)
+    same_types = {"a": wanted.format} if wanted.format and not request.a else {}
+    automatic = {"schedule": None, **same_types}
+    before = len(report.violations)
+    if schedule.template:
+        message = f"{schedule} is a dispatch policy, which CUTLASS's builder emits; it takes a schedule tag"
+        report.refuse("schedule_kind", message, automatic)
+    elif wanted.lacks:
+        message = f"{schedule} is a CUTLASS schedule, but there is no kernel yet for {wanted.lacks}"
+        report.refuse("no_kernel", message, {**automatic, "schedule": plain_counterpart(schedule)}, automatic)
+    if arch not in wanted.chips:
+        if wanted.ultra:
+            reason = "has no FP4 MMA with K = 96"
+        elif "sm100" in wanted.chips:
+            reason = _LACKS["tcgen05"]
+        else:
+            reason = "has another mainloop"
+        message = f"{schedule} runs on {one_of(wanted.chips)}; {arch} {reason}"
+        report.refuse("schedule_arch", message, automatic, {"arch": wanted.chips[0]})
+    if len(report.violations) > before:
+        request = replace(request, schedule=AUTO, a=request.a or wanted.format)
+    return (
+        request
+        if _epilogue_tag_fits(request, arch, report)
+        else replace(request, epilogue_schedule=EPILOGUE_AUTO)
+    )
+
+
+def _epilogue_tag_fits(request: Request, arch: str, report: Report) -> bool:
+    tag, wanted = request.epilogue_schedule, traits(request.epilogue_schedule)
+    ctas = traits(request.schedule).ctas
+    base = "NoSmemWarpSpecialized" if store_of(tag) == "direct" else "TmaWarpSpecialized"
+    suffixes = [f"{each}Sm" for each in ((ctas,) if ctas else (2, 1))] if arch in ("sm100", "sm103") else [""]
+    repairs = [{"epilogue_schedule": name} for name in (*(base + suffix for suffix in suffixes), None)]
+    if wanted.lacks:
+        message = f"{tag} is a CUTLASS epilogue schedule, but there is no kernel yet for {wanted.lacks}"
+        report.refuse("no_kernel", message, *repairs)
+    elif arch not in wanted.chips:
+        place = "tensor memory" if wanted.ctas else "registers"
+        message = (
+            f"{tag} drains an accumulator in {place}, as {one_of(wanted.chips)} has; {arch}'s is not there"
+        )
+        report.refuse("epilogue_schedule", message, *repairs)
+    elif ctas and wanted.ctas and ctas != wanted.ctas:
+        message = f"{tag} drains a {wanted.ctas}SM accumulator, but {request.schedule} makes a {ctas}SM one"
+        report.refuse("epilogue_schedule", message, *repairs)
+    else:
+        return True
+    return False
+
+
+def check_mma(request: Request, arch: str, report: Report) -> Request:
+    """The request, less an `mma` or a `warp_policy` that the chip or the schedule rules out."""
+    mma, mmas = request.mma, CHIPS[arch].mmas
+    if mma and mma not in mmas:
+        home = next(chip.name for chip in CHIPS.values() if chip.mmas[0] == mma)
+        report.refuse("mma_arch", f"mma={mma!r}: {arch} {_LACKS[mma]}", {"mma": None}, {"arch": home})
+        request = replace(request, mma=None)
+    elif mma == "warp" and traits(request.schedule).chips == ("sm90",):
+        message = f"{request.schedule} is a wgmma schedule; warp MMA has Cooperative and Pingpong"
+        report.refuse("mma_schedule", message, {"mma": None}, {"schedule": None})
+    if request.warp_policy and "tcgen05" in mmas:
+        message = (
+            f"warp_policy={request.warp_policy!r}: one thread issues a tcgen05 MMA, so no warps divide it"
+        )
+        report.refuse("warp_policy", message, {"warp_policy": None})
+    return request
+
+
+def check_options(request: Request, arch: str, report: Report) -> None:
+    def missing(key: str, what: str) -> None:
+        report.refuse("no_kernel", f"{key}: there is no kernel yet for {what}", {key: None})
+
+    if request.sparse:
+        missing("sparse", "sparse GEMMs")
+    if request.grouped:
+        missing("grouped", "grouped GEMMs")
+    if request.scheduler == "clc" and not CHIPS[arch].is_blackwell:
+        message = f"scheduler='clc': {arch} has no cluster launch control, which came with Blackwell"
+        report.refuse("scheduler_arch", message, {"scheduler": None})
+    elif request.scheduler in ("clc", "stream_k"):
+        missing("scheduler", f"the {request.scheduler} scheduler")
+    if request.split_k > 1:
+        missing("split_k", f"splitting K in {request.split_k}")
+    if isinstance(request.epilogue, Expr):
+        missing("epilogue", "epilogue expressions")
+    elif request.epilogue in GATED_ACTIVATIONS:
+        missing("epilogue", f"the gated activation {request.epilogue}")

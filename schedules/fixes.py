@@ -1,0 +1,85 @@
+"""The nearest legal requests. Each rule offers repairs for itself; this chains them until no rule is broken."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cutebuild.schedules.resolve import resolve
+from cutebuild.spec.errors import Violation
+from cutebuild.spec.plan import KEYWORDS, Plan
+
+Fix = dict[str, Any]
+
+MOST_FIXES = 3
+_ATTEMPTS = 40  # for each way to mend the first violation
+
+
+def _state(request: Mapping[str, Any], fix: Fix) -> frozenset[tuple[str, str]]:
+    """What a fix changes. Values are compared as text, since a caller's can be of any type."""
+    changes = ((key, repr(value)) for key, value in fix.items())
+    return frozenset((key, text) for key, text in changes if text != _shown(request.get(key)))
+
+
+def _shown(value: object) -> str:
+    return "" if isinstance(value, int) and value.bit_length() > 64 else repr(value)
+
+
+def _complete(request: Mapping[str, Any], first: Fix, seen: set[frozenset]) -> tuple[Fix, Plan] | None:
+    """Depth first from one repair, always mending the first rule that is still broken."""
+    pending, attempts = [first], 0
+    while pending and attempts < _ATTEMPTS:
+        fix = pending.pop()
+        if (state := _state(request, fix)) in seen:
+            continue
+        seen.add(state)
+        attempts += 1
+        outcome = resolve({**request, **fix})
+        if isinstance(outcome, Plan):
+            return fix, outcome
+        pending += [{**fix, **repair} for repair in reversed(outcome[0].repairs)]
+    return None
+
+
+def _start_over(request: Mapping[str, Any]) -> tuple[Fix, Plan]:
+    """Everything left to the builder, on the requested chip if that is a real one."""
+    fix: Fix = {key: None for key in request if key != "arch"}
+    outcome = resolve({**request, **fix})
+    if not isinstance(outcome, Plan):
+        fix["arch"] = "sm100"
+        outcome = resolve({**request, **fix})
+    assert isinstance(outcome, Plan)
+    return fix, outcome
+
+
+def _tidy(request: Mapping[str, Any], fix: Fix, plan: Plan) -> Fix:
+    """Say what the builder would choose in place of each None, and drop the changes that are not needed."""
+
+    def keeps_types(trial: Fix) -> bool:
+        outcome = resolve({**request, **trial})
+        return isinstance(outcome, Plan) and (outcome.a, outcome.b) == (plan.a, plan.b)
+
+    spelt = {key: getattr(plan, key) if key in KEYWORDS else None for key in fix}
+    if keeps_types(spelt):
+        fix = spelt
+    for key in list(fix):
+        without = {other: value for other, value in fix.items() if other != key}
+        moved_here = request.get(key) is None and any(other not in KEYWORDS for other in fix)
+        if not moved_here and keeps_types(without):
+            fix = without
+    return fix
+
+
+def nearest_fixes(request: Mapping[str, Any], violations: Sequence[Violation]) -> list[Fix]:
+    """At least one set of changes that makes the request legal, the nearest first."""
+    fixes: list[Fix] = []
+    for repair in violations[0].repairs:
+        found = _complete(request, dict(repair), {frozenset()})
+        if found:
+            fix = _tidy(request, *found)
+            # One that only drops what an earlier one corrects, or adds to what an earlier one changes, is noise.
+            if not any(fix.items() <= known.items() or known.items() <= fix.items() for known in fixes):
+                fixes.append(fix)
+        if len(fixes) == MOST_FIXES:
+            break
+    return fixes or [_tidy(request, *_start_over(request))]

@@ -1,0 +1,278 @@
+"""The second step of a selection: the types, layouts and alignments, and the instruction for them."""
+
+from __future__ import annotations
+
+from math import lcm
+from typing import Any
+
+from cutebuild import rules
+from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, Chip, accumulators, unscaled_kind
+from cutebuild.rules.tags import Tag
+from cutebuild.schedules.report import ASKED, Report, one_of
+from cutebuild.schedules.request import AUTO, Request
+from cutebuild.schedules.traits import sm100_equivalent, traits
+from cutebuild.schedules.type_names import CPP_NAMES, cpp_pair
+from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
+from cutebuild.spec.geometry import round_up
+from cutebuild.spec.plan import Plan
+
+CPP_LAYOUTS = {"row": "RowMajor", "col": "ColumnMajor"}
+ULTRA_K, ULTRA_TILE_K = 96, 768
+
+_ADDENDS = ("f32", "f16", "bf16", "e4m3", "e5m2", "s32", "s8", "u8")
+_PLAIN_F8F6F4 = "KernelScheduleF8f6f4Sm120"
+_K_MAJOR = {"layout_a": "row", "layout_b": "col"}
+
+
+def _both(name: str) -> dict[str, Any]:
+    return {"a": name, "b": name}
+
+
+def _with_scales(operand: Format) -> str:
+    scaled = (f for f in FORMATS.values() if f.element == operand.element and f.block == 32)
+    return next((format.name for format in scaled), "mxfp8")
+
+
+def _fixed(operand: Format) -> str:
+    """The format with its run-time element type settled."""
+    element = DYNAMIC_ELEMENTS.get(operand.element, (operand.element,))[0]
+    wanted = (element, operand.scale, operand.block)
+    return next(f.name for f in FORMATS.values() if (f.element, f.scale, f.block) == wanted)
+
+
+def _check_pair(a: Format, b: Format, report: Report) -> bool:
+    """Whether one MMA can multiply them, scale formats aside."""
+    repairs = [{"b": a.name}, {"a": b.name, "b": b.name}, _both("bf16")]
+    if unscaled_kind(a) is None or unscaled_kind(b) is None:
+        reason = "tensor cores multiply no 32-bit integers"
+    elif bool(a.scale) != bool(b.scale):
+        reason = "a block-scaled MMA needs scales on both operands"
+        repairs.insert(0, {"b": _with_scales(b)} if a.scale else {"a": _with_scales(a), "b": b.name})
+    elif unscaled_kind(a) != unscaled_kind(b) or (a.bits == 16 and a != b):
+        reason = (
+            "one MMA takes two f16, two bf16, two tf32, two 8-bit integers, or any two of FP8, FP6 and FP4"
+        )
+    elif a.is_dynamic != b.is_dynamic:
+        reason = "if one operand's type is set at run time, the other's must be too"
+        repairs.insert(0, {"a": _fixed(a), "b": _fixed(b)})
+    else:
+        return True
+    report.refuse("operand_types", f"{a.name} x {b.name}: {reason}", *repairs)
+    return False
+
+
+def _check_chip(a: Format, b: Format, chip: Chip, report: Report) -> None:
+    pair = f"{a.name} x {b.name}"
+    if not chip.is_blackwell and (a.scale or b.scale or min(a.bits, b.bits) < 8):
+        message = f"{pair}: {chip.name}'s tensor cores have neither block scaling nor FP4 and FP6"
+        report.refuse("types_arch", message, {"arch": "sm100"}, {"arch": "sm120"}, _both("e4m3"))
+    elif (a.is_dynamic or b.is_dynamic) and "tcgen05" not in chip.mmas:
+        message = (
+            f"{pair}: only tcgen05 reads its types from a descriptor at run time, and {chip.name} has none"
+        )
+        report.refuse("types_arch", message, {"a": _fixed(a), "b": _fixed(b)}, {"arch": "sm100"})
+    elif chip.name == "sm103" and unscaled_kind(a) == "i8":
+        report.refuse(
+            "types_arch", f"{pair}: sm103 has no tcgen05 MMA for integers", {"arch": "sm100"}, _both("e4m3")
+        )
+
+
+def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> Tag:
+    """The tag by which to judge the operands further: the automatic one, if the request's is for other types."""
+    schedule, wanted = request.schedule, traits(request.schedule)
+    is_f8f6f4 = unscaled_kind(a) == "f8f6f4"
+    if wanted.scaled and not a.scale:
+        needs = "block-scaled operands"
+        types = _both(wanted.format) if wanted.format else {"a": _with_scales(a), "b": _with_scales(b)}
+    elif wanted.scaled is False and a.scale:
+        needs, types = "operands without block scales", {"a": a.element, "b": b.element}
+    elif wanted.ultra and max(a.bits, b.bits) > 4:
+        needs, types = "FP4 operands", _both(wanted.format or "nvfp4")
+    elif (wanted.fast_accum or schedule.__name__ == _PLAIN_F8F6F4) and not is_f8f6f4:
+        needs, types = "FP8 operands" if wanted.fast_accum else "FP8, FP6 or FP4 operands", _both("e4m3")
+    else:
+        return (
+            sm100_equivalent(schedule, a)
+            if wanted.ultra
+            else schedule
+            if wanted.scaled or wanted.teams
+            else AUTO
+        )
+    repairs = [{"schedule": None}, types]
+    message = f"{schedule} is for {needs}, not {a.name} x {b.name}"
+    report.refuse("schedule_types", message, *(repairs if request.a else reversed(repairs)))
+    return AUTO
+
+
+def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Report) -> str:
+    pairs = cpp_pair(a), cpp_pair(b)
+    majors = (
+        rules.tag_to_umma_major_A(CPP_LAYOUTS[request.layout_a]),
+        rules.tag_to_umma_major_B(CPP_LAYOUTS[request.layout_b]),
+    )
+    if traits(tag).chips == ("sm90",):
+        tag = AUTO
+    try:
+        rules.check_input_datatypes(tag, *pairs, "K", "K")
+    except rules.StaticAssertError as error:
+        message = f"{a.name} x {b.name}: {error.message.replace(str(tag), str(request.schedule))}"
+        if error.check.endswith("differ"):
+            report.refuse("scale_formats", message, {"b": a.name}, _both(b.name))
+        else:
+            fitting = _both(traits(tag).format or _with_scales(a))
+            report.refuse("schedule_types", message, {"schedule": None}, fitting)
+        tag, pairs = AUTO, (pairs[0], pairs[0]) if error.check.endswith("differ") else pairs
+    try:
+        rules.check_input_datatypes(tag, *pairs, *majors)
+    except rules.StaticAssertError as error:
+        report.refuse("operand_layout", f"{a.name} x {b.name}: {error}", _K_MAJOR, {"schedule": None})
+        majors = (rules.Major.K, rules.Major.K)
+    if rules.select_instr(*pairs, "float", *majors, tag) is rules.BlockScaledInstr.MXF4F6F8:
+        return "mxf8f6f4"
+    return "mxf4nvf4" if a.block == 16 else "mxf4"
+
+
+def _check_layouts(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> None:
+    if "tcgen05" in chip.mmas:
+        return
+    for (key, wanted), operand in zip(_K_MAJOR.items(), (a, b), strict=True):
+        if getattr(request, key) != wanted and operand.bits != 16:
+            message = (
+                f"{key}={getattr(request, key)!r}: {chip.name} transposes only 16-bit operands on the way to its "
+                f"tensor cores, so {operand.name} must be contiguous along K ({wanted!r})"
+            )
+            report.refuse("operand_layout", message, {key: wanted})
+
+
+def _alignment(request: Request, key: str, operand: Format, kind: str, report: Report) -> int:
+    element, unpacks = CPP_NAMES[operand.element], kind.endswith("f8f6f4")
+    least = lcm(rules.get_input_alignment_bits(element, unpacks), operand.bits) // operand.bits
+    given = getattr(request, key) or least
+    if kind.startswith("mx"):
+        # Judged by the instruction's own tag: under an automatic one the C++ lets through what TMA cannot unpack.
+        family = "KernelScheduleMxf8f6f4Sm100" if unpacks else "KernelScheduleMxNvf4Sm100"
+        aligned = rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
+    else:
+        aligned = rules.sm1xx_gemm_is_aligned(element, given, element, given)
+    if not aligned:
+        reason = "needs addresses and pitches that are multiples of 16 bytes"
+        if unpacks and operand.bits < 8:
+            reason = f"widens {operand.bits}-bit elements for the {kind} MMA only in runs of 128"
+        message = f"{key}={given}: TMA {reason}, so {operand.name} needs a multiple of {least} elements"
+        report.refuse(key, message, {key: round_up(given, least)})
+    return given
+
+
+def _accumulator(request: Request, kind: str, a: Format, report: Report) -> str:
+    legal = accumulators(kind, a)
+    if request.acc not in (None, *legal):
+        message = f"acc={request.acc!r}: the tensor cores accumulate {a.name} in {one_of(legal)}"
+        report.refuse("accumulator_type", message, {"acc": legal[0]})
+    return request.acc if request.acc in legal else legal[0]
+
+
+def _stored(name: str) -> str:
+    """TF32 is a way to multiply; in memory it is f32."""
+    return "f32" if name == "tf32" else name
+
+
+def _addend(key: str, name: str | None, report: Report) -> str | None:
+    if name and _stored(name) not in _ADDENDS:
+        report.refuse(f"{key}_type", f"{key}={name!r}: the epilogue reads {one_of(_ADDENDS)}", {key: "bf16"})
+        return "bf16"
+    return name and _stored(name)
+
+
+def _output(request: Request, a: Format, chip: Chip, report: Report) -> str:
+    d = FORMATS[_stored(request.d or ("s32" if a.is_integer else a.name if a.bits >= 16 else "bf16"))]
+    if d.is_dynamic:
+        message = (
+            f"d={d.name!r}: the epilogue's conversion is compiled in, so D's type cannot be set at run time"
+        )
+        report.refuse("d_type", message, {"d": _fixed(d)})
+    elif (d.scale or d.bits < 8) and not chip.is_blackwell:
+        message = f"d={d.name!r}: {chip.name} has no conversions to FP4, FP6 or block scales"
+        report.refuse("d_type", message, {"d": "e4m3"}, {"d": "bf16"}, {"arch": "sm100"})
+    return d.name
+
+
+def _choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> tuple[str, str]:
+    """The kind of MMA, and why."""
+    tag = _check_schedule(request, a, b, report)
+    if a.scale:
+        kind = _scaled_kind(request, tag, a, b, report)
+        if kind != "mxf8f6f4":
+            return kind, f"packed FP4 with one {a.scale} scale for {a.block} elements, at twice FP8's rate"
+        return kind, "FP8, FP6 and FP4 in any pairing, with one ue8m0 scale for 32 elements"
+    kind = unscaled_kind(a) or "i8"
+    on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ != _PLAIN_F8F6F4
+    if kind == "f8f6f4" and on_geforce and a.bits == b.bits == 8 and request.acc in (None, "f32"):
+        return "mxf8f6f4", f"with unit scales, which GeForce chips do not throttle; {_PLAIN_F8F6F4} opts out"
+    if "f32" in (a.name, b.name):
+        return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"
+    return kind, f"the MMA for {a.name} x {b.name}"
+
+
+def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
+    """A plan with everything settled that does not depend on the tile, and the reason for its instruction."""
+    chip, wanted = CHIPS[arch], traits(request.schedule)
+    a = FORMATS[request.a or wanted.format or "bf16"]
+    b = given_b = FORMATS[request.b or a.name]
+    _check_chip(a, b, chip, report)
+    _check_layouts(request, a, b, chip, report)
+    if not _check_pair(a, b, report):
+        b = a
+    kind, reason = _choose_kind(request, a, b, chip, report)
+    align_a = _alignment(request, "align_a", a, kind, report)
+    align_b = _alignment(request, "align_b", given_b, kind if b is given_b else "mxf4", report)
+    if wanted.fast_accum and request.fast_accum is False:
+        message = f"fast_accum=False, but {request.schedule} never promotes its partial sums"
+        report.refuse("fast_accum", message, {"fast_accum": True}, {"schedule": None})
+    packed = kind.startswith("mxf4")
+    ultra = packed and (wanted.ultra or (request.schedule is AUTO and _has_ultra_tile(request, arch)))
+    report.note("alignment", f"A {align_a}, B {align_b}", _alignment_reason(request))
+    plan = Plan(
+        schedule=str(request.schedule),
+        epilogue_schedule=str(request.epilogue_schedule),
+        arch=arch,
+        a=a.name,
+        b=b.name,
+        c=_addend("c", request.c, report),
+        d=_output(request, a, chip, report),
+        acc=_accumulator(request, kind, a, report),
+        fast_accum=bool(request.fast_accum or wanted.fast_accum),
+        layout_a=request.layout_a,
+        layout_b=request.layout_b,
+        layout_c=request.layout_c or request.layout_d,
+        layout_d=request.layout_d,
+        align_a=align_a,
+        align_b=align_b,
+        align_c=0,
+        align_d=0,
+        tile=(0, 0, 0),
+        cluster=(1, 1, 1),
+        stages=0,
+        mma=request.mma or chip.mmas[0],
+        scheduler=request.scheduler or ("data_parallel" if wanted.one_warpgroup else "persistent"),
+        bias=_addend("bias", request.bias, report),
+        epilogue=request.epilogue,
+        problem=request.problem,
+        target=chip.target,
+        mainloop="",
+        instruction="",
+        kind=kind,
+        instruction_k=ULTRA_K if ultra else INSTRUCTION_K_BITS // (4 if packed else max(a.bits, 8)),
+        warp_grid=(4, 1),
+        store="direct",
+    )
+    return plan, reason
+
+
+def _has_ultra_tile(request: Request, arch: str) -> bool:
+    return arch == "sm103" and request.tile is not None and request.tile[2] == ULTRA_TILE_K
+
+
+def _alignment_reason(request: Request) -> str:
+    return (
+        f"elements, {ASKED}" if request.align_a and request.align_b else "elements, the least that TMA needs"
+    )

@@ -1,0 +1,209 @@
+"""A request's keywords, from any of their spellings to one."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutebuild.rules.elements import bare
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.rules.tags import Tag, as_tag
+from cutebuild.schedules.catalog import TAGS
+from cutebuild.schedules.report import Report
+from cutebuild.schedules.type_names import PLANNED, VOID, format_name
+from cutebuild.spec.expression import ACTIVATIONS, Expr
+from cutebuild.spec.plan import KEYWORDS
+from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
+
+AUTO, EPILOGUE_AUTO = TAGS["KernelScheduleAuto"], TAGS["EpilogueScheduleAuto"]
+GATED_ACTIVATIONS = ("swiglu", "geglu")
+LARGEST_NUMBER = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller settled. None leaves a choice to the builder."""
+
+    schedule: Tag = AUTO
+    epilogue_schedule: Tag = EPILOGUE_AUTO
+    arch: str | None = None
+    a: str | None = None
+    b: str | None = None
+    c: str | None = None
+    d: str | None = None
+    acc: str | None = None
+    fast_accum: bool | None = None
+    layout_a: str = "row"
+    layout_b: str = "col"
+    layout_c: str | None = None
+    layout_d: str = "row"
+    align_a: int | None = None
+    align_b: int | None = None
+    align_c: int | None = None
+    align_d: int | None = None
+    tile: tuple[int, int, int] | None = None
+    cluster: tuple[int, int, int] | None = None
+    stages: int | None = None
+    mma: str | None = None
+    warp_policy: str | None = None
+    sparse: bool | None = None
+    grouped: bool | None = None
+    scheduler: str | None = None
+    split_k: int = 1
+    bias: str | None = None
+    epilogue: str | Expr | None = None
+    problem: tuple[int, int, int] | None = None
+
+
+class NoKernel(ValueError):
+    """A real value that cutebuild cannot build yet. `match` is the nearest one that it can."""
+
+    def __init__(self, what: str, match: object = None) -> None:
+        super().__init__(f"there is no kernel yet for {what}")
+        self.match = match
+
+
+def _integer(value: Any, least: int = 1) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,10}\s*", value):
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ValueError(f"{value!r:.{LONGEST_NAME}} is not an integer")
+    number = operator.index(value)
+    if not least <= number <= LARGEST_NUMBER:
+        shown = number if number.bit_length() < 100 else "that number"
+        raise ValueError(f"{shown} is not between {least} and {LARGEST_NUMBER}")
+    return number
+
+
+def _extents(value: Any, form: str, lengths: tuple[int, ...] = (3,)) -> list[Any]:
+    if isinstance(value, str):
+        value = re.split(r"\s*[,x×]\s*|\s+", value[:LONGEST_NAME].lower().strip("()[] "))
+    if isinstance(value, Mapping | set) or not hasattr(value, "__len__") or len(value) not in lengths:
+        raise ValueError(f"{value!r:.{LONGEST_NAME}} is not of the form {form}")
+    return list(value)
+
+
+def _cluster(value: Any) -> tuple[int, ...]:
+    extents = _extents(value, "(M, N) or (M, N, 1)", (2, 3))
+    if any(extent is None or extent == "dynamic" for extent in extents):
+        raise NoKernel("a cluster shape that is set at run time")
+    return (*map(_integer, extents), 1)[:3]
+
+
+def _boolean(value: Any) -> bool:
+    return (
+        _choice("a boolean", "true", "false", yes="true", no="false", **{"1": "true", "0": "false"})(value)
+        == "true"
+    )
+
+
+def _choice(what: str, *names: str, **synonyms: str) -> Callable[[Any], str]:
+    """A reader of one of `names` that ignores letter case, `_`, `-` and C++ namespaces."""
+    known = {name.replace("_", ""): name for name in names} | synonyms
+
+    def read(value: Any) -> str:
+        folded = bare(str(value)[:LONGEST_NAME]).lower().replace("_", "").replace("-", "")
+        if folded not in known:
+            raise UnknownName(what, value, names)
+        return known[folded]
+
+    return read
+
+
+_row_or_column = _choice(
+    "a layout", "row", "col", rowmajor="row", column="col", columnmajor="col", colmajor="col"
+)
+_activation = _choice("an activation", *ACTIVATIONS, *GATED_ACTIVATIONS, swish="silu")
+
+
+def _layout(value: Any) -> str:
+    if str(value).endswith("*"):
+        raise NoKernel("the pointer layouts of grouped GEMMs", _row_or_column(str(value)[:-1]))
+    return _row_or_column(value)
+
+
+def _arch(value: Any) -> str:
+    text = (
+        "".join(map(str, value[:3])) if isinstance(value, tuple | list) else bare(str(value)[:LONGEST_NAME])
+    )
+    number = re.fullmatch(r"(?:sm_?)?([0-9]+)[.,]?([0-9])[af]?", text.lower())
+    name = f"sm{number[1]}{number[2]}" if number else text
+    if name not in CHIPS:
+        raise UnknownName("a chip that cutebuild builds for", name, CHIPS)
+    return name
+
+
+def _format(value: Any, schedule: Tag = AUTO, optional: bool = False) -> str | None:
+    name = format_name(value, AUTO if "Sparse" in schedule.__name__ else schedule)
+    if name in PLANNED:
+        raise NoKernel(name, PLANNED[name])
+    if name == VOID and not optional:
+        raise ValueError("only c and bias can be void")
+    return None if name == VOID else name
+
+
+def _epilogue(value: Any) -> str | Expr | None:
+    if isinstance(value, Expr):
+        return value
+    return None if str(value).lower() in ("none", "identity") else _activation(value)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "schedule": lambda value: as_tag(value, "kernel"),
+    "epilogue_schedule": lambda value: as_tag(value, "epilogue"),
+    "arch": _arch,
+    **dict.fromkeys(("a", "b", "d", "acc"), _format),
+    **dict.fromkeys(("c", "bias"), lambda value: _format(value, optional=True)),
+    **dict.fromkeys(("fast_accum", "sparse", "grouped"), _boolean),
+    **dict.fromkeys(("layout_a", "layout_b", "layout_c", "layout_d"), _layout),
+    **dict.fromkeys(("align_a", "align_b", "align_d", "stages", "split_k"), _integer),
+    "align_c": lambda value: _integer(value, least=0),  # CUTLASS writes 0 beside a void C
+    "tile": lambda value: tuple(map(_integer, _extents(value, "(M, N, K)"))),
+    "cluster": _cluster,
+    "problem": lambda value: tuple(_integer(extent, least=0) for extent in _extents(value, "(M, N, K)")),
+    "mma": _choice("an MMA", "tcgen05", "wgmma", "warp", umma="tcgen05"),
+    "warp_policy": _choice("a warp policy", "square", "full_row", "full_col"),
+    "scheduler": _choice("a tile scheduler", "data_parallel", "persistent", "clc", "stream_k"),
+    "epilogue": _epilogue,
+}
+
+
+def _refuse_value(report: Report, key: str, error: Exception) -> None:
+    rule = {NoKernel: "no_kernel", UnknownName: "unknown_name"}.get(type(error), "bad_value")
+    match = getattr(error, "match", None)
+    # A match for one part of a block-scaled type's name is no format.
+    nearest: Sequence[dict[str, Any]] = [{key: match}] if match else []
+    report.refuse(rule, f"{key}: {error}", *nearest, {key: None})
+
+
+def parse(keywords: Mapping[str, Any], report: Report) -> Request:
+    """The request. A keyword that cannot be read is reported, and its nearest match stands in for it."""
+    for key in [key for key in keywords if key not in _READERS and keywords[key] is not None]:
+        unknown = UnknownName("a keyword", key, KEYWORDS)
+        moved = [{key: None, unknown.match: keywords[key]}] if unknown.match else []
+        report.refuse("unknown_keyword", str(unknown), *moved, {key: None})
+    values: dict[str, Any] = {}
+    for key in KEYWORDS:
+        value = keywords.get(key)
+        if value is None or (isinstance(value, str) and value.lower() == "auto"):
+            continue
+        try:
+            if key in ("a", "b"):
+                values[key] = _format(value, values.get("schedule", AUTO))
+            else:
+                values[key] = _READERS[key](value)
+        except (ValueError, TypeError) as error:
+            _refuse_value(report, key, error)
+            if match := getattr(error, "match", None):
+                values |= _stand_in(key, match)
+    return Request(**values)
+
+
+def _stand_in(key: str, match: str) -> dict[str, Any]:
+    try:
+        return {key: _READERS[key](match)}
+    except ValueError:
+        return {}

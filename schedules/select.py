@@ -1,0 +1,55 @@
+"""`select` and `explain`: the rules and the choices, with no compiler and no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutebuild.schedules.fixes import nearest_fixes
+from cutebuild.schedules.resolve import resolve
+from cutebuild.spec.errors import IllegalConfig, Violation, describe_refusal
+from cutebuild.spec.plan import Plan
+
+
+def select(**request: Any) -> Plan:
+    """Check a request and choose whatever it leaves out.
+
+    Raises `IllegalConfig` with every rule that it breaks and the nearest legal requests.
+    """
+    outcome = resolve(request)
+    if isinstance(outcome, Plan):
+        return outcome
+    raise IllegalConfig(outcome, nearest_fixes(request, outcome))
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A request's plan if it is legal, and otherwise what `IllegalConfig` would carry."""
+
+    plan: Plan | None
+    violations: list[Violation]
+    fixes: list[dict[str, Any]]
+
+    @property
+    def legal(self) -> bool:
+        return self.plan is not None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same, as data for `json.dumps`."""
+        return {
+            "legal": self.legal,
+            "plan": self.plan and self.plan.to_json(),
+            "violations": [{"rule": each.rule, "message": each.message} for each in self.violations],
+            "fixes": self.fixes,
+        }
+
+    def __str__(self) -> str:
+        return str(self.plan) if self.plan else describe_refusal(self.violations, self.fixes)
+
+
+def explain(**request: Any) -> Explanation:
+    """What `select` would answer. An illegal request raises nothing."""
+    outcome = resolve(request)
+    if isinstance(outcome, Plan):
+        return Explanation(outcome, [], [])
+    return Explanation(None, outcome, nearest_fixes(request, outcome))

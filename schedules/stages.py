@@ -1,0 +1,158 @@
+"""The last step of a selection: how D is stored, and how shared memory is split between it and the stages."""
+
+from __future__ import annotations
+
+from math import lcm
+
+from cutebuild import rules
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules.report import ASKED, Report, by_x
+from cutebuild.schedules.request import Request
+from cutebuild.schedules.tiles import smaller_tiles, with_extent
+from cutebuild.schedules.traits import epilogue_name, store_of
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
+
+MIN_STAGES = 2
+SECTOR_BITS = 256  # a shorter line of a patch wastes part of each write to L2
+
+
+def elements_in(bits: int, name: str) -> int:
+    """The fewest elements that fill a whole number of units of `bits`."""
+    return lcm(bits, FORMATS[name].bits) // FORMATS[name].bits
+
+
+def most_stages(plan: Plan) -> int:
+    """As many stages as fit beside the plan's staging buffers."""
+    capacity = CHIPS[plan.arch].smem_bytes
+    carveout = rules.compute_carveout_from_epi(geometry.staging_bytes(plan), geometry.CONTROL_BYTES)
+    stages = rules.compute_stage_count(capacity, carveout, geometry.stage_bytes(plan))
+    while stages and geometry.smem_map(plan._but(stages=stages)).total > capacity:
+        stages -= 1  # the padding between regions
+    return stages
+
+
+def _leanest_tma(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
+    """The least staging worth having, with all the stages that fit beside it."""
+    by_size = sorted(patches, key=lambda patch: patch[0] * patch[1])
+    line, bits = int(plan.layout_d == "row"), FORMATS[plan.d].bits
+    whole_sectors = next((patch for patch in by_size if patch[line] * bits >= SECTOR_BITS), by_size[-1])
+    lean = plan._but(patch=whole_sectors, store_buffers=1)
+    stages = most_stages(lean)
+    if stages <= MIN_STAGES and by_size[0] != whole_sectors:  # a third stage is worth more than whole sectors
+        lean = lean._but(patch=by_size[0])
+        stages = most_stages(lean)
+    return lean._but(stages=stages)
+
+
+def _grow_staging(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
+    """Spend what the stages leave: on the best patch first, and then on more buffers."""
+    room = CHIPS[plan.arch].smem_bytes - geometry.smem_map(plan).total + geometry.staging_bytes(plan)
+    for patch in patches:
+        grown = plan._but(patch=patch)
+        if buffers := room // geometry.staging_bytes(grown):
+            return grown._but(store_buffers=min(buffers, 4 if plan.mma == "tcgen05" else 2))
+    return plan
+
+
+def _refuse_patches(plan: Plan, report: Report) -> None:
+    d, axis = FORMATS[plan.d], int(plan.layout_d == "row")
+    warp = geometry.warp_tile(plan)
+    rows = 16 * warp.strips if warp.strip_step == 16 else 16
+    units = [f"blocks of {d.block}"] * bool(d.scale) + ["units of 16 bytes"] * (plan.store == "tma")
+    message = (
+        f"each warp finishes {rows} adjacent rows by {warp.columns} columns of tile {by_x(plan.tile)}, but a "
+        f"{plan.store} store of {plan.layout_d}-major {d.name} needs its lines in whole {' and '.join(units)}"
+    )
+    report.refuse(
+        "store_shape",
+        message,
+        *[{"epilogue_schedule": epilogue_name(plan, "direct")}] * (plan.store == "tma"),
+        {"warp_policy": None},
+        *(with_extent(plan, axis, geometry.round_up(plan.tile[axis], step)) for step in (64, 128)),
+        {"tile": None},
+        {"layout_d": "row"},
+    )
+
+
+def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> tuple[Plan, str]:
+    """The plan with its leanest store and its most stages, and the reason for that store."""
+    asked = store_of(request.epilogue_schedule)
+    tma_alignment, reason = elements_in(128, plan.d), ASKED
+    tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
+    if asked == "tma" and not tma_aligned:
+        message = (
+            f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 bytes, "
+            f"so {plan.d} needs a multiple of {tma_alignment} elements"
+        )
+        direct = {"epilogue_schedule": epilogue_name(plan, "direct")}
+        report.refuse("align_d", message, direct, {"align_d": tma_alignment})
+    elif (request.align_d or 8) % elements_in(8, plan.d):
+        message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
+        report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
+    if asked == "tma" or (asked is None and tma_aligned):
+        tma = plan._but(store="tma")
+        if patches := geometry.patches(tma):
+            tma = _leanest_tma(tma, patches)
+            if asked or tma.stages >= MIN_STAGES:
+                return tma, ASKED if asked else "D is aligned for TMA, which stores while the warps go on"
+        elif asked and shape_is_legal:
+            _refuse_patches(tma, report)
+        reason = "no staging fits beside two stages" if patches else "no warp has whole 16-byte lines of D"
+    elif asked is None:
+        reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that TMA needs"
+    patches = geometry.patches(plan)
+    if patches:
+        plan = plan._but(patch=next((patch for patch in patches if patch[1] <= 32), patches[-1]))
+    elif shape_is_legal and asked != "tma":
+        _refuse_patches(plan, report)
+    return plan._but(stages=most_stages(plan)), reason
+
+
+def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> None:
+    needed, capacity = geometry.smem_map(plan._but(stages=stages)).total, CHIPS[plan.arch].smem_bytes
+    fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
+    message = (
+        f"{stages} stages of tile {by_x(plan.tile)} need {needed:,} bytes of shared memory "
+        f"({geometry.stage_bytes(plan):,} a stage, {geometry.staging_bytes(plan):,} for the epilogue), and "
+        f"{plan.arch} has {capacity:,}: {fit}"
+    )
+    repairs: list[dict] = [{"stages": plan.stages}] * (plan.stages >= MIN_STAGES)
+    if request.stages and most_stages(plan._but(store_buffers=0)) >= stages:
+        repairs.append({"epilogue_schedule": epilogue_name(plan, "direct")})
+    report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
+
+
+def budget(request: Request, plan: Plan, report: Report) -> Plan:
+    """The plan with its store, its stages and its shared memory."""
+    plan, reason = _choose_store(request, plan, not report.violations, report)
+    if request.stages == 1:
+        message = (
+            f"stages=1: TMA fills one stage while the MMA reads another, so it takes at least {MIN_STAGES}"
+        )
+        report.refuse("stages", message, {"stages": MIN_STAGES}, {"stages": None})
+    stages = max(request.stages or plan.stages, MIN_STAGES)
+    if stages > plan.stages:
+        _refuse_smem(request, plan, stages, report)
+    if report.violations:
+        return plan
+    plan = plan._but(stages=stages)
+    if plan.store == "tma":
+        plan = _grow_staging(plan, geometry.patches(plan))
+    staging = (
+        f"{plan.store_buffers} x {by_x(plan.patch)} a warp" if plan.store == "tma" else "no shared memory"
+    )
+    name = plan.epilogue_schedule if store_of(request.epilogue_schedule) else epilogue_name(plan, plan.store)
+    report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
+    each = f"{geometry.stage_bytes(plan):,} bytes each"
+    report.note(
+        "stages", stages, f"{ASKED if request.stages else 'as many as fit beside the epilogue'}, {each}"
+    )
+    unit = 128 if plan.store == "tma" else 8
+    return plan._but(
+        epilogue_schedule=name,
+        align_c=(request.align_c or elements_in(unit, plan.c)) if plan.c else request.align_c or 0,
+        align_d=request.align_d or elements_in(unit, plan.d),
+        smem_bytes=geometry.smem_map(plan).total,
+    )

@@ -1,0 +1,148 @@
+"""The third step of a selection: whether the hardware can run a tile and a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cutebuild import rules
+from cutebuild.rules.alignment import UNPACK_ELEMENTS
+from cutebuild.rules.budgets import TMEM_COLUMNS
+from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
+from cutebuild.schedules.operands import CPP_LAYOUTS, ULTRA_K, ULTRA_TILE_K
+from cutebuild.schedules.report import Report, by_x, one_of
+from cutebuild.schedules.type_names import CPP_NAMES
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
+
+TMA_BOX = 256  # the most elements along one mode of a TMA copy
+MAX_TILE_M = 2 * TMA_BOX
+MAX_STAGE_INSTRUCTIONS = 32  # a stage's MMAs are unrolled
+
+
+def with_extent(plan: Plan, axis: int, extent: int) -> dict[str, tuple[int, ...]]:
+    """The repair that changes one extent of the tile."""
+    return {"tile": (*plan.tile[:axis], extent, *plan.tile[axis + 1 :])}
+
+
+def smaller_tiles(plan: Plan, axes: Sequence[int]) -> list[dict]:
+    halved = [with_extent(plan, axis, plan.tile[axis] // 2) for axis in axes if plan.tile[axis] >= 32]
+    return [*halved, {"tile": None}]
+
+
+def _require(
+    plan: Plan, axis: int, legal: Sequence[int], reason: str, report: Report, *others: dict, rule: str = ""
+) -> bool:
+    extent = plan.tile[axis]
+    if extent in legal:
+        return True
+    nearest = sorted(legal, key=lambda each: (abs(each - extent), -each))[:2]
+    report.refuse(
+        rule or f"tile_{'mnk'[axis]}",
+        f"tile {'MNK'[axis]} is {extent}, but must be {one_of(legal)}: {reason}",
+        with_extent(plan, axis, nearest[0]),
+        *others,
+        *(with_extent(plan, axis, each) for each in nearest[1:]),
+        {"tile": None},
+    )
+    return False
+
+
+def _multiples(step: int, most: int) -> range:
+    return range(step, most + 1, step)
+
+
+def _check_mn(plan: Plan, report: Report) -> None:
+    if plan.mma == "tcgen05":
+        ctas = plan.cta_group
+        reason = f"a {ctas}SM {plan.kind} MMA has no other"
+        _require(plan, 0, tcgen05_m(plan.kind, ctas), reason, report, {"schedule": None, "a": plan.a})
+        _require(plan, 1, tcgen05_n(plan.kind, ctas), reason, report)
+    elif plan.mma == "wgmma":
+        _require(plan, 0, _multiples(64, MAX_TILE_M), "a wgmma has 64 rows", report, {"mma": "warp"})
+        _require(plan, 1, _multiples(8, TMA_BOX), "a wgmma has no other N", report)
+    else:
+        _require(plan, 0, _multiples(16, MAX_TILE_M), "a warp's MMA has 16 rows", report)
+        _require(plan, 1, _multiples(8, TMA_BOX), "a warp's MMA has 8 columns, and a TMA box 256", report)
+
+
+def _check_k(plan: Plan, report: Report) -> None:
+    operand, step = FORMATS[plan.a], plan.instruction_k
+    if step == ULTRA_K:
+        reason = "that is where MMAs of K = 96 and 128-byte swizzles end together"
+        _require(plan, 2, (ULTRA_TILE_K,), reason, report)
+        return
+    reason, most = f"one {plan.kind} MMA takes {step} of K", MAX_STAGE_INSTRUCTIONS * step
+    if operand.scale and 4 * operand.block > step:
+        step, reason = 4 * operand.block, f"scales travel in fours, each for {operand.block} elements"
+    if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
+        most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
+    _require(plan, 2, _multiples(step, most), reason, report)
+
+
+def _check_lines(plan: Plan, operand: str, report: Report) -> None:
+    """What TMA and the swizzles demand of the contiguous extent of one operand's tile."""
+    format, tile, ctas = FORMATS[getattr(plan, operand)], geometry.operand_tile(plan, operand), plan.cta_group
+    axis = "ab".index(operand)
+    k_major = {f"layout_{operand}": ("row", "col")[axis]}
+    if tile.smem_bits > tile.bits:
+        elements = ["float_e4m3_t"] * 2
+        elements[axis] = rules.sm1xx_kernel_input_element_to_mma_input_element(CPP_NAMES[format.element])
+        layouts = CPP_LAYOUTS[plan.layout_a], CPP_LAYOUTS[plan.layout_b]
+        if not rules.sm1xx_gemm_check_for_f8f6f4_mix8bit_requirement(
+            elements[0], elements[1], plan.tile, plan.cluster, *layouts, plan.sparse, ctas == 2
+        ):
+            reason = f"TMA widens each CTA's {format.name} {operand.upper()} only in contiguous runs of 128"
+            if tile.k_major:
+                _require(plan, 2, _multiples(UNPACK_ELEMENTS, 1024), reason, report, rule="tile_unpacking")
+            else:
+                legal = _multiples(UNPACK_ELEMENTS * ctas, 256)
+                _require(plan, axis, legal, reason, report, k_major, rule="tile_unpacking")
+    elif not tile.k_major and tile.rows % 8 == 0:
+        line_bytes = 128 if plan.kind == "tf32" else 16
+        if tile.line_bytes % line_bytes:
+            reason = (
+                f"each CTA's lines of a transposed {format.name} operand come in units of {line_bytes} bytes"
+            )
+            legal = _multiples(line_bytes * 8 // tile.smem_bits * ctas, 256)
+            _require(plan, axis, legal, reason, report, k_major, rule="tile_transposed")
+
+
+def check_tile(plan: Plan, report: Report) -> None:
+    _check_mn(plan, report)
+    _check_k(plan, report)
+    for operand in "ab":
+        _check_lines(plan, operand, report)
+
+
+def check_tmem(plan: Plan, report: Report) -> int:
+    """The columns of tensor memory that the kernel allocates."""
+    columns = geometry.tmem_map(plan)
+    if columns.used > TMEM_COLUMNS and plan.tile[1] <= 256:
+        message = (
+            f"tile {by_x(plan.tile)} needs {columns.used} columns of tensor memory for its accumulator and "
+            f"one stage's scales, and an SM has {TMEM_COLUMNS}"
+        )
+        report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
+    return rules.tmem_allocation(columns.used)
+
+
+def check_cluster(plan: Plan, report: Report) -> None:
+    (down, across, deep), ctas, most = plan.cluster, plan.cta_group, CHIPS[plan.arch].max_cluster
+    shown = f"cluster {by_x(plan.cluster)}"
+    if deep != 1:
+        report.refuse(
+            "cluster_k", f"{shown}: a cluster spans M and N, so its K is 1", {"cluster": (down, across, 1)}
+        )
+    if down % ctas:
+        evens = [{"cluster": (each, across, 1)} for each in (down - 1, down + 1) if each]
+        message = f"{shown}: a 2SM MMA pairs neighbouring CTAs along M, so cluster M must be even"
+        report.refuse("cluster_pair", message, *evens, {"schedule": None, "a": plan.a})
+    if down * across > most:
+        reason = (
+            "has no TMA multicast, so its clusters are 1x1" if most == 1 else f"takes at most {most} CTAs"
+        )
+        narrow, short = min(across, most), min(down, most)
+        shapes = [(short, min(across, most // short), 1), (min(down, most // narrow), narrow, 1), None]
+        message = f"{shown} has {down * across} CTAs, but {plan.arch} {reason}"
+        report.refuse("cluster_size", message, *({"cluster": shape} for shape in shapes))

@@ -1,0 +1,121 @@
+"""What a schedule tag asks for, and the tag that names a finished choice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+from cutebuild import rules
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules.catalog import TAGS, Tag
+from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.plan import Plan
+
+_TMA = "KernelTmaWarpSpecialized"
+_NO_KERNEL = {
+    "PtrArray": "grouped GEMMs",
+    "Sparse": "sparse GEMMs",
+    "Acc2x4": "sparse GEMMs",
+    "Blockwise": "FP8 with f32 block scales",
+    "Complex": "complex GEMMs",
+    "FastF": "f32 emulated in bf16",
+    "MixedInput": "operands of mixed width that are converted before the MMA",
+    "CpAsync": "operands loaded by cp.async",
+    "KernelWarpSpecialized": "operands loaded by cp.async",
+    "Multistage": "mainloops without TMA",
+    "Simt": "the epilogues of mainloops without tensor cores",
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """None leaves a choice open."""
+
+    chips: tuple[str, ...]  # those that run it
+    names_chip: bool  # whether it stands for the first of them
+    ctas: int | None  # per MMA
+    teams: int | None
+    one_warpgroup: bool
+    scaled: bool | None
+    format: str | None  # the operands', where it has only one
+    ultra: bool  # SM103's K = 96 instruction
+    fast_accum: bool
+    lacks: str | None  # what it would need a kernel for
+    concrete: bool  # one kernel's name, not a family's
+
+
+def _chips(tag: Tag) -> tuple[str, ...]:
+    name = tag.__name__
+    if name.endswith("Auto"):
+        return tuple(CHIPS)
+    if "Sm103" in name:
+        return ("sm103",)
+    if "Sm120" in name:
+        return ("sm120", "sm121")
+    if "Sm" in name.replace("Smem", ""):
+        return ("sm100", "sm103")
+    if tag.kind == "epilogue" or name.endswith(("Cooperative", "Pingpong", "Multistage")):
+        return ("sm90", "sm120", "sm121")
+    return ("sm90",)
+
+
+@cache
+def traits(tag: Tag) -> Traits:
+    name, lineage, chips = tag.__name__, " ".join(tag.lineage), _chips(tag)
+    ultra = tag.derives_from("KernelScheduleSm103")
+    has_one_format = tag.final and any(part in name for part in ("Nvf4", "Mxf4"))
+    fp4 = "nvfp4" if "Vs16" in name or ("Nvf4" in name and not ultra) else "mxfp4"
+    one_warpgroup = tag.derives_from(_TMA)
+    teams = 2 if "Pingpong" in lineage else 1 if "Cooperative" in lineage or one_warpgroup else None
+    lacks = next((what for part, what in _NO_KERNEL.items() if part in name), None)
+    return Traits(
+        chips=chips,
+        names_chip=len(chips) <= 2,
+        ctas=1 if "1Sm" in name else 2 if "2Sm" in name else None,
+        teams=1 if name == "KernelScheduleF8f6f4Sm120" else teams,
+        one_warpgroup=one_warpgroup,
+        scaled=True if ultra or "BlockScaled" in lineage else False if "DenseGemm" in lineage else None,
+        format=fp4 if has_one_format else None,
+        ultra=ultra,
+        fast_accum="FastAccum" in name,
+        lacks="mainloops without warp specialisation" if name == "KernelTma" else lacks,
+        concrete=(tag.final or teams is not None) and not name.endswith("Auto"),
+    )
+
+
+def plain_counterpart(tag: Tag) -> str | None:
+    """The same schedule for one dense problem, if there is one."""
+    name = tag.__name__.replace("PtrArray", "").replace("Sparse", "")
+    return name if name in TAGS and name != tag.__name__ else None
+
+
+def schedule_name(plan: Plan) -> str:
+    """The most specific CUTLASS tag for a plan's mainloop."""
+    operand = FORMATS[plan.a]
+    scaling = {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.scale else ""
+    if plan.instruction_k == 96:
+        return str(TAGS[f"{_TMA}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
+    if plan.mma == "tcgen05":
+        return f"{_TMA}{plan.cta_group}Sm{scaling}Sm100"
+    if scaling:
+        return f"{_TMA}{'Pingpong' * (plan.teams == 2)}{scaling}Sm120"
+    fast = plan.fast_accum and plan.mma == "wgmma" and plan.kind == "f8f6f4"
+    return f"{_TMA}{'Pingpong' if plan.teams == 2 else 'Cooperative'}{'FP8FastAccum' * fast}"
+
+
+def epilogue_name(plan: Plan, store: str) -> str:
+    base = "TmaWarpSpecialized" if store == "tma" else "NoSmemWarpSpecialized"
+    if plan.mma == "tcgen05":
+        return f"{base}{plan.cta_group}Sm"
+    return base + "Cooperative" * (store == "tma" and plan.teams == 1)
+
+
+def store_of(tag: Tag) -> str | None:
+    """How an epilogue tag writes D; None for the automatic one."""
+    return "direct" if "NoSmem" in tag.__name__ else "tma" if "Tma" in tag.__name__ else None
+
+
+def sm100_equivalent(tag: Tag, operand: Format) -> Tag:
+    """CUTLASS's type checks know no SM103 tag, but each takes the operands of an SM100 one."""
+    block = rules.find_vector_size(tag) if tag.final else operand.block
+    return TAGS[f"{_TMA}1Sm{'Nvf4' if block == 16 else 'Mxf4'}Sm100"]

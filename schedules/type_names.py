@@ -1,0 +1,75 @@
+"""The spellings of a number format: cutebuild's, torch's and CUTLASS's."""
+
+from __future__ import annotations
+
+import re
+
+from cutebuild import rules
+from cutebuild.rules.elements import bare
+from cutebuild.rules.tags import Tag
+from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
+
+VOID = "void"
+PLANNED = {"fp8_1x128": "mxfp8", "fp8_128x128": "mxfp8", "int4": "nvfp4"}
+"""Formats that have a name but no kernel yet, each with the nearest one that has."""
+
+CPP_NAMES = {
+    "f32": "float",
+    "tf32": "tfloat32_t",
+    "f16": "half_t",
+    "bf16": "bfloat16_t",
+    "s8": "int8_t",
+    "u8": "uint8_t",
+    "s32": "int32_t",
+    **{name: f"float_{name}_t" for name in ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "ue8m0", "ue4m3")},
+    **{f"f{bits}_dynamic": f"type_erased_dynamic_float{bits}_t" for bits in (4, 6, 8)},
+}
+_OTHER_NAMES = {
+    "f32": "float32 fp32",
+    "f16": "float16 fp16 half",
+    "bf16": "bfloat16",
+    "s8": "int8 i8",
+    "u8": "uint8",
+    "s32": "int32 i32 int",
+    "e4m3": "float8_e4m3fn fp8_e4m3 fp8",
+    "e5m2": "float8_e5m2 fp8_e5m2",
+    "e3m2": "float6_e3m2fn",
+    "e2m3": "float6_e2m3fn",
+    "e2m1": "float4_e2m1fn_x2 float4_e2m1fn",
+    "mxfp8": "mxfp8_e4m3",
+    "int4": "int4b_t",
+    VOID: "none",
+}
+_SPELLINGS = {
+    **{name: name for name in (*FORMATS, *PLANNED, VOID)},
+    **{cpp: name for name, cpp in CPP_NAMES.items() if name in FORMATS},
+    **{other: name for name, others in _OTHER_NAMES.items() for other in others.split()},
+}
+
+
+def cpp_pair(format: Format) -> tuple[str, str, int]:
+    """A block-scaled format as the rules take it."""
+    return CPP_NAMES[format.element], CPP_NAMES[str(format.scale)], format.block
+
+
+_BY_PAIR = {cpp_pair(format): name for name, format in FORMATS.items() if format.scale}
+
+
+def format_name(value: object, schedule: Tag | str = "KernelScheduleAuto") -> str:
+    """cutebuild's name for a format. The schedule gives a `tuple<T,SF>` its block size, as in CUTLASS."""
+    text = value.__name__ if isinstance(value, type) else str(value)
+    text = bare(text[:LONGEST_NAME]).lower().removeprefix("torch.")
+    if text in _SPELLINGS:
+        return _SPELLINGS[text]
+    if "<" not in text:
+        raise UnknownName("a number format", text, _SPELLINGS)
+    data, scale, block = rules.blockscaled_type(schedule, re.sub(r"\bint<", "Int<", text))
+    if scale == CPP_NAMES["ue4m3"] and text.count(",") == 1:
+        block = 16  # the only size that the hardware has for these scales
+    if (data, scale, block) not in _BY_PAIR:
+        raise ValueError(
+            f"no MMA takes {data} with one {scale} scale for {block} elements: MX formats have a ue8m0 scale "
+            f"for 32, and FP4 may have a ue4m3 or ue8m0 scale for 16"
+        )
+    return _BY_PAIR[data, scale, block]

@@ -1,0 +1,116 @@
+"""The fourth step, where the accumulator is in registers: which warps hold which part of the tile."""
+
+from __future__ import annotations
+
+from cutebuild import rules
+from cutebuild.rules.hardware import wgmma_n
+from cutebuild.schedules.operands import CPP_LAYOUTS
+from cutebuild.schedules.report import Report, by_x, one_of
+from cutebuild.schedules.request import Request
+from cutebuild.schedules.tiles import smaller_tiles, with_extent
+from cutebuild.schedules.traits import traits
+from cutebuild.schedules.type_names import CPP_NAMES
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
+
+WGMMA_OTHER_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
+WARP_MMA_ACCUMULATOR_REGISTERS = 160  # the rest hold fragments of A and B
+
+
+def hopper_mma(request: Request, draft: Plan) -> str:
+    """TileLang's choice. Only the tile's M can decide it: what else rules out wgmma rules out warp MMA too."""
+    if request.mma or not request.tile or traits(request.schedule).chips == ("sm90",):
+        return draft.mma
+    types = [CPP_NAMES[FORMATS[name].element] for name in (draft.a, draft.b, draft.acc)]
+    majors = (
+        rules.tag_to_umma_major_A(CPP_LAYOUTS[draft.layout_a]),
+        rules.tag_to_umma_major_B(CPP_LAYOUTS[draft.layout_b]),
+    )
+    m, _, k = request.tile
+    choice = rules.get_gemm_inst(draft.arch, m, k, 4, types[0], types[1], types[2], *majors)
+    return choice.value if m < 64 else draft.mma
+
+
+def promotes(plan: Plan) -> bool:
+    """Hopper's FP8 wgmma keeps about 14 bits of its sums, so they are added into f32 registers as it goes."""
+    return plan.mma == "wgmma" and plan.kind == "f8f6f4" and plan.acc == "f32" and not plan.fast_accum
+
+
+def accumulator_registers(plan: Plan) -> int:
+    warp = geometry.warp_tile(plan)
+    registers = warp.strips * warp.columns // (4 if plan.acc == "f16" else 2)
+    return registers + promotes(plan) * warp.columns // (2 if warp.columns <= 128 else 4)
+
+
+def register_budget(plan: Plan) -> int:
+    if plan.mma == "warp":
+        return WARP_MMA_ACCUMULATOR_REGISTERS
+    return geometry.register_limits(plan)[1] - WGMMA_OTHER_REGISTERS
+
+
+def _warp_counts(request: Request, plan: Plan) -> tuple[int, ...]:
+    """The warps of one team, in order of preference."""
+    rows = plan.tile[0]
+    if plan.teams == 2 or traits(request.schedule).one_warpgroup:
+        return (4,)
+    if plan.mma == "warp":
+        return (8, 4)
+    if rows == 64:
+        return (4, 8) if request.warp_policy in (None, "full_row") else (8, 4)
+    return (12, 8, 4) if rows % 192 == 0 and rows % 128 else (8, 12, 4)
+
+
+def _misfit(plan: Plan, warps: int) -> str | None:
+    """Why the plan's grid of warps cannot compute its tile, if it cannot."""
+    (rows, columns, _), (down, across) = plan.tile, plan.warp_grid
+    if down * across != warps or rows % (16 * down) or columns % (8 * across):
+        return f"{warps} warps as {down}x{across} do not divide it into whole MMAs of 16x8"
+    if plan.mma == "warp":
+        return None
+    share = columns // across
+    if share not in wgmma_n(plan.kind):
+        return f"the N of an {plan.kind} wgmma is {one_of(wgmma_n(plan.kind))}, not {share}"
+    if across > 1 and plan.layout_b == "row" and share * 2 % geometry.operand_tile(plan, "b").span:
+        return f"{share} columns of a row-major B would split a swizzle between warpgroups"
+    if promotes(plan) and share > 128 and share % 16:
+        return f"FP8 promotion works on halves of a warpgroup's {share} columns, which must be multiples of 8"
+    return None
+
+
+def divide(request: Request, draft: Plan, report: Report) -> Plan:
+    """The plan with the first grid of warps that fits its tile, its registers and D's blocks."""
+    wgmma = draft.mma == "wgmma"
+    usual = ("full_row", "square", "full_col") if wgmma else ("square", "full_row", "full_col")
+    misfits: list[str] = []
+    fitting: list[Plan] = []
+    for warps in _warp_counts(request, draft):
+        for policy in (request.warp_policy,) if request.warp_policy else usual:
+            try:
+                grid = rules.compute_warp_partition(*draft.tile[:2], warps, policy, wgmma)
+            except rules.StaticAssertError as error:
+                misfits.append(error.message)
+                continue
+            plan = draft._but(warp_grid=grid, warp_policy=policy)
+            if misfit := _misfit(plan, warps):
+                misfits.append(misfit)
+            elif accumulator_registers(plan) <= register_budget(plan) and geometry.patches(plan):
+                return plan
+            else:
+                fitting.append(plan)
+    others: list[dict] = [{"warp_policy": None}, {"schedule": None, "a": draft.a}]
+    if not fitting:
+        rounded = [with_extent(draft, axis, geometry.round_up(draft.tile[axis], 32)) for axis in (1, 0)]
+        message = f"tile {by_x(draft.tile)}: {misfits[0]}"
+        report.refuse("warp_partition", message, others[0], *rounded, others[1], {"tile": None})
+        return draft
+    plan = min(fitting, key=lambda each: accumulator_registers(each) > register_budget(each))
+    if accumulator_registers(plan) > register_budget(plan):
+        message = (
+            f"tile {by_x(plan.tile)} over {by_x(plan.warp_grid)} warps needs {accumulator_registers(plan)} "
+            f"accumulator registers a thread{', with those for FP8 promotion' * promotes(plan)}, and "
+            f"{register_budget(plan)} fit without spilling"
+        )
+        longer_first = (0, 1) if plan.tile[0] > plan.tile[1] else (1, 0)
+        report.refuse("registers", message, *others, *smaller_tiles(plan, longer_first))
+    return plan
