@@ -62,6 +62,11 @@ class OperandTile:
         return widest_span(self.line_bytes)
 
     @property
+    def wide_atoms(self) -> bool:
+        """To transpose 32-bit elements, tcgen05 needs them swizzled 32 bytes at a time, not 16."""
+        return self.bits == 32 and not self.k_major
+
+    @property
     def panels(self) -> int:
         return self.line_bytes // self.span
 
@@ -138,6 +143,14 @@ def draining_warps(plan: Plan) -> int:
 def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
     return {4: (255, 255), 8: (40, 232), 12: (32, 160), 16: (32, 112)}[draining_warps(plan)]
+
+
+def promotion_columns(plan: Plan) -> int:
+    """The width of the second accumulator through which FP8 wgmma reaches f32 accuracy, or 0."""
+    if (plan.mma, plan.kind, plan.acc) != ("wgmma", "f8f6f4", "f32") or plan.fast_accum:
+        return 0
+    columns = warp_tile(plan).columns
+    return columns if columns <= 128 else columns // 2
 
 
 def patch_bytes(plan: Plan) -> int:

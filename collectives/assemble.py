@@ -1,0 +1,27 @@
+"""From a Plan's names to the parts, and from the parts to a function that the DSL can compile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutlass import Float32, Int32, Int64
+
+from cutebuild.collectives.epilogue.direct import DirectStore
+from cutebuild.collectives.epilogue.tma_store import TmaStore
+from cutebuild.collectives.kernel import Kernel
+from cutebuild.collectives.mainloop.register import RegisterMainloop
+from cutebuild.collectives.mainloop.tmem import TmemMainloop
+from cutebuild.collectives.scheduler.static import StaticScheduler
+from cutebuild.spec import abi
+from cutebuild.spec.plan import Plan
+
+MAINLOOPS = {"wgmma": RegisterMainloop, "warp": RegisterMainloop, "tcgen05": TmemMainloop}
+STORES = {"tma": TmaStore, "direct": DirectStore}
+SCHEDULERS = {"persistent": StaticScheduler, "data_parallel": StaticScheduler}
+_SCALARS = {"i32": Int32, "i64": Int64, "f32": Float32}
+
+
+def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
+    """The kernel's host function, and an example of each of its arguments but the last, the stream."""
+    kernel = Kernel(plan, MAINLOOPS[plan.mma], STORES[plan.store], SCHEDULERS[plan.scheduler])
+    return kernel, tuple(_SCALARS[kind](0) for kind in abi.arguments(plan).values())

@@ -1,0 +1,1 @@
+"""From an accumulator to D, the same on every chip."""

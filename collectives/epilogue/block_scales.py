@@ -1,0 +1,66 @@
+"""Block-scaled output: find each block's scale, store it in the 128x4 layout, and divide by it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cutlass import Float32, Int32, Int64
+
+from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.contracts import Context, Work
+from cutebuild.collectives.epilogue.functions import magnitude, maximum
+from cutebuild.collectives.epilogue.patch import Pair, Patch
+from cutebuild.spec.formats import FORMATS, LARGEST, Format
+from cutebuild.spec.geometry import SCALE_ATOM_BYTES
+from cutebuild.spec.scaling import LEAST_UE4M3_SCALE, top_exponent
+
+
+def _scale(largest: Float32, format: Format) -> tuple[Int32, Float32]:
+    """The scale's byte and its reciprocal, by the rules that `quantize` follows by default."""
+    if format.scale == "ue4m3":
+        wanted = maximum(largest * (1 / LARGEST[format.element]), Float32(LEAST_UE4M3_SCALE))
+        byte = convert.encode_pair(wanted, wanted, "e4m3")[0] & 0xFF
+        return byte, ptx.pure(Float32, "rcp.rn.f32 #0, $0;", convert.decode(byte, "e4m3"))
+    exponent = convert.bits_of(largest) >> 23 & 0xFF
+    byte = exponent - ptx.minimum(exponent, top_exponent(format.element))
+    return ptx.select(exponent == 0xFF, 0xFF, byte), (254 - byte << 23).bitcast(Float32)
+
+
+def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
+    format, lane, args = FORMATS[ctx.plan.d], ctx.lane, ctx.args
+    blocks = ptx.ceil_divide(patch.places, format.block)
+    scales = args["d_scales"] + Int64(work.batch) * args["d_scales_batch_pitch"]
+    places_left = patch.places - patch.place - 2 * (lane & 3)
+
+    def one_block(line: Int32, place: int, pairs: list[Pair]) -> list[Pair]:
+        values = [  # what lies past the end of a line must not count towards its last block's scale
+            ptx.select(places_left > place + 8 * j + i, pair[i], 0.0, Float32)
+            for j, pair in enumerate(pairs)
+            for i in (0, 1)
+        ]
+        largest = magnitude(values[0])
+        for value in values[1:]:
+            largest = maximum(largest, magnitude(value))
+        for distance in (1, 2):
+            largest = maximum(
+                largest, ptx.shuffle(convert.bits_of(largest), distance, "bfly").bitcast(Float32)
+            )
+        byte, reciprocal = _scale(largest, format)
+        block = ptx.divide(patch.place + place, format.block)[0]
+        atom = Int64(line >> 7) * Int64(blocks + 3 >> 2) + Int64(block >> 2)
+        address = (
+            scales + atom * SCALE_ATOM_BYTES + Int64((line & 31) * 16 + (line >> 5 & 3) * 4 + (block & 3))
+        )
+        ptx.store("global", address, 1, (byte,), (lane & 3 == 0) & (line < patch.lines) & (block < blocks))
+        return [(values[i] * reciprocal, values[i + 1] * reciprocal) for i in range(0, len(values), 2)]
+
+    count = format.block // 8
+    squares = [
+        [
+            pair
+            for j in range(0, len(row), count)
+            for pair in one_block(patch.line + 8 * i + (lane >> 2), 8 * j, row[j : j + count])
+        ]
+        for i, row in enumerate(patch.squares)
+    ]
+    return replace(patch, squares=squares)

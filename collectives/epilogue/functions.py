@@ -1,0 +1,80 @@
+"""The operations of an epilogue expression, on one f32 value. NaN passes through all of them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cutlass import Float32
+
+from cutebuild.collectives import ptx
+
+LOG2_E = math.log2(math.e)
+
+# log2 of the normal distribution's tail beyond x, for x in [0, 6], the constant term first. A weighted
+# least-squares fit that keeps GELU within 1.3e-6 of its true value, and its negative side within 0.02%.
+_LOG2_TAIL = (
+    -1.0000004,
+    -1.15110473,
+    -0.459106487,
+    -0.0529746773,
+    7.84029986e-3,
+    -7.15211631e-4,
+    2.91688238e-5,
+)
+_TAIL_END = 6.0
+
+
+def _instruction(opcode: str, arity: int) -> Callable[..., Float32]:
+    text = f"{opcode}.f32 #0, {', '.join(f'${i}' for i in range(arity))};"
+    return lambda *args: ptx.pure(Float32, text, *map(Float32, args))
+
+
+maximum = _instruction("max.NaN", 2)
+minimum = _instruction("min.NaN", 2)
+magnitude = _instruction("abs", 1)
+_exp2 = _instruction("ex2.approx.ftz", 1)
+_reciprocal = _instruction("rcp.approx.ftz", 1)
+_fma = _instruction("fma.rn", 3)
+
+
+def relu(x: Float32) -> Float32:
+    return maximum(x, 0.0)
+
+
+def _logistic2(x: Float32) -> Float32:
+    """1 / (1 + 2^x)."""
+    return _reciprocal(_exp2(x) + 1.0)
+
+
+def gelu(x: Float32) -> Float32:
+    """x·Φ(x) = max(x, 0) - |x|·Φ(-|x|), which takes one special-function operation where erf takes two."""
+    size = minimum(magnitude(x), _TAIL_END)
+    exponent = Float32(_LOG2_TAIL[-1])
+    for coefficient in _LOG2_TAIL[-2::-1]:
+        exponent = _fma(exponent, size, coefficient)
+    return relu(x) - size * _exp2(exponent)
+
+
+def gelu_tanh(x: Float32) -> Float32:
+    """(1 + tanh u) / 2 is the logistic function of 2u, which stays accurate where tanh nears -1."""
+    slope = -2 * math.sqrt(2 / math.pi) * LOG2_E
+    return x * _logistic2(x * _fma(x * x, 0.044715 * slope, slope))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": lambda x, y: x * _instruction("rcp.rn", 1)(y),
+    "max": maximum,
+    "min": minimum,
+    "relu": relu,
+    "relu2": lambda x: relu(x) * relu(x),
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "sigmoid": lambda x: _logistic2(x * -LOG2_E),
+    "silu": lambda x: x * _logistic2(x * -LOG2_E),
+}

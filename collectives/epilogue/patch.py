@@ -1,0 +1,74 @@
+"""A patch: the few rows and columns of an output that a warp finishes at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32
+
+from cutebuild.collectives import convert, ptx
+from cutebuild.spec.formats import ELEMENT_BITS
+
+Pair = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Squares of 8 x 8 values, in each of which lane 4g + t holds places 2t and 2t + 1 of line g.
+
+    Lines are rows of D, or columns once the patch is transposed. Every store sees lines that run the
+    way memory does, and so needs no second form for the other layout.
+    """
+
+    squares: list[list[Pair]]
+    line: Int32  # where it starts in the output
+    place: Int32
+    lines: Int32  # the size of the output
+    places: Int32
+
+    def __iter__(self) -> Iterator[tuple[int, int, Pair]]:
+        """Each square's first line and place in the patch, and the lane's pair."""
+        return ((8 * i, 8 * j, pair) for i, row in enumerate(self.squares) for j, pair in enumerate(row))
+
+    def transposed(self) -> Patch:
+        squares = [[_transpose(*pair) for pair in column] for column in zip(*self.squares, strict=True)]
+        return Patch(squares, self.place, self.line, self.places, self.lines)
+
+
+def _transpose(first: Any, second: Any) -> Pair:
+    """movmatrix transposes 16-bit values, so the low and the high halves go through it in turn."""
+    words = [x if isinstance(x, Int32) else convert.bits_of(x) for x in (first, second)]
+
+    def halves(x: Int32, y: Int32) -> list[Int32]:
+        return [ptx.pure(Int32, f"prmt.b32 #0, $0, $1, {order};", x, y) for order in ("0x5410", "0x7632")]
+
+    moved = [
+        ptx.asm("movmatrix.sync.aligned.m8n8.trans.b16 #0, $0;", x, out=[Int32])[0] for x in halves(*words)
+    ]
+    first, second = (x if isinstance(first, Int32) else x.bitcast(Float32) for x in halves(*moved))
+    return first, second
+
+
+class Piece(NamedTuple):
+    """Bytes that a lane writes, `offset` from the start of its line of a square."""
+
+    offset: Int32
+    size: int
+    words: tuple[Int32, ...]
+    only_if: Boolean | None = None
+
+
+def pieces(pair: Pair, element: str, lane: Int32) -> list[Piece]:
+    words, bits, t = convert.encode_pair(*pair, element), ELEMENT_BITS[element], lane & 3
+    if bits != 6:
+        return [Piece(t * (bits // 4), bits // 4, words)]
+    # Two neighbouring lanes share three bytes: each writes its own outer one, and the first the middle.
+    first = t & 1 == 0
+    shared = words[0] >> 8 | ptx.shuffle(words[0], 1, "bfly") << 4
+    start = (t >> 1) * 3
+    return [
+        Piece(start + 2 * (t & 1), 1, (ptx.select(first, words[0], words[0] >> 4),)),
+        Piece(start + 1, 1, (shared,), first),
+    ]

@@ -1,0 +1,1 @@
+"""From global to shared memory."""

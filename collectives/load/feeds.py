@@ -1,0 +1,169 @@
+"""Feeds: how A, B and their block scales are cut into TMA boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from cutlass import Int32, Int64
+
+from cutebuild.collectives import ptx, tensor_maps
+from cutebuild.collectives.contracts import Arguments, Context, Work
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
+
+Box = tuple[ptx.Int, tuple[ptx.Int, ...]]  # an offset into the stage, and coordinates in the map
+
+
+class Feed(Protocol):
+    """One tensor's part of a stage. The CTAs that need the same part each fetch a slice for them all."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def operand(self) -> str: ...
+    @property
+    def slices(self) -> int: ...
+    @property
+    def stage_bytes(self) -> int: ...
+    @property
+    def transaction_bytes(self) -> int: ...
+
+    def tensor_map(self, args: Arguments) -> Any: ...
+
+    def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]: ...
+
+
+def sharers(plan: Plan, operand: str) -> int:
+    """How many CTAs of a cluster read the same tile of an operand."""
+    return plan.cluster[1] if operand == "a" else plan.cluster[0] // plan.cta_group
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return max(d for d in range(1, at_most + 1) if number % d == 0)
+
+
+def _rows(args: Arguments, operand: str) -> Int32:
+    return args["m" if operand == "a" else "n"]
+
+
+@dataclass(frozen=True)
+class OperandFeed:
+    plan: Plan
+    operand: str
+
+    @property
+    def name(self) -> str:
+        return self.operand
+
+    @property
+    def tile(self) -> geometry.OperandTile:
+        return geometry.operand_tile(self.plan, self.operand)
+
+    @property
+    def slices(self) -> int:
+        return _largest_divisor(self.tile.lines // 8, sharers(self.plan, self.operand))
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile.bytes
+
+    @property
+    def transaction_bytes(self) -> int:
+        return self.tile.transaction_bytes
+
+    @property
+    def _box_lines(self) -> int:
+        return 8 * _largest_divisor(self.tile.lines // self.slices // 8, 32)
+
+    @property
+    def _unit_bits(self) -> int:
+        """The shared memory that one coordinate step covers. Packed FP4 travels as bytes."""
+        return max(8, self.tile.smem_bits)
+
+    def tensor_map(self, args: Arguments) -> Any:
+        tile, name = self.tile, self.operand
+        unit = {32: "tf32", 16: "u16"}.get(tile.bits, "u8")
+        if tile.smem_bits != tile.bits:
+            unit = f"unpack{tile.bits}"
+        along, lines = (args["k"], _rows(args, name)) if tile.k_major else (_rows(args, name), args["k"])
+        return tensor_maps.batched_map(
+            args[name],
+            unit,
+            (ptx.ceil_divide(along, self._unit_bits // tile.smem_bits), lines),
+            (args[f"{name}_pitch"],),
+            (tile.span * 8 // self._unit_bits, self._box_lines),
+            (args["batches"], args[f"{name}_batch_pitch"]),
+            tile.span,
+            tile.wide_atoms,
+        )
+
+    def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
+        tile = self.tile
+        row = work.m if self.operand == "a" else work.n + (ctx.rank & self.plan.cta_group - 1) * tile.rows
+        batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.operand}_batch_pitch"])
+        along, first_line = (k * (tile.line_bytes * 8 // self._unit_bits), row)
+        if not tile.k_major:
+            along, first_line = row, k * tile.depth
+        slice_lines = tile.lines // self.slices
+        for panel in range(tile.panels):
+            for piece in range(0, slice_lines, self._box_lines):
+                line = slice * slice_lines + piece
+                at = (along + panel * tile.span * 8 // self._unit_bits, first_line + line, batch)
+                yield panel * tile.panel_bytes + line * tile.span, at
+
+
+@dataclass(frozen=True)
+class ScaleFeed:
+    """Scales arrive as whole atoms of the 128x4 layout: those that the tile's rows lie in."""
+
+    plan: Plan
+    operand: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.operand}_scales"
+
+    @property
+    def tile(self) -> geometry.ScaleTile:
+        return geometry.scale_tile(self.plan, self.operand)
+
+    @property
+    def slices(self) -> int:
+        return _largest_divisor(self.tile.k_atoms, sharers(self.plan, self.operand))
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile.bytes
+
+    @property
+    def transaction_bytes(self) -> int:
+        return self.tile.bytes
+
+    def tensor_map(self, args: Arguments) -> Any:
+        atom = geometry.SCALE_ATOM_BYTES
+        k_atoms = ptx.ceil_divide(args["k"], 4 * FORMATS[getattr(self.plan, self.operand)].block)
+        return tensor_maps.batched_map(
+            args[self.name],
+            "u32",
+            (atom // 4, k_atoms, ptx.ceil_divide(_rows(args, self.operand), geometry.SCALE_ATOM_ROWS)),
+            (atom, Int64(k_atoms) * atom),
+            (atom // 4, self.tile.k_atoms // self.slices, 1),
+            (args["batches"], args[f"{self.name}_batch_pitch"]),
+        )
+
+    def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
+        tile = self.tile
+        first = ptx.divide(work.m if self.operand == "a" else work.n, geometry.SCALE_ATOM_ROWS)[0]
+        batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
+        k_atom = slice * (tile.k_atoms // self.slices)
+        for row_atom in range(tile.row_atoms):
+            offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
+            yield offset, (0, k * tile.k_atoms + k_atom, first + row_atom, batch)
+
+
+def feeds(plan: Plan) -> list[Feed]:
+    scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].scale]
+    return [*(OperandFeed(plan, x) for x in "ab"), *(ScaleFeed(plan, x) for x in scaled)]

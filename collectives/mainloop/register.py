@@ -1,0 +1,94 @@
+"""The mainloop of SM90 and SM120: the warps that multiply hold the accumulator and drain it too.
+
+Cooperative is one team of such warps. Pingpong is two that take tiles in turn, so that one team's
+epilogue runs under the other's MMAs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cutlass import Boolean, Int32
+
+from cutebuild.collectives import flow, pipelines, ptx
+from cutebuild.collectives.contracts import Context, Role, State, Work
+from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.load import tma
+from cutebuild.collectives.load.feeds import feeds
+from cutebuild.collectives.math.warp_mma import WarpMma
+from cutebuild.collectives.math.wgmma import Wgmma
+from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.spec import geometry
+from cutebuild.spec.plan import Plan
+
+
+class MathState(NamedTuple):
+    slot: Slot
+    tiles: Int32  # how many this CTA has begun, in either team
+    epilogue: State
+
+
+class RegisterMainloop:
+    @staticmethod
+    def warps(plan: Plan) -> int:
+        """Registers move between whole warpgroups, so the loader gets one if the math needs them."""
+        math = geometry.draining_warps(plan)
+        return math + (4 if math > 4 else 1)
+
+    def __init__(self, ctx: Context, epilogue: Epilogue) -> None:
+        plan = ctx.plan
+        self.ctx, self.epilogue = ctx, epilogue
+        team_warps = geometry.draining_warps(plan) // plan.teams
+        self.team, member = ptx.divide(ctx.warp, team_warps)
+        self.math = (Wgmma if plan.mma == "wgmma" else WarpMma).create(ctx, member)
+        self.ring = Ring.create(ctx.barriers, plan.stages, 1, team_warps * tma.readers(ctx))
+        self.turns = ctx.barriers.add(2, team_warps) if plan.teams == 2 else None
+
+    def roles(self) -> list[Role]:
+        plan, math = self.ctx.plan, geometry.draining_warps(self.ctx.plan)
+        idle = self.warps(plan) - math - 1
+        few, many = geometry.register_limits(plan) if idle else (None, None)
+        step = self.take_turn if plan.teams == 2 else self.compute
+        return [
+            Role(math, self.begin, step, lambda state: self.epilogue.end(state.epilogue), many),
+            tma.Loader(self.ctx, feeds(plan), self.ring).role(few, idle),
+        ]
+
+    def finish(self) -> None:
+        pass
+
+    def begin(self) -> MathState:
+        return MathState(Ring.start(), Int32(0), self.epilogue.begin())
+
+    def compute(self, work: Work, state: MathState, issued: Callable[[], None] = lambda: None) -> MathState:
+        drain = self.epilogue.prepare(work, self.math.place)
+        slot = self.math.multiply(work, self.ring, state.slot, self.release, issued)
+        return MathState(slot, state.tiles + 1, drain(self.math.acc, state.epilogue))
+
+    def take_turn(self, work: Work, state: MathState) -> MathState:
+        """The turn also keeps a team from waiting on a stage more than a lap before it is filled."""
+
+        def mine(state: MathState) -> MathState:
+            pipelines.wait(self.turns + self.team * geometry.BARRIER_BYTES, state.tiles - 1 >> 1 & 1)
+            other = self.turns + (self.team ^ 1) * geometry.BARRIER_BYTES
+            return self.compute(work, state, lambda: pipelines.arrive(other, self.ctx.lane == 0))
+
+        def theirs(state: MathState) -> MathState:
+            return MathState(
+                self.ring.skip(state.slot, work.k_end - work.k_begin), state.tiles + 1, state.epilogue
+            )
+
+        return flow.either(state.tiles & 1 == self.team, state, mine, theirs)
+
+    def release(self, slot: Slot, only_if: Boolean | None) -> None:
+        """Lane i tells the i-th CTA that loads for this one: those of its column, then of its row."""
+        ctx, (along_m, _, _) = self.ctx, self.ctx.plan.cluster
+        rank, signals = None, ctx.lane < tma.readers(ctx)
+        if ctx.cluster_size > 1:
+            other_n = ctx.lane - along_m + Int32(ctx.lane - along_m >= ctx.cta[1])
+            rank = ptx.select(
+                ctx.lane < along_m, ctx.lane + along_m * ctx.cta[1], ctx.cta[0] + along_m * other_n
+            )
+            rank = ptx.select(signals, rank, 0)
+        pipelines.arrive(self.ring.empty(slot), signals if only_if is None else signals & only_if, rank)

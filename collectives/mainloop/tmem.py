@@ -1,0 +1,134 @@
+"""The mainloop of SM100: one warp loads, one issues MMAs, and four drain tensor memory.
+
+There are two accumulators, so a tile's epilogue runs under the next tile's MMAs.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cutlass import Int32, cute
+
+from cutebuild.collectives import flow, pipelines, ptx
+from cutebuild.collectives.contracts import Context, Place, Role, State, Work
+from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.load import tma
+from cutebuild.collectives.load.feeds import feeds
+from cutebuild.collectives.math import tensor_memory, umma
+from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.spec import geometry
+from cutebuild.spec.plan import Plan
+
+DRAINING_WARPS = 4
+MMA_WARP = DRAINING_WARPS
+
+
+class Turn(NamedTuple):
+    """A role's view of the accumulators, and whatever else it carries."""
+
+    tmem: Int32
+    handover: Slot
+    carried: State
+
+
+class TmemMainloop:
+    @staticmethod
+    def warps(plan: Plan) -> int:
+        return DRAINING_WARPS + 2
+
+    def __init__(self, ctx: Context, epilogue: Epilogue) -> None:
+        plan = ctx.plan
+        self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
+        self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
+        self.ring = Ring.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
+        # Accumulators that overlap are handed back one at a time, as soon as the shared part is saved.
+        in_flight = 1 if self.layout.overlap else 2
+        self.handovers = Ring.create(ctx.barriers, in_flight, 1, DRAINING_WARPS * plan.cta_group)
+        self.allocation = ctx.barriers.reserve(4)
+
+    def roles(self) -> list[Role]:
+        return [
+            Role(DRAINING_WARPS, self.begin_drain, self.drain, lambda turn: self.epilogue.end(turn.carried)),
+            Role(1, self.begin_multiply, self.multiply, lambda _: None),
+            tma.Loader(self.ctx, feeds(self.ctx.plan), self.ring).role(),
+        ]
+
+    def attach(self, carried: State) -> Turn:
+        tensor_memory.fence_before_sync()
+        ptx.asm(f"bar.sync 1, {32 * (DRAINING_WARPS + 1)};")
+        tensor_memory.fence_after_sync()
+        return Turn(ptx.shuffle(ptx.load_shared(self.allocation)[0], 0), Ring.start(), carried)
+
+    def accumulator(self, turn: Turn) -> Int32:
+        which = turn.handover.lap if self.layout.overlap else turn.handover.stage
+        return turn.tmem + which * self.layout.second
+
+    def begin_multiply(self) -> Turn:
+        group = self.ctx.plan.cta_group
+        ptx.asm(
+            f"tcgen05.alloc.cta_group::{group}.sync.aligned.shared::cta.b32 [$0], {self.layout.allocated};\n"
+            f"tcgen05.relinquish_alloc_permit.cta_group::{group}.sync.aligned;",
+            self.allocation,
+        )
+        return self.attach(Ring.start())
+
+    def multiply(self, work: Work, turn: Turn) -> Turn:
+        if self.leader is None:
+            return self.multiply_tile(work, turn)
+        return flow.either(
+            self.ctx.rank == self.leader, turn, lambda t: self.multiply_tile(work, t), lambda t: t
+        )
+
+    def multiply_tile(self, work: Work, turn: Turn) -> Turn:
+        ctx, math = self.ctx, umma.Umma.create(self.ctx, turn.tmem)
+        pair = 2 * ctx.plan.cta_group - 1  # times a mask of leaders, it adds their peers
+        loaders = (tma.multicast_mask(ctx, "a") | tma.multicast_mask(ctx, "b")) * pair
+
+        def stage(k: Int32, slot: Slot) -> Slot:
+            self.ring.wait_full(slot)
+            tensor_memory.fence_after_sync()
+            with cute.arch.elect_one():
+                math.multiply_stage(work, slot.stage, self.accumulator(turn), k != work.k_begin)
+                umma.commit(ctx, self.ring.empty(slot), loaders)
+            return self.ring.after(slot)
+
+        self.handovers.wait_empty(turn.handover)
+        slot = flow.repeat(work.k_begin, work.k_end, turn.carried, stage)
+        with cute.arch.elect_one():
+            umma.commit(ctx, self.handovers.full(turn.handover), Int32(pair) << ctx.rank)
+        return Turn(turn.tmem, self.handovers.after(turn.handover), slot)
+
+    def begin_drain(self) -> Turn:
+        return self.attach(self.epilogue.begin())
+
+    def drain(self, work: Work, turn: Turn) -> Turn:
+        ctx, tile = self.ctx, geometry.warp_tile(self.ctx.plan)
+        warp_n, warp_m = ptx.divide(ctx.warp, ctx.plan.warp_grid[0])
+        drain = self.epilogue.prepare(work, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
+
+        def release() -> None:
+            cute.arch.sync_warp()
+            pipelines.arrive(self.handovers.empty(turn.handover), ctx.lane == 0, self.leader)
+
+        self.handovers.wait_full(turn.handover)
+        tensor_memory.fence_after_sync()
+        acc = tensor_memory.TmemTile(ctx.plan, self.accumulator(turn) + (32 * ctx.warp << 16), release)
+        return Turn(turn.tmem, self.handovers.after(turn.handover), drain(acc, turn.carried))
+
+    def finish(self) -> None:
+        """Free the tensor memory once nobody, in either CTA of a pair, can still use it or signal here."""
+        group = self.ctx.plan.cta_group
+        tensor_memory.fence_before_sync()
+        if group == 2:
+            ptx.sync_cluster(relaxed=False)
+        else:
+            cute.arch.sync_threads()
+
+        def free() -> None:
+            tensor_memory.fence_after_sync()
+            ptx.asm(
+                f"tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 $0, {self.layout.allocated};",
+                ptx.load_shared(self.allocation)[0],
+            )
+
+        flow.when(self.ctx.warp == MMA_WARP, free)

@@ -1,0 +1,1 @@
+"""From shared memory through the tensor cores to an accumulator."""

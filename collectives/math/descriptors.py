@@ -1,0 +1,62 @@
+"""Shared-memory matrix descriptors, which wgmma and tcgen05 lay out alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64
+
+from cutebuild.collectives import ptx
+from cutebuild.collectives.contracts import Context
+from cutebuild.spec import geometry
+
+_SWIZZLE_CODES = {16: 0, 128: 2, 64: 4, 32: 6}
+_WIDE_ATOM_CODE = 1
+TCGEN05_VERSION = 1 << 14
+
+
+def address_field(address: Int32) -> Int32:
+    """Drop the cluster rank, which a shared address carries in its upper bits, and count in 16 bytes."""
+    return (address & 0x3FFFF) >> 4
+
+
+def descriptor(low: Int32, high: int) -> Int64:
+    return ptx.pure(Int64, f"mov.b64 #0, {{ $0, {high:#x} }};", low)
+
+
+@dataclass(frozen=True)
+class OperandDescriptors:
+    """The descriptors of one operand's ring of stages, from row `first_row` of its tile on."""
+
+    tile: geometry.OperandTile
+    low: Int32
+    high: int
+
+    @staticmethod
+    def create(ctx: Context, operand: str, first_row: ptx.Int = 0) -> OperandDescriptors:
+        tile = geometry.operand_tile(ctx.plan, operand)
+        line_group = (4 if tile.wide_atoms else 8) * tile.span
+        if tile.k_major:
+            leading, stride = 16, line_group
+        else:
+            leading, stride = (
+                (line_group, tile.panel_bytes) if tile.span == 16 else (tile.panel_bytes, line_group)
+            )
+        swizzle = _WIDE_ATOM_CODE if tile.wide_atoms else _SWIZZLE_CODES[tile.span]
+        version = TCGEN05_VERSION if ctx.plan.mma == "tcgen05" else 0
+        start = ctx.smem + getattr(geometry.smem_map(ctx.plan), operand) + _row_offset(tile, first_row)
+        return OperandDescriptors(
+            tile, address_field(start) + (leading << 12), stride >> 4 | version | swizzle << 29
+        )
+
+    def at(self, stage: Int32, k: int, row: int = 0) -> Int64:
+        """The matrix that starts at element `k` and row `row` of a stage."""
+        tile = self.tile
+        panel, byte = divmod(k * tile.smem_bits // 8, tile.span)
+        offset = _row_offset(tile, row) + (panel * tile.panel_bytes + byte if tile.k_major else k * tile.span)
+        return descriptor(self.low + stage * (tile.bytes >> 4) + (offset >> 4), self.high)
+
+
+def _row_offset(tile: geometry.OperandTile, row: ptx.Int) -> ptx.Int:
+    """In an MN-major tile the row must be the first of a panel."""
+    return row * (tile.span if tile.k_major else tile.depth * tile.smem_bits // 8)

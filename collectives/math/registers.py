@@ -1,0 +1,50 @@
+"""An accumulator in registers.
+
+The registers are declared in PTX and named in the instructions. The compiler's front end never sees
+them, so it cannot copy one while an asynchronous MMA owns it, and a tile costs no time to trace.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Int32
+
+from cutebuild.collectives import convert, ptx
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    name: str
+    strips: int
+    columns: int
+    element: str
+
+    @property
+    def per_block(self) -> int:
+        return 2 if self.element == "f16" else 4
+
+    def declare(self) -> RegisterTile:
+        """Call once, outside every branch and loop."""
+        ptx.asm(f".reg .b32 {self.name}<{self.strips * self.columns // 8 * self.per_block}>;")
+        return self
+
+    def names(self, strip: int, column: int, width: int) -> list[str]:
+        first = (strip * self.columns + column) // 8 * self.per_block
+        return [f"{self.name}{first + i}" for i in range(width // 8 * self.per_block)]
+
+    def operand(self, strip: int, column: int, width: int) -> str:
+        return "{ " + ", ".join(self.names(strip, column, width)) + " }"
+
+    def clear(self) -> None:
+        ptx.asm("\n".join(f"mov.b32 {name}, 0;" for name in self.names(0, 0, self.strips * self.columns)))
+
+    def read(self, strip: int, column: int, width: int) -> list[Any]:
+        names = self.names(strip, column, width)
+        words = ptx.asm(
+            "\n".join(f"mov.b32 #{i}, {x};" for i, x in enumerate(names)), out=[Int32] * len(names)
+        )
+        if self.element == "f16":
+            return [convert.decode(half, "f16") for word in words for half in (word, word >> 16)]
+        return [convert.decode(word, self.element) for word in words]

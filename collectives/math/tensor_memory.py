@@ -1,0 +1,69 @@
+"""An accumulator in tensor memory. An address there is lane << 16 | column."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from cutlass import Int32
+
+from cutebuild.collectives import convert, ptx
+from cutebuild.spec import geometry
+from cutebuild.spec.plan import Plan
+
+
+def fence_after_sync() -> None:
+    ptx.asm("tcgen05.fence::after_thread_sync;")
+
+
+def fence_before_sync() -> None:
+    ptx.asm("tcgen05.fence::before_thread_sync;")
+
+
+@dataclass
+class TmemTile:
+    """A warp's 32 lanes of one accumulator. It calls `release` as soon as the next MMAs may start."""
+
+    plan: Plan
+    address: Int32
+    release: Callable[[], None]
+    blocks: dict[tuple[int, int], tuple[Int32, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Overlapping accumulators share one's first and the other's last columns: save both ends."""
+        tile, tmem = geometry.warp_tile(self.plan), geometry.tmem_map(self.plan)
+        if tmem.overlap:
+            for strip in range(tile.strips):
+                self.load(strip, 0, min(tmem.overlap, tile.columns))
+                self.load(strip, tmem.second, tile.columns - tmem.second)
+            self.let_go()
+
+    def read(self, strip: int, column: int, width: int) -> list[Any]:
+        tile = geometry.warp_tile(self.plan)
+        self.load(strip, column, width)
+        if len(self.blocks) == tile.strips * tile.columns // 8 and not geometry.tmem_map(self.plan).overlap:
+            self.let_go()
+        words = (word for at in range(column, column + width, 8) for word in self.blocks[strip, at])
+        return [convert.decode(word, self.plan.acc) for word in words]
+
+    def load(self, strip: int, column: int, width: int) -> None:
+        missing = [at for at in range(column, column + width, 8) if (strip, at) not in self.blocks]
+        while missing:
+            count = max(
+                n for n in (1, 2, 4, 8) if missing[:n] == list(range(missing[0], missing[0] + 8 * n, 8))
+            )
+            words = ptx.asm(
+                f"tcgen05.ld.sync.aligned.16x256b.x{count}.b32 {ptx.vector('#', 4 * count)}, [$0];\n"
+                "tcgen05.wait::ld.sync.aligned;",
+                self.address + (16 * strip << 16 | missing[0]),
+                out=[Int32] * (4 * count),
+            )
+            self.blocks.update(
+                {(strip, at): words[4 * i : 4 * i + 4] for i, at in enumerate(missing[:count])}
+            )
+            missing = missing[count:]
+
+    def let_go(self) -> None:
+        fence_before_sync()
+        self.release()

@@ -1,0 +1,115 @@
+"""Blackwell's tcgen05.mma, plain and block-scaled, for one CTA or a pair. One thread issues it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Boolean, Int32, Int64
+
+from cutebuild.collectives import ptx
+from cutebuild.collectives.contracts import Context, Work
+from cutebuild.collectives.math import descriptors
+from cutebuild.collectives.math.descriptors import OperandDescriptors
+from cutebuild.spec import geometry
+from cutebuild.spec.abi import FORMAT_CODES
+from cutebuild.spec.formats import FORMATS
+
+_ELEMENT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "f32": 2, "u8": 0, "s8": 1, **FORMAT_CODES}
+_PACKED_FP4_CODE = 1
+_ACCUMULATOR_CODES = {"f16": 0, "f32": 1, "s32": 2}
+
+
+def instruction_descriptor(ctx: Context) -> Int32:
+    """Everything but the choice of scale bytes, which changes from one MMA to the next."""
+    plan = ctx.plan
+
+    def element(operand: str) -> ptx.Int:
+        format = FORMATS[getattr(plan, operand)]
+        if plan.kind.startswith("mxf4"):
+            return _PACKED_FP4_CODE
+        return ctx.args[f"{operand}_format"] if format.is_dynamic else _ELEMENT_CODES[format.element]
+
+    scale = FORMATS[plan.a].scale
+    fixed = (
+        ((scale == "ue8m0") << 23 if scale else _ACCUMULATOR_CODES[plan.acc] << 4)
+        | (plan.layout_a == "col") << 15
+        | (plan.layout_b == "row") << 16
+        | plan.tile[1] // 8 << 17
+        | plan.tile[0] // 16 << 24
+    )
+    return Int32(fixed) | element("a") << 7 | element("b") << 10
+
+
+def commit(ctx: Context, barrier: Int32, ranks: Int32) -> None:
+    """Arrive on the barrier, in each CTA of the mask `ranks`, once this thread's MMAs are complete."""
+    opcode = f"tcgen05.commit.cta_group::{ctx.plan.cta_group}.mbarrier::arrive::one.shared::cluster"
+    if ctx.cluster_size == 1:
+        ptx.asm(f"{opcode}.b64 [$0];", barrier)
+    else:
+        ptx.asm(
+            f"{{\n.reg .b16 ranks;\ncvt.u16.u32 ranks, $1;\n{opcode}.multicast::cluster.b64 [$0], ranks;\n}}",
+            barrier,
+            ranks,
+        )
+
+
+@dataclass(frozen=True)
+class Umma:
+    ctx: Context
+    tmem: Int32
+    a: OperandDescriptors
+    b: OperandDescriptors
+
+    @staticmethod
+    def create(ctx: Context, tmem: Int32) -> Umma:
+        return Umma(ctx, tmem, OperandDescriptors.create(ctx, "a"), OperandDescriptors.create(ctx, "b"))
+
+    def multiply_stage(self, work: Work, stage: Int32, acc: Int32, keep: Boolean) -> None:
+        plan = self.ctx.plan
+        self.copy_scales(stage)
+        for depth in range(0, plan.tile[2], plan.instruction_k):
+            operands = self.a.at(stage, depth), self.b.at(stage, depth)
+            self.issue(work, acc, operands, depth, True if depth else keep)
+
+    def copy_scales(self, stage: Int32) -> None:
+        """The tensor core runs copies and MMAs in order, so one set of columns serves every stage."""
+        ctx, plan = self.ctx, self.ctx.plan
+        high = 128 >> 4 | descriptors.TCGEN05_VERSION  # no swizzle, and 8 lines of 16 bytes to a group
+        for operand in "ab":
+            tile, name = geometry.scale_tile(plan, operand), f"{operand}_scales"
+            first = descriptors.address_field(ctx.smem + getattr(geometry.smem_map(plan), name))
+            for k_atom in range(tile.k_atoms):
+                for row_atom in range(tile.row_atoms):
+                    offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
+                    ptx.asm(
+                        f"tcgen05.cp.cta_group::{plan.cta_group}.32x128b.warpx4 [$0], $1;",
+                        self.scale_columns(operand, k_atom) + 4 * row_atom,
+                        descriptors.descriptor(first + stage * (tile.bytes >> 4) + (offset >> 4), high),
+                    )
+
+    def scale_columns(self, operand: str, k_atom: int) -> Int32:
+        plan = self.ctx.plan
+        first = getattr(geometry.tmem_map(plan), f"{operand}_scales")
+        return self.tmem + first + 4 * k_atom * geometry.scale_tile(plan, operand).row_atoms
+
+    def issue(
+        self, work: Work, acc: Int32, operands: tuple[Int64, Int64], depth: int, keep: Boolean | bool
+    ) -> None:
+        plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
+        opcode = f"tcgen05.mma.cta_group::{plan.cta_group}.kind::{plan.kind}"
+        shape, scales, where = instruction_descriptor(self.ctx), [], ""
+        if format.scale:
+            k_atom, byte = divmod(depth // format.block, 4)
+            # A tile of 64 or 192 columns may start in the middle of an atom, 32 rows to a column.
+            skipped = (work.n & 127) >> 5 if plan.tile[1] % 128 else 0
+            scales = [self.scale_columns("a", k_atom), self.scale_columns("b", k_atom) + skipped]
+            opcode, where = f"{opcode}.block_scale.block{format.block}", "[$5], [$6], "
+            shape |= byte << 29 | byte << 4
+        ptx.asm(
+            f"{{\n.reg .pred keep;\nsetp.ne.b32 keep, $4, 0;\n{opcode} [$0], $1, $2, $3, {where}keep;\n}}",
+            acc,
+            *operands,
+            shape,
+            Int32(keep),
+            *scales,
+        )

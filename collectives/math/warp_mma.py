@@ -1,0 +1,166 @@
+"""Warp-level MMA (mma.sync), plain and block-scaled: SM120's math, most of which Hopper runs too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Int32, cute
+
+from cutebuild.collectives import flow, ptx
+from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.collectives.math.registers import RegisterTile
+from cutebuild.collectives.math.wgmma import Release, mma_element
+from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+
+UNIT_SCALES = 0x7F7F7F7F  # four times 1.0 in ue8m0
+
+
+class Fragment(NamedTuple):
+    """One instruction's depth of an operand: its registers, and a word of scales, for each block of rows."""
+
+    registers: tuple[Int32, ...]
+    scales: tuple[Int32, ...]
+
+
+@dataclass(frozen=True)
+class FragmentReader:
+    """Reads a warp's rows of one operand. A block is 16 rows of A or 8 of B."""
+
+    ctx: Context
+    operand: str
+    first_row: Int32
+    rows: int
+
+    def read(self, work: Work, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
+        registers = tuple(x for row in range(0, self.rows, 16) for x in self.matrices(stage, step, row))
+        format = FORMATS[getattr(self.ctx.plan, self.operand)]
+        atom, byte = divmod(step * self.ctx.plan.instruction_k // format.block, 4)
+        if format.scale is None:
+            return Fragment(registers, ())
+        return Fragment(registers, previous.scales if byte and previous else self.scales(work, stage, atom))
+
+    def matrices(self, stage: Int32, step: int, row: int) -> tuple[Int32, ...]:
+        """16 rows (or a last 8) by 32 bytes, as the 8 x 16-byte matrices that the instruction lists."""
+        ctx, lane = self.ctx, self.ctx.lane
+        tile = geometry.operand_tile(ctx.plan, self.operand)
+        count = 4 if self.rows - row >= 16 else 2
+        low, high = lane >> 3 & 1, (lane >> 4) * (count == 4)
+        row_half, k_half = (low, high) if self.operand == "a" else (high, low)
+        first_row = self.first_row + 8 * row_half
+        if tile.k_major:
+            panel, byte = divmod(32 * step, tile.span)
+            varying = ptx.swizzled(first_row + (lane & 7), byte + 16 * k_half, tile.span)
+            fixed = panel * tile.panel_bytes + row * tile.span
+        else:
+            panels, bytes = ptx.divide(2 * (first_row + row), tile.span)
+            varying = panels * tile.panel_bytes + ptx.swizzled(8 * k_half + (lane & 7), bytes, tile.span)
+            fixed = 16 * step * tile.span
+        form = f"m8n8.x{count}{'' if tile.k_major else '.trans'}.shared.b16"
+        if tile.smem_bits != tile.bits:
+            form = f"m8n16.x{count}.shared.b8x16.{'b4x16_p64' if tile.bits == 4 else 'b6x16_p32'}"
+        base = ctx.smem + getattr(geometry.smem_map(ctx.plan), self.operand) + varying + stage * tile.bytes
+        text = f"ldmatrix.sync.aligned.{form} {ptx.vector('#', count)}, [$0+{fixed}];"
+        words = ptx.asm(text, base, out=[Int32] * count)
+        # ldmatrix leaves FP4 in the low bits of each byte, and the MMA looks for it in bits 2 to 5.
+        return tuple(word << 2 for word in words) if (tile.bits, tile.smem_bits) == (4, 8) else words
+
+    def scales(self, work: Work, stage: Int32, k_atom: int) -> tuple[Int32, ...]:
+        """Lane 4g supplies the scales of a block's row g, and for A lane 4g + 1 those of row g + 8."""
+        ctx, is_a = self.ctx, self.operand == "a"
+        tile = geometry.scale_tile(ctx.plan, self.operand)
+        base = ctx.smem + getattr(geometry.smem_map(ctx.plan), f"{self.operand}_scales") + stage * tile.bytes
+        start = (work.m if is_a else work.n) & 127 if geometry.cta_tile(ctx.plan)[not is_a] % 128 else 0
+        first = start + self.first_row + (ctx.lane >> 2) + (8 * (ctx.lane & 1) if is_a else 0)
+
+        def word(row: Int32) -> Int32:
+            atom = (row >> 7) * tile.k_atoms + k_atom
+            return ptx.load_shared(
+                base + atom * geometry.SCALE_ATOM_BYTES + (row & 31) * 16 + (row >> 5 & 3) * 4
+            )[0]
+
+        return tuple(word(first + row) for row in range(0, self.rows, 16 if is_a else 8))
+
+
+Fragments = tuple[Fragment, Fragment]
+
+
+@dataclass(frozen=True)
+class WarpMma:
+    """Reads each step's fragments one step ahead of its MMAs, across the ends of stages too."""
+
+    ctx: Context
+    acc: RegisterTile
+    place: Place
+
+    @staticmethod
+    def create(ctx: Context, warp: Int32) -> WarpMma:
+        tile = geometry.warp_tile(ctx.plan)
+        warp_n, warp_m = ptx.divide(warp, ctx.plan.warp_grid[0])
+        acc = RegisterTile("acc", tile.strips, tile.columns, ctx.plan.acc).declare()
+        return WarpMma(ctx, acc, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
+
+    def multiply(
+        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
+    ) -> Slot:
+        steps = self.ctx.plan.tile[2] // self.ctx.plan.instruction_k
+        a = FragmentReader(self.ctx, "a", self.place.row, 16 * self.acc.strips)
+        b = FragmentReader(self.ctx, "b", self.place.column, self.acc.columns)
+
+        def first_step(slot: Slot) -> Fragments:
+            ring.wait_full(slot)
+            return a.read(work, slot.stage, 0, None), b.read(work, slot.stage, 0, None)
+
+        def all_but_last_step(slot: Slot, now: Fragments) -> Fragments:
+            for step in range(1, steps):
+                ahead = a.read(work, slot.stage, step, now[0]), b.read(work, slot.stage, step, now[1])
+                self.issue(step - 1, *now)
+                now = ahead
+            ptx.fence_async_shared()  # the reads must be over before TMA writes the stage again
+            cute.arch.sync_warp()
+            release(slot, None)
+            return now
+
+        def stage(_: Int32, state: tuple[Slot, Fragments]) -> tuple[Slot, Fragments]:
+            last = all_but_last_step(*state)
+            slot = ring.after(state[0])
+            ahead = first_step(slot)
+            self.issue(steps - 1, *last)
+            return slot, ahead
+
+        self.acc.clear()
+        slot, fragments = flow.repeat(work.k_begin + 1, work.k_end, (slot, first_step(slot)), stage)
+        issued()
+        self.issue(steps - 1, *all_but_last_step(slot, fragments))
+        return ring.after(slot)
+
+    def issue(self, step: int, a: Fragment, b: Fragment) -> None:
+        plan, blocks = self.ctx.plan, self.acc.columns // 8
+        byte = step * plan.instruction_k // FORMATS[plan.a].block % 4 if a.scales else 0
+        scaling = (
+            f", {{ $6 }}, {{ {byte}, 0 }}, {{ $7 }}, {{ {byte}, 0 }}" if plan.kind.startswith("mx") else ""
+        )
+        for strip in range(self.acc.strips):
+            # Turning back at the end of a strip keeps one operand the same from each MMA to the next.
+            for block in range(blocks)[:: -1 if strip % 2 else 1]:
+                acc = self.acc.operand(strip, 8 * block, 8)
+                scales = (a.scales[strip], b.scales[block]) if a.scales else (Int32(UNIT_SCALES),) * 2
+                ptx.asm(
+                    f"{self.opcode} {acc}, {ptx.vector('$', 4)}, {ptx.vector('$', 2, 4)}, {acc}{scaling};",
+                    *a.registers[4 * strip : 4 * strip + 4],
+                    *b.registers[2 * block : 2 * block + 2],
+                    *(scales if scaling else ()),
+                )
+
+    @property
+    def opcode(self) -> str:
+        plan = self.ctx.plan
+        a, b = FORMATS[plan.a], FORMATS[plan.b]
+        core = f"m16n8k{plan.instruction_k}.row.col.{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}.{plan.acc}"
+        if plan.kind.startswith("mx"):
+            count = plan.instruction_k // a.block if a.scale else 1
+            return f"mma.sync.aligned.kind::{plan.kind}.block_scale.scale_vec::{count}X.{core}.{a.scale or 'ue8m0'}"
+        return f"mma.sync.aligned.{'kind::f8f6f4.' * (min(a.bits, b.bits) < 8)}{core}"

@@ -1,0 +1,130 @@
+"""Hopper's warpgroup MMA, with both operands in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cutlass import Boolean, Int32
+
+from cutebuild.collectives import flow, ptx
+from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.collectives.math.descriptors import OperandDescriptors
+from cutebuild.collectives.math.registers import RegisterTile
+from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+
+Release = Callable[[Slot, Boolean | None], None]
+
+
+def mma_element(format: str) -> str:
+    return "tf32" if format == "f32" else FORMATS[format].element
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """Keeps one stage's MMAs in flight while it waits for the next stage."""
+
+    ctx: Context
+    acc: RegisterTile
+    place: Place
+    a: OperandDescriptors
+    b: OperandDescriptors
+
+    @staticmethod
+    def create(ctx: Context, warp: Int32) -> Wgmma:
+        plan, tile = ctx.plan, geometry.warp_tile(ctx.plan)
+        group_n, group_m = ptx.divide(warp >> 2, plan.warp_grid[0] // 4)
+        row, column = group_m * tile.strips * 64, group_n * tile.columns
+        parts = (
+            ctx,
+            RegisterTile("acc", tile.strips, tile.columns, plan.acc).declare(),
+            Place(row + (warp & 3) * 16, column),
+            OperandDescriptors.create(ctx, "a", row),
+            OperandDescriptors.create(ctx, "b", column),
+        )
+        if width := geometry.promotion_columns(plan):
+            return PromotingWgmma(*parts, RegisterTile("partial", 1, width, "f32").declare())
+        return Wgmma(*parts)
+
+    def multiply(
+        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
+    ) -> Slot:
+        def stage(k: Int32, slots: tuple[Slot, Slot]) -> tuple[Slot, Slot]:
+            previous, slot = slots
+            ring.wait_full(slot)
+            ptx.asm("wgmma.fence.sync.aligned;")
+            for depth in self.depths:
+                for strip in range(self.acc.strips):
+                    keep = True if depth else k != work.k_begin
+                    self.issue(
+                        self.acc.operand(strip, 0, self.acc.columns),
+                        slot,
+                        depth,
+                        strip,
+                        0,
+                        self.acc.columns,
+                        keep,
+                    )
+            ptx.asm("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;")
+            release(previous, k != work.k_begin)
+            return slot, ring.after(slot)
+
+        last, slot = flow.repeat(work.k_begin, work.k_end, (slot, slot), stage)
+        issued()
+        ptx.asm("wgmma.wait_group.sync.aligned 0;")
+        release(last, None)
+        return slot
+
+    @property
+    def depths(self) -> range:
+        return range(0, self.ctx.plan.tile[2], self.ctx.plan.instruction_k)
+
+    def issue(
+        self, into: str, slot: Slot, depth: int, strip: int, column: int, width: int, keep: Boolean | bool
+    ) -> None:
+        plan = self.ctx.plan
+        types = f"{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}"
+        options = {"i8": "", "f16": f", 1, 1, {int(not self.a.tile.k_major)}, {int(not self.b.tile.k_major)}"}
+        ptx.asm(
+            "{\n.reg .pred keep;\nsetp.ne.b32 keep, $2, 0;\n"
+            f"wgmma.mma_async.sync.aligned.m64n{width}k{plan.instruction_k}.{types} "
+            f"{into}, $0, $1, keep{options.get(plan.kind, ', 1, 1')};\n}}",
+            self.a.at(slot.stage, depth, 64 * strip),
+            self.b.at(slot.stage, depth, column),
+            Int32(keep),
+        )
+
+
+@dataclass(frozen=True)
+class PromotingWgmma(Wgmma):
+    """FP8 wgmma keeps about 14 bits of its sum, so each stage's part is added up in true f32."""
+
+    partial: RegisterTile
+
+    def multiply(
+        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
+    ) -> Slot:
+        width = self.partial.columns
+        pieces = [(s, c) for s in range(self.acc.strips) for c in range(0, self.acc.columns, width)]
+
+        def stage(_: Int32, slot: Slot) -> Slot:
+            ring.wait_full(slot)
+            for strip, column in pieces:
+                ptx.asm("wgmma.fence.sync.aligned;")
+                for depth in self.depths:
+                    self.issue(
+                        self.partial.operand(0, 0, width), slot, depth, strip, column, width, depth > 0
+                    )
+                ptx.asm("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;")
+                if (strip, column) == pieces[-1]:
+                    release(slot, None)
+                sums = zip(self.acc.names(strip, column, width), self.partial.names(0, 0, width), strict=True)
+                ptx.asm("\n".join(f"add.f32 {total}, {total}, {part};" for total, part in sums))
+            return ring.after(slot)
+
+        self.acc.clear()
+        slot = flow.repeat(work.k_begin, work.k_end, slot, stage)
+        issued()
+        return slot

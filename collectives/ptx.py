@@ -1,0 +1,111 @@
+"""Inline PTX, and the small instructions that several parts use. Addresses are plain integers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, Uint32, cute
+
+Int = Any  # a Python int or a run-time integer
+
+
+def asm(text: str, *inputs: Any, out: Sequence[type] = (), only_if: Boolean | None = None) -> Any:
+    """Emit `text`, in which $0, $1... are the inputs and #0, #1... the outputs.
+
+    `only_if` guards the first instruction. The outputs come back as a tuple.
+    """
+    result = cute.arch.inline_ptx(
+        _operands(text), write_only_types=list(out), read_only_args=list(inputs), predicate=only_if
+    )
+    return (result,) if len(out) == 1 else result
+
+
+def pure(result: type, text: str, *inputs: Any) -> Any:
+    """Like `asm`, for a function of its inputs that the compiler may move, merge or drop."""
+    return cute.arch.inline_ptx(
+        _operands(text), write_only_types=[result], read_only_args=list(inputs), has_side_effects=False
+    )
+
+
+def _operands(text: str) -> str:
+    return re.sub(r"([$#])(\d+)", lambda m: f"{{${'r' if m[1] == '$' else 'w'}{m[2]}}}", text)
+
+
+def vector(sigil: str, count: int, first: int = 0) -> str:
+    """A vector operand of consecutive names, such as "{ $1, $2 }"."""
+    return "{ " + ", ".join(f"{sigil}{first + i}" for i in range(count)) + " }"
+
+
+def select(condition: Boolean, then: Any, otherwise: Any, kind: Any = Int32) -> Any:
+    return kind(cutlass.select_(condition, kind(then), kind(otherwise)))
+
+
+def minimum(x: Int, y: Int) -> Int32:
+    return Int32(cutlass.min(Int32(x), Int32(y)))
+
+
+def divide(x: Int, y: Int) -> tuple[Int32, Int32]:
+    """Quotient and remainder of two numbers that are not negative."""
+    quotient = Int32(Uint32(x) // Uint32(y))
+    return quotient, x - quotient * y
+
+
+def ceil_divide(x: Int, y: Int) -> Int32:
+    return divide(x + (y - 1), y)[0]
+
+
+def shuffle(word: Int32, lane: Int, mode: str = "idx") -> Int32:
+    return asm(f"shfl.sync.{mode}.b32 #0, $0, $1, 31, 0xffffffff;", word, Int32(lane), out=[Int32])[0]
+
+
+def in_cta(address: Int32, rank: Int) -> Int32:
+    """The same place in the shared memory of another CTA of the cluster."""
+    return pure(Int32, "mapa.shared::cluster.u32 #0, $0, $1;", address, Int32(rank))
+
+
+def sync_cluster(relaxed: bool) -> None:
+    asm(f"barrier.cluster.arrive{'.relaxed' * relaxed}.aligned;\nbarrier.cluster.wait.aligned;")
+
+
+def fence_async_shared() -> None:
+    """Order this thread's own accesses to shared memory with those of TMA and the tensor cores."""
+    asm("fence.proxy.async.shared::cta;")
+
+
+def _access(size: int) -> tuple[str, int]:
+    return (f"v{size // 4}.b32", size // 4) if size > 4 else (f"u{8 * size}", 1)
+
+
+def load_global(address: Int64, size: int, only_if: Boolean | None = None) -> tuple[Int32, ...]:
+    """`size` bytes as words. They are zero where `only_if` is false."""
+    suffix, words = _access(size)
+    load = f"ld.global.{suffix} {vector('#', words) if words > 1 else '#0'}, [$0];"
+    if only_if is None:
+        return asm(load, address, out=[Int32] * words)
+    zeros = "".join(f"mov.b32 #{i}, 0;\n" for i in range(words))
+    return asm(f"{zeros}@$1 {load}", address, only_if, out=[Int32] * words)
+
+
+def store(
+    space: str, address: Int, size: int, words: Sequence[Int32], only_if: Boolean | None = None
+) -> None:
+    suffix, count = _access(size)
+    data = vector("$", count, 1) if count > 1 else "$1"
+    asm(f"st.{space}.{suffix} [$0], {data};", address, *words, only_if=only_if)
+
+
+def load_shared(address: Int32, size: int = 4) -> tuple[Int32, ...]:
+    suffix, words = _access(size)
+    return asm(
+        f"ld.shared.{suffix} {vector('#', words) if words > 1 else '#0'}, [$0];", address, out=[Int32] * words
+    )
+
+
+def swizzled(line: Int, byte: Int, span: int) -> Int:
+    """Where TMA puts a byte of a line, in a panel whose lines are `span` bytes long."""
+    if span not in (32, 64, 128):
+        return line * span + byte
+    return line * span + (byte ^ (line * span >> 7 & span // 16 - 1) << 4)

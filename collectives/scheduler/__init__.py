@@ -1,0 +1,1 @@
+"""Tile schedulers: which work each cluster does next."""

@@ -1,0 +1,87 @@
+"""Tensor maps and the TMA instructions that use them. The one user of the DSL's experimental API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Int16, Int32, Int64
+from cutlass.experimental.cuda import (
+    TensorMap,
+    TensorMapDataFormat,
+    TensorMapL2Promotion,
+    TensorMapSwizzle,
+    create_tensor_map_tiled,
+)
+
+from cutebuild.collectives import ptx
+
+GridConstantMaps = tuple[cutlass.GridConstant[TensorMap], ...]
+
+_UNITS = {
+    "u8": (cutlass.Uint8, None),
+    "u16": (cutlass.Uint16, None),
+    "u32": (cutlass.Uint32, None),
+    "tf32": (cutlass.TFloat32, None),  # rounds f32 to the nearest tf32, where the MMA would cut it short
+    "unpack4": (cutlass.Float4E2M1FNx2, TensorMapDataFormat.B4X16_P64),
+    "unpack6": (cutlass.Float6E2M3FN, TensorMapDataFormat.B6X16_P32),
+}
+_SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
+
+
+def batched_map(
+    address: Int64,
+    unit: str,
+    extents: Sequence[ptx.Int],
+    pitches: Sequence[ptx.Int],
+    box: Sequence[int],
+    batches: tuple[Int32, Int64],
+    span: int = 0,
+    wide_atoms: bool = False,
+) -> TensorMap:
+    """A map of `extents` (the contiguous one first) and then of `batches`, given as (count, pitch)."""
+    count, batch_pitch = batches
+    shared = batch_pitch == 0
+    pitches = [*pitches, ptx.select(shared, pitches[-1], batch_pitch, Int64)]
+    swizzle = TensorMapSwizzle.s128b_atom_32b if wide_atoms else _SWIZZLES.get(span, TensorMapSwizzle.none)
+    return create_tensor_map_tiled(
+        address,
+        _UNITS[unit][0],
+        [Int64(extent) for extent in (*extents, ptx.select(shared, 1, count))],
+        [Int64(pitch) >> 4 for pitch in pitches],
+        [*box, 1],
+        swizzle=swizzle,
+        l2_promotion=TensorMapL2Promotion.l2_128b,
+        tma_format=_UNITS[unit][1],
+    )
+
+
+def batch_coordinate(batch: Int32, batch_pitch: Int64) -> Int32:
+    return ptx.select(batch_pitch == 0, 0, batch)
+
+
+def prefetch(map: Any) -> None:
+    ptx.asm("prefetch.tensormap [$0];", map)
+
+
+def load(
+    map: Any, at: Sequence[ptx.Int], to: Int32, barrier: Int32, multicast: Int32 | None, pair: bool
+) -> None:
+    """With `pair`, the barrier is the leader's, and each destination signals that of its own pair."""
+    where = f"[$0], [$1, {ptx.vector('$', len(at), 3)}], [$2]"
+    inputs = [to, map, barrier, *map_coordinates(at)]
+    opcode = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if multicast is not None:
+        opcode, where = f"{opcode}.multicast::cluster", f"{where}, ${len(inputs)}"
+        inputs.append(Int16(multicast))
+    ptx.asm(f"{opcode}{'.cta_group::2' * pair} {where};", *inputs)
+
+
+def store(map: Any, at: Sequence[ptx.Int], source: Int32) -> None:
+    opcode = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
+    ptx.asm(f"{opcode} [$0, {ptx.vector('$', len(at), 2)}], [$1];", map, source, *map_coordinates(at))
+
+
+def map_coordinates(at: Sequence[ptx.Int]) -> list[Int32]:
+    return [Int32(x) for x in at]
