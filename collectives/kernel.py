@@ -15,6 +15,7 @@ from cutebuild.collectives.contracts import Arguments, Context, Role, Scheduler,
 from cutebuild.collectives.epilogue.drain import Epilogue
 from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.pipelines import Barriers
+from cutebuild.collectives.scheduler.order import TileOrder
 from cutebuild.spec import abi
 from cutebuild.spec.geometry import smem_map
 from cutebuild.spec.plan import Plan
@@ -25,7 +26,7 @@ class Kernel:
     plan: Plan
     mainloop: Any
     store: Any
-    scheduler: Callable[[Context], Scheduler]
+    scheduler: Callable[[Context, TileOrder], Scheduler]
 
     @cute.jit
     def __call__(self, *values: Any) -> None:
@@ -36,7 +37,7 @@ class Kernel:
         maps = {feed.name: feed.tensor_map(args) for feed in feeds(plan)} | self.store.tensor_maps(plan, args)
         size = plan.cluster[0] * plan.cluster[1]
         self.entry.set_name_prefix(f"cutebuild_{plan.mainloop}", keep_mangled_name=False)
-        self.entry(tuple(maps.values()), args, tuple(maps)).launch(
+        self.entry(tuple(maps.values()), args, TileOrder.of(plan, args), tuple(maps)).launch(
             grid=(args["clusters"] * size, 1, 1),
             block=(32 * self.mainloop.warps(plan), 1, 1),
             cluster=(size, 1, 1) if size > 1 else None,
@@ -47,12 +48,13 @@ class Kernel:
         )
 
     @cute.kernel
-    def entry(self, maps: tensor_maps.GridConstantMaps, args: Any, names: cutlass.Constexpr) -> None:
-        self.run(self.context(args, dict(zip(names, maps, strict=True))))
+    def entry(self, maps: tensor_maps.GridConstantMaps, args: Any, order: Any, names: cutlass.Constexpr) -> None:
+        self.run(self.context(args, dict(zip(names, maps, strict=True))), order)
 
     def context(self, args: Arguments, maps: dict[str, Any]) -> Context:
         plan, layout = self.plan, smem_map(self.plan)
-        smem = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+        # Through a shuffle, or ptxas would rebuild the address from a slow special register in every loop.
+        smem = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()))
         thread = cute.arch.thread_idx()[0]
         rank = cute.arch.block_idx_in_cluster() if plan.cluster[:2] != (1, 1) else Int32(0)
         cta_n, cta_m = ptx.divide(rank, plan.cluster[0])
@@ -68,9 +70,9 @@ class Kernel:
             (cta_m, cta_n),
         )
 
-    def run(self, ctx: Context) -> None:
+    def run(self, ctx: Context, order: TileOrder) -> None:
         mainloop = self.mainloop(ctx, Epilogue(ctx, self.store(ctx)))
-        scheduler = self.scheduler(ctx)
+        scheduler = self.scheduler(ctx, order)
         _start(ctx)
         _dispatch(ctx, mainloop.roles(), scheduler, 0)
         mainloop.finish()

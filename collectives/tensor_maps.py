@@ -71,7 +71,9 @@ def load(
     """With `pair`, the barrier is the leader's, and each destination signals that of its own pair."""
     where = f"[$0], [$1, {ptx.vector('$', len(at), 3)}], [$2]"
     inputs = [to, map, barrier, *map_coordinates(at)]
-    opcode = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # On SM120 the cluster form is a subroutine call, and a kernel with calls loses its register budgets.
+    space = "cluster" if pair or multicast is not None else "cta"
+    opcode = f"cp.async.bulk.tensor.{len(at)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     if multicast is not None:
         opcode, where = f"{opcode}.multicast::cluster", f"{where}, ${len(inputs)}"
         inputs.append(Int16(multicast))
