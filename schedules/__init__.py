@@ -1,4 +1,4 @@
-"""Schedule tags under their CUTLASS names: `from cutebuild.schedules import KernelTmaWarpSpecialized2SmSm100`."""
+"""Schedule tags under their CUTLASS names, such as `KernelTmaWarpSpecialized2SmSm100`."""
 
 from cutebuild.schedules.catalog import TAGS, Tag
 

@@ -1,4 +1,4 @@
-"""The nearest legal requests. Each rule offers repairs for itself; this chains them until no rule is broken."""
+"""The nearest legal requests. Each rule offers repairs for itself; this chains them until none is broken."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def nearest_fixes(request: Mapping[str, Any], violations: Sequence[Violation]) -
         found = _complete(request, dict(repair), {frozenset()})
         if found:
             fix = _tidy(request, *found)
-            # One that only drops what an earlier one corrects, or adds to what an earlier one changes, is noise.
+            # A part of an earlier fix only drops what that one corrects; a superset of one is noise.
             if not any(fix.items() <= known.items() or known.items() <= fix.items() for known in fixes):
                 fixes.append(fix)
         if len(fixes) == MOST_FIXES:

@@ -67,9 +67,7 @@ def _check_chip(a: Format, b: Format, chip: Chip, report: Report) -> None:
         message = f"{pair}: {chip.name}'s tensor cores have neither block scaling nor FP4 and FP6"
         report.refuse("types_arch", message, {"arch": "sm100"}, {"arch": "sm120"}, _both("e4m3"))
     elif (a.is_dynamic or b.is_dynamic) and "tcgen05" not in chip.mmas:
-        message = (
-            f"{pair}: only tcgen05 reads its types from a descriptor at run time, and {chip.name} has none"
-        )
+        message = f"{pair}: only tcgen05 takes its types at run time, and {chip.name} has none"
         report.refuse("types_arch", message, {"a": _fixed(a), "b": _fixed(b)}, {"arch": "sm100"})
     elif chip.name == "sm103" and unscaled_kind(a) == "i8":
         report.refuse(
@@ -138,8 +136,8 @@ def _check_layouts(request: Request, a: Format, b: Format, chip: Chip, report: R
     for (key, wanted), operand in zip(_K_MAJOR.items(), (a, b), strict=True):
         if getattr(request, key) != wanted and operand.bits != 16:
             message = (
-                f"{key}={getattr(request, key)!r}: {chip.name} transposes only 16-bit operands on the way to its "
-                f"tensor cores, so {operand.name} must be contiguous along K ({wanted!r})"
+                f"{key}={getattr(request, key)!r}: {chip.name} transposes only 16-bit operands, "
+                f"so {operand.name} must be contiguous along K ({wanted!r})"
             )
             report.refuse("operand_layout", message, {key: wanted})
 
@@ -149,7 +147,7 @@ def _alignment(request: Request, key: str, operand: Format, kind: str, report: R
     least = lcm(rules.get_input_alignment_bits(element, unpacks), operand.bits) // operand.bits
     given = getattr(request, key) or least
     if kind.startswith("mx"):
-        # Judged by the instruction's own tag: under an automatic one the C++ lets through what TMA cannot unpack.
+        # By the instruction's own tag: under an automatic one the C++ passes what TMA cannot unpack.
         family = "KernelScheduleMxf8f6f4Sm100" if unpacks else "KernelScheduleMxNvf4Sm100"
         aligned = rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
     else:
@@ -207,7 +205,10 @@ def _choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Rep
     kind = unscaled_kind(a) or "i8"
     on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ != _PLAIN_F8F6F4
     if kind == "f8f6f4" and on_geforce and a.bits == b.bits == 8 and request.acc in (None, "f32"):
-        return "mxf8f6f4", f"with unit scales, which GeForce chips do not throttle; {_PLAIN_F8F6F4} opts out"
+        return (
+            "mxf8f6f4",
+            f"unit scales, reported to be faster than plain FP8 here ({_PLAIN_F8F6F4} opts out)",
+        )
     if "f32" in (a.name, b.name):
         return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"
     return kind, f"the MMA for {a.name} x {b.name}"

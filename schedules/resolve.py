@@ -14,7 +14,7 @@ from cutebuild.schedules.traits import schedule_name, traits
 from cutebuild.spec import geometry
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import Plan, amend
 
 _READING_ORDER = (
     "arch",
@@ -31,7 +31,8 @@ _READING_ORDER = (
 
 def _attempt(request: Request, draft: Plan, tiling: heuristic.Tiling) -> tuple[Plan, Report]:
     report = Report()
-    plan = draft._but(
+    plan = amend(
+        draft,
         tile=tiling.tile,
         cluster=tiling.cluster,
         cta_group=tiling.ctas,
@@ -42,7 +43,7 @@ def _attempt(request: Request, draft: Plan, tiling: heuristic.Tiling) -> tuple[P
     if report.violations and not request.tile:
         return plan, report
     if plan.mma == "tcgen05":
-        plan = plan._but(tmem_columns=tiles.check_tmem(plan, report))
+        plan = amend(plan, tmem_columns=tiles.check_tmem(plan, report))
     elif not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations):
         plan = warps.divide(request, plan, report)
     plan = stages.budget(request, plan, report)
@@ -99,7 +100,7 @@ def _finish(request: Request, plan: Plan, instruction_reason: str, report: Repor
     (mainloop, mainloop_reason), instruction = _mainloop(plan), _instruction(plan)
     estimate = f"the best estimate for {by_x(plan.problem)}" if plan.problem and all(plan.problem) else ""
     chosen = estimate or "the first legal choice for a large problem"
-    if warps.promotes(plan):
+    if geometry.promotion_columns(plan):
         instruction_reason += "; sums are promoted to f32 as it goes (fast_accum=False)"
     report.note("schedule", schedule, ASKED if named else "CUTLASS's name for these types and this mainloop")
     report.note("mainloop", mainloop, mainloop_reason)
@@ -120,8 +121,8 @@ def _finish(request: Request, plan: Plan, instruction_reason: str, report: Repor
         report.note("tmem", f"{plan.tmem_columns} columns", f"two accumulators{shared}{scales}")
     rank = {subject: index for index, subject in enumerate(_READING_ORDER)}
     decisions = sorted(report.decisions, key=lambda each: rank.get(each.subject, len(rank)))
-    return plan._but(
-        schedule=schedule, mainloop=mainloop, instruction=instruction, decisions=tuple(decisions)
+    return amend(
+        plan, schedule=schedule, mainloop=mainloop, instruction=instruction, decisions=tuple(decisions)
     )
 
 
@@ -133,7 +134,7 @@ def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
     features.check_options(request, arch, report)
     draft, instruction_reason = draft_plan(request, arch, report)
     if draft.mma == "wgmma":
-        draft = draft._but(mma=warps.hopper_mma(request, draft))
+        draft = amend(draft, mma=warps.hopper_mma(request, draft))
     plan, last = _search(request, draft)
     if violations := report.violations + last.violations:
         return violations

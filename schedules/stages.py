@@ -12,7 +12,7 @@ from cutebuild.schedules.tiles import smaller_tiles, with_extent
 from cutebuild.schedules.traits import epilogue_name, store_of
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import Plan, amend
 
 MIN_STAGES = 2
 SECTOR_BITS = 256  # a shorter line of a patch wastes part of each write to L2
@@ -28,7 +28,7 @@ def most_stages(plan: Plan) -> int:
     capacity = CHIPS[plan.arch].smem_bytes
     carveout = rules.compute_carveout_from_epi(geometry.staging_bytes(plan), geometry.CONTROL_BYTES)
     stages = rules.compute_stage_count(capacity, carveout, geometry.stage_bytes(plan))
-    while stages and geometry.smem_map(plan._but(stages=stages)).total > capacity:
+    while stages and geometry.smem_map(amend(plan, stages=stages)).total > capacity:
         stages -= 1  # the padding between regions
     return stages
 
@@ -38,21 +38,21 @@ def _leanest_tma(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
     by_size = sorted(patches, key=lambda patch: patch[0] * patch[1])
     line, bits = int(plan.layout_d == "row"), FORMATS[plan.d].bits
     whole_sectors = next((patch for patch in by_size if patch[line] * bits >= SECTOR_BITS), by_size[-1])
-    lean = plan._but(patch=whole_sectors, store_buffers=1)
+    lean = amend(plan, patch=whole_sectors, store_buffers=1)
     stages = most_stages(lean)
     if stages <= MIN_STAGES and by_size[0] != whole_sectors:  # a third stage is worth more than whole sectors
-        lean = lean._but(patch=by_size[0])
+        lean = amend(lean, patch=by_size[0])
         stages = most_stages(lean)
-    return lean._but(stages=stages)
+    return amend(lean, stages=stages)
 
 
 def _grow_staging(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
     """Spend what the stages leave: on the best patch first, and then on more buffers."""
     room = CHIPS[plan.arch].smem_bytes - geometry.smem_map(plan).total + geometry.staging_bytes(plan)
     for patch in patches:
-        grown = plan._but(patch=patch)
+        grown = amend(plan, patch=patch)
         if buffers := room // geometry.staging_bytes(grown):
-            return grown._but(store_buffers=min(buffers, 4 if plan.mma == "tcgen05" else 2))
+            return amend(grown, store_buffers=min(buffers, 4 if plan.mma == "tcgen05" else 2))
     return plan
 
 
@@ -83,8 +83,8 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
     tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
     if asked == "tma" and not tma_aligned:
         message = (
-            f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 bytes, "
-            f"so {plan.d} needs a multiple of {tma_alignment} elements"
+            f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 "
+            f"bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
         )
         direct = {"epilogue_schedule": epilogue_name(plan, "direct")}
         report.refuse("align_d", message, direct, {"align_d": tma_alignment})
@@ -92,7 +92,7 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
         message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
         report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
     if asked == "tma" or (asked is None and tma_aligned):
-        tma = plan._but(store="tma")
+        tma = amend(plan, store="tma")
         if patches := geometry.patches(tma):
             tma = _leanest_tma(tma, patches)
             if asked or tma.stages >= MIN_STAGES:
@@ -104,14 +104,14 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
         reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that TMA needs"
     patches = geometry.patches(plan)
     if patches:
-        plan = plan._but(patch=next((patch for patch in patches if patch[1] <= 32), patches[-1]))
+        plan = amend(plan, patch=next((patch for patch in patches if patch[1] <= 32), patches[-1]))
     elif shape_is_legal and asked != "tma":
         _refuse_patches(plan, report)
-    return plan._but(stages=most_stages(plan)), reason
+    return amend(plan, stages=most_stages(plan)), reason
 
 
 def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> None:
-    needed, capacity = geometry.smem_map(plan._but(stages=stages)).total, CHIPS[plan.arch].smem_bytes
+    needed, capacity = geometry.smem_map(amend(plan, stages=stages)).total, CHIPS[plan.arch].smem_bytes
     fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
     message = (
         f"{stages} stages of tile {by_x(plan.tile)} need {needed:,} bytes of shared memory "
@@ -119,7 +119,7 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
         f"{plan.arch} has {capacity:,}: {fit}"
     )
     repairs: list[dict] = [{"stages": plan.stages}] * (plan.stages >= MIN_STAGES)
-    if request.stages and most_stages(plan._but(store_buffers=0)) >= stages:
+    if request.stages and most_stages(amend(plan, store_buffers=0)) >= stages:
         repairs.append({"epilogue_schedule": epilogue_name(plan, "direct")})
     report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
 
@@ -137,7 +137,7 @@ def budget(request: Request, plan: Plan, report: Report) -> Plan:
         _refuse_smem(request, plan, stages, report)
     if report.violations:
         return plan
-    plan = plan._but(stages=stages)
+    plan = amend(plan, stages=stages)
     if plan.store == "tma":
         plan = _grow_staging(plan, geometry.patches(plan))
     staging = (
@@ -150,7 +150,8 @@ def budget(request: Request, plan: Plan, report: Report) -> Plan:
         "stages", stages, f"{ASKED if request.stages else 'as many as fit beside the epilogue'}, {each}"
     )
     unit = 128 if plan.store == "tma" else 8
-    return plan._but(
+    return amend(
+        plan,
         epilogue_schedule=name,
         align_c=(request.align_c or elements_in(unit, plan.c)) if plan.c else request.align_c or 0,
         align_d=request.align_d or elements_in(unit, plan.d),

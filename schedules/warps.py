@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from cutebuild import rules
 from cutebuild.rules.hardware import wgmma_n
-from cutebuild.schedules.operands import CPP_LAYOUTS
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
@@ -12,35 +11,25 @@ from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import Plan, amend
 
 WGMMA_OTHER_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
 WARP_MMA_ACCUMULATOR_REGISTERS = 160  # the rest hold fragments of A and B
 
 
 def hopper_mma(request: Request, draft: Plan) -> str:
-    """TileLang's choice. Only the tile's M can decide it: what else rules out wgmma rules out warp MMA too."""
+    """TileLang's choice, leaving aside K and the layouts: where they rule out wgmma, they rule out both."""
     if request.mma or not request.tile or traits(request.schedule).chips == ("sm90",):
         return draft.mma
-    types = [CPP_NAMES[FORMATS[name].element] for name in (draft.a, draft.b, draft.acc)]
-    majors = (
-        rules.tag_to_umma_major_A(CPP_LAYOUTS[draft.layout_a]),
-        rules.tag_to_umma_major_B(CPP_LAYOUTS[draft.layout_b]),
-    )
-    m, _, k = request.tile
-    choice = rules.get_gemm_inst(draft.arch, m, k, 4, types[0], types[1], types[2], *majors)
-    return choice.value if m < 64 else draft.mma
-
-
-def promotes(plan: Plan) -> bool:
-    """Hopper's FP8 wgmma keeps about 14 bits of its sums, so they are added into f32 registers as it goes."""
-    return plan.mma == "wgmma" and plan.kind == "f8f6f4" and plan.acc == "f32" and not plan.fast_accum
+    a, b, acc = (CPP_NAMES[FORMATS[name].element] for name in (draft.a, draft.b, draft.acc))
+    return rules.get_gemm_inst(draft.arch, request.tile[0], draft.instruction_k, 4, a, b, acc, "K", "K").value
 
 
 def accumulator_registers(plan: Plan) -> int:
     warp = geometry.warp_tile(plan)
-    registers = warp.strips * warp.columns // (4 if plan.acc == "f16" else 2)
-    return registers + promotes(plan) * warp.columns // (2 if warp.columns <= 128 else 4)
+    return (
+        warp.strips * warp.columns // (4 if plan.acc == "f16" else 2) + geometry.promotion_columns(plan) // 2
+    )
 
 
 def register_budget(plan: Plan) -> int:
@@ -73,7 +62,7 @@ def _misfit(plan: Plan, warps: int) -> str | None:
         return f"the N of an {plan.kind} wgmma is {one_of(wgmma_n(plan.kind))}, not {share}"
     if across > 1 and plan.layout_b == "row" and share * 2 % geometry.operand_tile(plan, "b").span:
         return f"{share} columns of a row-major B would split a swizzle between warpgroups"
-    if promotes(plan) and share > 128 and share % 16:
+    if geometry.promotion_columns(plan) % 8:
         return f"FP8 promotion works on halves of a warpgroup's {share} columns, which must be multiples of 8"
     return None
 
@@ -91,7 +80,7 @@ def divide(request: Request, draft: Plan, report: Report) -> Plan:
             except rules.StaticAssertError as error:
                 misfits.append(error.message)
                 continue
-            plan = draft._but(warp_grid=grid, warp_policy=policy)
+            plan = amend(draft, warp_grid=grid, warp_policy=policy)
             if misfit := _misfit(plan, warps):
                 misfits.append(misfit)
             elif accumulator_registers(plan) <= register_budget(plan) and geometry.patches(plan):
@@ -106,9 +95,10 @@ def divide(request: Request, draft: Plan, report: Report) -> Plan:
         return draft
     plan = min(fitting, key=lambda each: accumulator_registers(each) > register_budget(each))
     if accumulator_registers(plan) > register_budget(plan):
+        promoted = ", with those for FP8 promotion" if geometry.promotion_columns(plan) else ""
         message = (
             f"tile {by_x(plan.tile)} over {by_x(plan.warp_grid)} warps needs {accumulator_registers(plan)} "
-            f"accumulator registers a thread{', with those for FP8 promotion' * promotes(plan)}, and "
+            f"accumulator registers a thread{promoted}, and "
             f"{register_budget(plan)} fit without spilling"
         )
         longer_first = (0, 1) if plan.tile[0] > plan.tile[1] else (1, 0)

@@ -18,7 +18,7 @@ from cutebuild.rules.tags import Tag, TagLike, as_tag
 UE8M0, UE4M3 = "float_ue8m0_t", "float_ue4m3_t"
 
 Pair = str | tuple[str, str] | tuple[str, str, int]
-"""`"nv_float4_t<float_e2m1_t>"`, `"tuple<T,SF>"`, `"tuple<T,SF,Int<16>>"`, or the last two as Python tuples."""
+"""`"nv_float4_t<float_e2m1_t>"`, `"tuple<T,SF>"`, `"tuple<T,SF,Int<16>>"`, or a Python tuple."""
 
 
 class BlockScaledInstr(StrEnum):

@@ -20,7 +20,7 @@ def compute_stage_count(capacity_bytes: int, carveout_bytes: int, stage_bytes: i
 
 
 def get_tmem_col_stride_per_group(mma_mn: int, mma_k: int) -> int:
-    """TensorRT-LLM's `getTmemColStridePerGroup`: the TMEM columns of one group of scales for `mma_mn` rows."""
+    """TensorRT-LLM's `getTmemColStridePerGroup`: the TMEM columns of one group of scales."""
     return max(_round_up(mma_mn, 64) // 32, 4 if mma_k == 96 else 0)
 
 

@@ -53,7 +53,7 @@ def sizeof_bits(element: str) -> int:
 
 
 def sm1xx_kernel_input_element_to_mma_input_element(element: str, is_f8f6f4: bool = True) -> str:
-    """The type that the tensor core sees: TF32 for `float`, and FP4 or FP6 widened to a byte's room for F8F6F4."""
+    """The type that the tensor core sees: TF32 for `float`; for F8F6F4, FP4 and FP6 in a byte each."""
     element = as_element(element)
     if element == "float":
         return "tfloat32_t"

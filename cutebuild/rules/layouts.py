@@ -16,7 +16,7 @@ class Major(StrEnum):
     MN = "MN"
 
 
-Stride = tuple["int | None | Stride", ...]
+Stride = tuple["int | Stride | None", ...]
 Layout = str | Stride
 """A tag (`"RowMajor"`), a pointer tag (`"RowMajor*"`), a C++ stride (`"Stride<int64_t,_1,int64_t>"`), or
 a tuple of strides in (M or N, K, batch) order, with None for a run-time value."""

@@ -51,7 +51,7 @@ def get_gemm_inst(
     major_a: Major | str,
     major_b: Major | str,
 ) -> GemmInst:
-    """`GetGemmInst`: wgmma on `"sm90"` where whole warpgroups have 64 rows and the types allow; else warp MMA."""
+    """`GetGemmInst`: wgmma on `"sm90"` for whole warpgroups, 64 rows and its types; else warp MMA."""
     fits = arch == "sm90" and m >= WARPGROUP * WARP_ROWS and warps % WARPGROUP == 0
     return GemmInst.WGMMA if fits and check_wgmma(a, b, acc, k, major_a, major_b) else GemmInst.MMA
 
@@ -63,7 +63,7 @@ def _squarest(m: int, n: int, warps: int, step: int) -> tuple[int, int] | None:
         for down in range(step, min(warps, m // WARP_ROWS) + 1, step)
         if warps % down == 0 and warps // down * WARP_COLUMNS <= n
     ]
-    # Per warp, atoms down / atoms across = (m / n) * across * 8 / (down * 16): m / n drops out of the comparison.
+    # A warp's atoms down over its atoms across are (m / n) * across * 8 / (down * 16), so m / n drops out.
     return min(splits, key=lambda s: abs(Fraction(s[1] * WARP_COLUMNS, s[0] * WARP_ROWS) - 1), default=None)
 
 

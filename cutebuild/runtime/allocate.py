@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -49,7 +50,11 @@ def allocator(
         make_bytes = torch.empty if stored == logical else torch.zeros  # padding is always zero
         scale_dtype = STORAGE[format.scale]
         make_scales = lambda: make_bytes(stored, dtype=torch.uint8, device=device).view(scale_dtype)  # noqa: E731
-    facts = {"format": format.name, "shape": torch.Size(shape[axis] for axis in kept), "global_scale": None}
+    facts: dict[str, Any] = {
+        "format": format.name,
+        "shape": torch.Size(shape[axis] for axis in kept),
+        "global_scale": None,
+    }
     facts |= {"block_axis": demand.block_axis, "packed_axis": inner}
     return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
 

@@ -11,6 +11,7 @@ import torch
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import allocate, batches, machine, overlap, tensors
 from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.tensors import Demand, Operand, View
 from cutebuild.spec import abi
 from cutebuild.spec.expression import Expr
@@ -30,8 +31,8 @@ class Call:
     then a constant for each vector that was left out.
     """
 
-    machine: machine.Machine
-    gpu: machine.Gpu
+    machine: Machine
+    gpu: Gpu
     device: torch.device
     needs_grad: bool
     allocate: Callable[[], Operand] | None  # None: the caller gave `out`
@@ -74,6 +75,8 @@ class Problem:
             batch = tuple(torch.broadcast_tensors(_shaped(a_batch), _shaped(b_batch))[0].shape)
         except RuntimeError:
             raise ValueError(f"a has shape {a} and b has shape {b}, whose batches do not broadcast") from None
+        for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
+            _check_extent(name, size)
         return cls(m, n, k, batch, (-2,) * (len(a) == 1) + (-1,) * (len(b) == 1))
 
     @property
@@ -86,6 +89,11 @@ class Problem:
         for axis in sorted(self.squeezed, reverse=True):
             tensor = tensor.unsqueeze(axis)
         return tensor
+
+
+def _check_extent(name: str, size: int) -> None:
+    if size > batches.MAX_EXTENT:
+        raise ValueError(f"{name} is {size}, and the limit is 2**31 - 1: split the problem")
 
 
 def _shaped(shape: list[int]) -> torch.Tensor:
@@ -159,7 +167,7 @@ def _flatten(given: Mapping[str, Operand], loads: Mapping[str, Expr]) -> dict[st
     return flat
 
 
-def _common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> machine.Gpu:
+def _common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
     gpus = {name: machine.current.gpu_of(tensor) for name, tensor in flat.items()}
     gpu = gpus["a"]
     for name, other in gpus.items():
@@ -257,15 +265,13 @@ def _hazards(flat: Mapping[str, torch.Tensor]) -> list[tuple[int, int, int, int]
 
 
 def _sizes(
-    plan: Plan, kernel: Kernel, gpu: machine.Gpu, problem: Problem, batching: batches.Batching
+    plan: Plan, kernel: Kernel, gpu: Gpu, problem: Problem, batching: batches.Batching
 ) -> dict[str, int]:
     values = {"m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
     rows, columns = cta_tile(plan)
     ctas = math.prod(plan.cluster)
     tiles = ceil_div(batching.m, rows) * ceil_div(problem.n, columns) * batching.kernel.size
-    for name, size in (values | {"the number of tiles": tiles * ctas}).items():
-        if size > batches.MAX_EXTENT:
-            raise ValueError(f"{name} is {size}, and the limit is 2**31 - 1: split the problem")
+    _check_extent("the number of tiles", tiles * ctas)
     resident = machine.current.max_clusters(kernel, gpu, ctas)
     values |= abi.tile_order(plan, batching.m, problem.n, batching.kernel.size, resident)
     for name, view in batching.views.items():

@@ -95,7 +95,7 @@ class Gemm:
             given["bias"] = bias
         if out is not None:
             given["out"] = out
-        scalars = {"alpha": alpha, "beta": beta}
+        scalars: dict[str, Any] = {"alpha": alpha, "beta": beta}
         if named:
             self._sort_keywords(named, given, scalars)
 
@@ -125,7 +125,8 @@ class Gemm:
         if call.needs_grad and torch.is_grad_enabled():
             return self._without_gradient(given, scalars)
         if call.zero_operands:
-            return self(**given | dict(zip("ab", call.zero_operands(), strict=True)), **scalars)
+            given["a"], given["b"] = call.zero_operands()
+            return self(**given, **scalars)
         result: Any = out
         if call.allocate:
             result = call.allocate()
@@ -174,7 +175,7 @@ class Gemm:
             elif name not in self._slots:
                 raise TypeError(f"{name} was given, and this kernel's request did not declare it")
             elif name == "out_global_scale" and isinstance(value, numbers.Real):
-                given[name] = as_global_scale(value, (), given["a"].device, name)
+                given[name] = as_global_scale(float(value), (), given["a"].device, name)
             elif name == "out_global_scale" and isinstance(value, torch.Tensor) and value.numel() == 1:
                 given[name] = value.reshape(())
             elif value is not None:

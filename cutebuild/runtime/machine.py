@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from cutebuild.spec import local
+
 if TYPE_CHECKING:
     from cutebuild.runtime.kernel import Kernel
 
@@ -112,6 +114,14 @@ def _gpu(index: int) -> Gpu:
 
 
 current: Machine = Cuda()
+
+
+def _local_arch() -> str | None:
+    gpu = current.local_gpu()
+    return gpu.arch if gpu else None
+
+
+local.probe = _local_arch
 
 
 @contextmanager

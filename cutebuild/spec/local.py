@@ -8,7 +8,7 @@ from functools import cache
 
 @cache
 def local_arch() -> str | None:
-    """The first visible GPU's chip, such as "sm90", as the driver reports it; None with no driver or no GPU."""
+    """The first visible GPU's chip, such as "sm90"; None with no driver or no GPU."""
     from cuda.bindings import driver
 
     try:

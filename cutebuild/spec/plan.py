@@ -70,12 +70,6 @@ class Plan:
     tmem_columns: int = 0
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
 
-    def _but(self, **changes: Any) -> Plan:
-        """A copy with some fields changed, unchecked: `dataclasses.replace` at a tenth of the cost."""
-        copy = object.__new__(Plan)
-        vars(copy).update(vars(self), **changes)
-        return copy
-
     def keywords(self) -> dict[str, Any]:
         """The request that spells out this plan: `select(**plan.keywords()) == plan`."""
         return {name: getattr(self, name) for name in KEYWORDS}
@@ -122,3 +116,10 @@ class Plan:
 
 KEYWORDS = tuple(takewhile(lambda name: name != "target", (each.name for each in fields(Plan))))
 """The keywords of a request."""
+
+
+def amend(plan: Plan, **changes: Any) -> Plan:
+    """`dataclasses.replace` at a tenth of the cost: one selection makes a dozen drafts."""
+    copy = object.__new__(Plan)
+    vars(copy).update(vars(plan), **changes)
+    return copy

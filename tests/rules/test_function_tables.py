@@ -43,8 +43,8 @@ def rows(folder, table):
 
 
 def relabelled(row):
-    """The labels predate 4.2, in which these tags became automatic and so reach later assertions."""
-    return "MixedTmaCpAsync" in row["schedule"] and row["check"].endswith("_schedule")
+    """The labels predate 4.2, which changed how these tags are treated and so which assertion comes first."""
+    return any(part in row["schedule"] for part in ("MixedTmaCpAsync", "Vs16"))
 
 
 @pytest.mark.parametrize("table", TABLES)

@@ -1,0 +1,3 @@
+from cutebuild.cli import main
+
+main()

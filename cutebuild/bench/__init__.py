@@ -1,0 +1,1 @@
+"""Checking and timing kernels on the local GPU, beside their peers."""

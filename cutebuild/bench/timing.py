@@ -1,0 +1,85 @@
+"""Timing on the current GPU. Contenders take turns, since a GPU's clock drops under sustained load."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Inputs = TypeVar("Inputs")
+
+_LEAST_REPLAY_US = 1000  # long enough to hide a graph's own launch
+_MOST_CALLS = 512
+
+
+def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
+    """How many sets of inputs to rotate through, so that no call finds its own in the L2 cache."""
+    return min(math.ceil(3 * l2_bytes / max(input_bytes, 1)), _MOST_CALLS)
+
+
+def device_us(
+    contenders: Mapping[str, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 9
+) -> dict[str, float]:
+    """Each contender's median time for a call, from CUDA graphs that call it on all the inputs in turn."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graphs = [_capture(run, inputs, rounds=1) for run in contenders.values()]
+        rounds = math.ceil(_LEAST_REPLAY_US / min(_replay_us(graphs, 1)))
+        rounds = max(min(rounds, _MOST_CALLS // len(inputs)), 1)
+        if rounds > 1:
+            graphs = [_capture(run, inputs, rounds) for run in contenders.values()]
+        times = _replay_us(graphs, replays)
+    return {name: us / (rounds * len(inputs)) for name, us in zip(contenders, times, strict=True)}
+
+
+def _capture(run: Callable[[Inputs], Any], inputs: Sequence[Inputs], rounds: int) -> torch.cuda.CUDAGraph:
+    run(inputs[0])  # loading, and whatever else happens once for a stream
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()  # `torch.cuda.graph` would also empty the allocator's cache, which is slow
+    try:
+        for each in list(inputs) * rounds:
+            run(each)
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def _replay_us(graphs: Sequence[torch.cuda.CUDAGraph], replays: int) -> list[float]:
+    """All the replays are queued at once, after one each that is not timed, so the GPU never waits."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays * len(graphs) + 1)]
+    for graph in graphs:
+        graph.replay()
+    marks[0].record()
+    for graph, mark in zip(list(graphs) * replays, marks[1:], strict=True):
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [1000 * marks[i].elapsed_time(marks[i + 1]) for i in range(len(marks) - 1)]
+    return [statistics.median(times[i :: len(graphs)]) for i in range(len(graphs))]
+
+
+def host_us(
+    contenders: Mapping[str, Callable[[], Any]], calls: int = 200, bursts: int = 15
+) -> dict[str, float]:
+    """The CPU's time for a call. A burst is short enough never to wait for room in the launch queue."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(bursts):
+        for name, run in contenders.items():
+            run()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            times[name].append((time.perf_counter() - start) / calls * 1e6)
+    torch.cuda.synchronize()
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def copy_tb_per_s(size: int = 1 << 29) -> float:
+    """The bytes that a device-to-device copy reads and writes in a second."""
+    source = torch.empty(size, dtype=torch.uint8, device="cuda").random_(256)
+    return 2 * size / device_us({"copy": torch.empty_like(source).copy_}, [source])["copy"] / 1e6

@@ -1,0 +1,203 @@
+"""The `cutebuild` command. It exits with 2 if a request is refused, and 1 if a kernel fails its check."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cutebuild import __version__
+from cutebuild.schedules.select import explain as explain_request
+from cutebuild.spec.plan import KEYWORDS, Plan
+
+app = typer.Typer(
+    help="CUTLASS's collective builder in Python: check a GEMM request, select its parts, compile and run.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
+)
+
+_TRIAL_SHAPE = (2048, 2048, 2048)
+_FLAGS = ("fast_accum", "sparse", "grouped")
+_HELP = {
+    "schedule": "A CUTLASS kernel schedule, such as KernelTmaWarpSpecialized2SmSm100.",
+    "epilogue_schedule": "A CUTLASS epilogue schedule: TMA store or NoSmem.",
+    "arch": "sm90, sm100, sm103, sm120 or sm121. Default: the local GPU, else the schedule's chip.",
+    "a": "A's format, such as bf16, e4m3, nvfp4 or mxfp8.",
+    "b": "B's format. Default: A's.",
+    "c": "C's type. Default: no C.",
+    "d": "The result's format.",
+    "acc": "The accumulator's type.",
+    "fast_accum": "FP8 on SM90 without promotion to f32.",
+    **{f"layout_{x}": f"{x.upper()}'s layout: row or col." for x in "abcd"},
+    **{f"align_{x}": f"{x.upper()}'s alignment, in elements." for x in "abcd"},
+    "tile": "The MMA tile: M,N,K.",
+    "cluster": "CTAs in a cluster: M,N.",
+    "stages": "Pipeline stages. Default: as many as fit.",
+    "mma": "tcgen05, wgmma or warp.",
+    "warp_policy": "square, full_row or full_col.",
+    "sparse": "A is structured-sparse.",
+    "grouped": "A grouped GEMM.",
+    "scheduler": "The tile scheduler.",
+    "split_k": "Parts to split K into.",
+    "bias": "The type of a bias along N.",
+    "epilogue": "An activation, such as relu, gelu or silu.",
+    "problem": "A typical M,N,K: it guides the automatic choices.",
+}
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer an option for each keyword of a request, in the place of the command's `**request`."""
+    options = []
+    for keyword in KEYWORDS:
+        flag = keyword.replace("_", "-")
+        names = f"--{flag}/--no-{flag}" if keyword in _FLAGS else f"--{flag}"
+        option = typer.Option(names, help=_HELP.get(keyword), show_default=False)
+        kind: Any = bool | None if keyword in _FLAGS else str | None
+        command.__annotations__[keyword] = annotation = Annotated[kind, option]
+        options.append(
+            inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    own = list(inspect.signature(command).parameters.values())[:-1]
+    command.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
+    return command
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _plan_or_exit(request: dict[str, Any], as_json: bool, refusals_to: Any) -> Plan:
+    explanation = explain_request(**request)
+    if explanation.plan is None:
+        if as_json:
+            _print_json(explanation.to_dict())
+        else:
+            print(explanation, file=refusals_to)
+        raise typer.Exit(2)
+    return explanation.plan
+
+
+def _print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, default=str))
+
+
+@app.command()
+@_takes_a_request
+def explain(as_json: AsJson = False, **request: Any) -> None:
+    """Say what a request selects and why, or which rules it breaks. Compiles nothing."""
+    plan = _plan_or_exit(request, as_json, sys.stdout)
+    if as_json:
+        _print_json({"legal": True, "plan": plan.to_json(), "violations": [], "fixes": []})
+    else:
+        print(plan)
+
+
+@app.command()
+@_takes_a_request
+def build(
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Export the kernel to this file.")
+    ] = None,
+    as_json: AsJson = False,
+    **request: Any,
+) -> None:
+    """Select and compile a kernel, with or without a GPU. If the local GPU runs it, check it and time it."""
+    plan = _plan_or_exit(request, as_json, sys.stderr)
+    from cutebuild.runtime.gemm import build as build_plan
+
+    gemm = build_plan(plan)
+    if output:
+        gemm.export(output)
+    run = _try_out(gemm)
+    if as_json:
+        facts = {"plan": plan.to_json(), "resources": asdict(gemm.resources), "output": output, "run": run}
+        _print_json({"legal": True, **facts})
+    else:
+        print(plan, f"Compiled for {plan.target}: {gemm.resources}.", sep="\n")
+        if output:
+            print(f"Exported to {output}.")
+        print(_describe_run(run))
+    if run.get("failure"):
+        raise typer.Exit(1)
+
+
+def _try_out(gemm: Any) -> dict[str, Any]:
+    from cutebuild.bench.trial import trial
+    from cutebuild.runtime import machine
+
+    gpu, plan = machine.current.local_gpu(), gemm.plan
+    if gpu is None:
+        return {"ran": False, "why": "this machine has no GPU"}
+    if not gpu.runs(plan.target):
+        return {"ran": False, "why": f"the local {gpu.name} ({gpu.arch}) does not run {plan.target}"}
+    return {
+        "ran": True,
+        **trial(gemm, plan.problem if plan.problem and all(plan.problem) else _TRIAL_SHAPE, gpu),
+    }
+
+
+def _describe_run(run: dict[str, Any]) -> str:
+    if not run["ran"]:
+        return f"Not checked or timed: {run['why']}."
+    where = f"{'×'.join(map(str, run['shape']))} on {run['gpu']}"
+    if run["failure"]:
+        return f"WRONG at {where}: {run['failure']}."
+    return f"Agrees with float64 at {where}: {run['us']:.1f} µs, {run['tflop_per_s']:.1f} TFLOP/s."
+
+
+@app.command()
+def bench(
+    case: Annotated[
+        list[str] | None, typer.Option(help="A case, such as bf16; repeatable. Default: all.")
+    ] = None,
+    group: Annotated[
+        list[str] | None, typer.Option(help="A group of shapes, such as square; repeatable. Default: all.")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, M,N,K; repeatable.")] = None,
+    build_only: Annotated[
+        str | None,
+        typer.Option(metavar="ARCH", help="Only fill the kernel cache for that chip. Needs no GPU."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time kernels beside their peers in torch, on the local GPU."""
+    from cutebuild.bench import report, run
+
+    choice = run.Choice.of(case or [], group or [], shape or [])
+    if build_only:
+        built = run.build_only(choice, build_only)
+        text = f"{built['kernels']} kernels for {built['arch']} are in {built['cache']}."
+        _print_json(built) if as_json else print(text)
+        return
+    results = run.run(choice)
+    _print_json(results) if as_json else report.show(results)
+    if run.failed(results):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"cutebuild: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, RuntimeError) else 2)

@@ -1,0 +1,124 @@
+"""A machine that does what `cutebuild.spec.abi` says a GEMM's arguments mean, with no kernel.
+
+It tests the runtime's half of that contract in milliseconds. It reaches memory only through the addresses
+and pitches that it is given, and only inside the tensors that the launch names.
+"""
+
+import contextlib
+
+import torch
+
+import cutebuild as cb
+from cutebuild.quantization import elements
+from cutebuild.runtime import machine
+from cutebuild.runtime.gemm import Gemm
+from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.program import GemmProgram
+from cutebuild.runtime.resources import Resources
+from cutebuild.spec import abi
+from cutebuild.spec.formats import FORMATS
+
+
+def uncompiled(**request):
+    plan = cb.select(**request)
+    kernel = Kernel(GemmProgram(plan), Resources(0, 0, 0, 0, 0), "", b"", b"")
+    return Gemm(plan, kernel, abi.arguments(plan))
+
+
+@contextlib.contextmanager
+def following_the_abi(arch):
+    with machine.using(stand_in := AbiMachine(arch)):
+        yield stand_in
+
+
+class AbiMachine:
+    def __init__(self, arch):
+        self.arch, self.launches, self.elsewhere = arch, [], {}
+
+    def gpu(self, index):
+        return machine.Gpu(index, self.arch, 4, "a stand-in", 1 << 20)
+
+    def local_gpu(self):
+        return self.gpu(0)
+
+    def gpu_of(self, tensor):
+        return self.gpu(self.elsewhere.get(tensor.data_ptr(), 0))
+
+    def max_clusters(self, kernel, gpu, ctas_per_cluster):
+        return 2
+
+    def launch(self, kernel, gpu, arguments, tensors):
+        plan = kernel.program.plan
+        named = dict(zip(abi.arguments(plan), arguments, strict=True))
+        self.launches.append(named)
+        assert min(named[name] for name in ("m", "n", "k", "batches", "clusters", "band")) >= 1
+        for batch in range(named["batches"]):
+            _Batch(plan, named, tensors, batch).run()
+
+
+class _Batch:
+    def __init__(self, plan, named, tensors, index):
+        self.plan, self.named, self.tensors, self.index = plan, named, tensors, index
+
+    def lines(self, name, count, size, pitch=None):
+        """`count` lines of `size` bytes, as a view."""
+        address = self.named[name] + self.index * self.named[f"{name}_batch_pitch"]
+        pitch = self.named[f"{name}_pitch"] if pitch is None else pitch
+        for storage in (tensor.untyped_storage() for tensor in self.tensors):
+            start = address - storage.data_ptr()
+            if 0 <= start <= storage.nbytes() - (count - 1) * pitch - size:
+                return torch.empty(0, dtype=torch.uint8).set_(storage, start, (count, size), (pitch, 1))
+        raise AssertionError(f"{name} reaches outside the launch's tensors")
+
+    def storage(self, name, rows, columns):
+        format = FORMATS[getattr(self.plan, name)]
+        row_major = getattr(self.plan, f"layout_{name}") == "row"
+        count, length = (rows, columns) if row_major else (columns, rows)
+        alignment = min(16, getattr(self.plan, f"align_{name}") * format.bits // 8)
+        assert all(self.named[name + part] % alignment == 0 for part in ("", "_pitch", "_batch_pitch"))
+        return format, row_major, length, self.lines(name, count, length * format.bits // 8)
+
+    def matrix(self, name, rows, columns):
+        format, row_major, length, lines = self.storage(name, rows, columns)
+        element = format.element
+        if format.is_dynamic:
+            (element,) = (x for x, code in abi.FORMAT_CODES.items() if code == self.named[f"{name}_format"])
+        if format.bits < 8:
+            values = elements.decode(elements.unpack(lines, format.bits, length), element)
+        else:
+            values = _as(lines, element)
+        return values.double() if row_major else values.double().T
+
+    def vector(self, name, count, element):
+        return _as(self.lines(name, count, FORMATS[element].bits // 8), element).double()[:, 0]
+
+    def scaled(self, name, values):
+        """`values` are [rows, K]."""
+        format, (rows, k) = FORMATS[getattr(self.plan, name)], values.shape
+        if format.scale:
+            tiles = -(-k // (4 * format.block))
+            stored = self.lines(f"{name}_scales", 1, -(-rows // 128) * tiles * 512, pitch=0)[0]
+            r, c = torch.arange(rows)[:, None], torch.arange(4 * tiles)
+            codes = stored[(r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4]
+            scales = elements.decode(codes, format.scale).repeat_interleave(format.block, 1)
+            values = torch.nn.functional.pad(values, (0, scales.shape[1] - k)) * scales
+        if format.has_global_scale:
+            values = values * self.vector(f"{name}_global_scale", rows, "f32")[:, None]
+        return values
+
+    def run(self):
+        plan, named = self.plan, self.named
+        m, n, k = named["m"], named["n"], named["k"]
+        a, b = self.scaled("a", self.matrix("a", m, k)), self.scaled("b", self.matrix("b", k, n).T)
+        result = named["alpha"] * a @ b.T
+        if plan.c and named["c"]:
+            result += named["beta"] * self.matrix("c", m, n)
+        if plan.bias:
+            result += self.vector("bias", n, plan.bias)
+        format, row_major, _, lines = self.storage("d", m, n)
+        result = (result if row_major else result.T).to(elements.STORAGE[format.element])
+        lines.copy_(result.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).view(lines.shape))
+
+
+def _as(lines, element):
+    return lines.contiguous().view(-1).clone().view(elements.STORAGE[element]).view(len(lines), -1)

@@ -1,0 +1,126 @@
+"""What holds for every request."""
+
+import json
+import pickle
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import legal_requests, requests
+
+import cutebuild as cb
+from cutebuild import rules
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules import TAGS
+from cutebuild.schedules.type_names import cpp_pair
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import KEYWORDS
+
+formats = st.sampled_from([*FORMATS, "int4", "void", "bf61"])
+layouts = st.sampled_from(["row", "col"])
+extents = st.sampled_from([1, 8, 16, 24, 32, 64, 96, 128, 192, 256, 264, 512, 768, 10**6])
+small = st.sampled_from([1, 2, 3, 4, 8, 16, 32, 128])
+# Every keyword at random, with no regard for the others.
+careless = st.fixed_dictionaries(
+    {},
+    optional={
+        "schedule": st.sampled_from([name for name, tag in TAGS.items() if tag.kind == "kernel"]),
+        "epilogue_schedule": st.sampled_from([name for name, tag in TAGS.items() if tag.kind == "epilogue"]),
+        "arch": st.sampled_from([*CHIPS, "sm80"]),
+        **dict.fromkeys(("a", "b", "c", "d", "acc", "bias"), formats),
+        **dict.fromkeys(("layout_a", "layout_b", "layout_c", "layout_d"), layouts),
+        **dict.fromkeys(("align_a", "align_b", "align_c", "align_d", "stages", "split_k"), small),
+        **dict.fromkeys(("fast_accum", "sparse", "grouped"), st.booleans()),
+        **dict.fromkeys(("tile", "problem"), st.tuples(extents, extents, extents)),
+        "cluster": st.tuples(small, small),
+        "mma": st.sampled_from(["tcgen05", "wgmma", "warp"]),
+        "warp_policy": st.sampled_from(list(rules.GemmWarpPolicy)),
+        "scheduler": st.sampled_from(["persistent", "data_parallel", "clc", "stream_k"]),
+    },
+)
+junk = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12) | st.binary(max_size=4),
+    lambda values: st.lists(values, max_size=4) | st.dictionaries(st.text(max_size=3), values, max_size=3),
+    max_leaves=4,
+)
+malformed = st.dictionaries(st.sampled_from([*KEYWORDS, "tiel", "dtype"]), junk, max_size=3)
+
+
+@st.composite
+def one_mistake(draw):
+    mistakes = draw(careless)
+    keys = draw(st.lists(st.sampled_from(sorted(mistakes)), max_size=1)) if mistakes else []
+    return draw(requests()) | {key: mistakes[key] for key in keys}
+
+
+@settings(max_examples=300)
+@given(one_mistake() | careless | malformed)
+def test_every_refusal_has_fixes_and_every_fix_is_legal(request):
+    answer = cb.explain(**request)
+    assert bool(answer.violations) == bool(answer.fixes) == (not answer.legal)
+    for fix in answer.fixes:
+        assert cb.explain(**request | fix).legal, fix
+    assert json.loads(json.dumps(answer.to_dict()))["legal"] == answer.legal
+
+
+@settings(max_examples=200)
+@given(legal_requests())
+def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
+    plan = cb.select(**request)
+    chip = CHIPS[plan.arch]
+    assert plan.smem_bytes == geometry.smem_map(plan).total <= chip.smem_bytes
+    assert plan.stages >= 2
+    assert plan.cluster[0] * plan.cluster[1] <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
+    assert plan.patch in geometry.patches(plan)
+    if plan.mma == "tcgen05":
+        assert geometry.tmem_map(plan).used <= plan.tmem_columns == geometry.tmem_map(plan).allocated <= 512
+    # With nothing automatic left, each rule judges what the builder chose.
+    assert cb.select(**plan.keywords()) == plan
+
+
+@given(legal_requests())
+def test_a_plan_keeps_what_was_asked(request):
+    plan = cb.select(**request)
+    for key, value in request.items():
+        if key == "cluster":
+            assert plan.cluster[:2] == value[:2]
+        elif value is not None:
+            assert getattr(plan, key) == (str(TAGS[value]) if "schedule" in key and value in TAGS else value)
+
+
+@given(legal_requests("block_scaled"))
+def test_the_chosen_tag_passes_the_cpp_helpers(request):
+    plan = cb.select(**request)
+    a, b = cpp_pair(FORMATS[plan.a]), cpp_pair(FORMATS[plan.b])
+    majors = "K" if plan.layout_a == "row" else "MN", "K" if plan.layout_b == "col" else "MN"
+    assert "Sm103" in plan.schedule or rules.check_input_datatypes(plan.schedule, a, b, *majors)
+    assert (rules.select_instr(a, b, "float", *majors, plan.schedule) == "MXF4F6F8") == (
+        plan.kind == "mxf8f6f4"
+    )
+    assert rules.sm1xx_blockscaled_gemm_is_aligned(a[0], plan.align_a, b[0], plan.align_b, plan.schedule)
+    assert rules.is_2sm(plan.tile, plan.cluster, plan.schedule) == (plan.cta_group == 2)
+
+
+@given(legal_requests(), st.integers(2, 5))
+def test_alignment_survives_multiples(request, factor):
+    keywords = cb.select(**request).keywords()
+    keywords |= {key: keywords[key] * factor for key in ("align_a", "align_b", "align_c", "align_d")}
+    assert cb.explain(**keywords).legal
+
+
+@given(legal_requests())
+def test_the_default_stage_count_is_the_most_and_staging_never_adds_to_it(request):
+    keywords = cb.select(**request).keywords() | {"stages": None}
+    plan = cb.select(**keywords)
+    assert [each.rule for each in cb.explain(**keywords | {"stages": plan.stages + 1}).violations] == [
+        "smem_capacity"
+    ]
+    direct = "NoSmemWarpSpecialized" + f"{plan.cta_group}Sm" * (plan.mma == "tcgen05")
+    assert cb.select(**keywords | {"epilogue_schedule": direct}).stages >= plan.stages
+
+
+@given(legal_requests())
+def test_a_plan_survives_json_and_pickle(request):
+    plan = cb.select(**request)
+    for copy in (cb.Plan.from_json(json.dumps(plan.to_json())), pickle.loads(pickle.dumps(plan))):
+        assert (copy, hash(copy), str(copy), copy.problem) == (plan, hash(plan), str(plan), plan.problem)

@@ -1,0 +1,166 @@
+"""Widely varied requests, for property tests and for sweeps that compile and run them.
+
+`requests` draws from the values that a chip has, but not all their combinations are legal. `legal_requests`
+lays the nearest fix over those that are not. `sample` gives a seeded list of those, for `parametrize`.
+"""
+
+import random
+
+from hypothesis import strategies as st
+
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules.select import explain
+from cutebuild.spec.expression import ACTIVATIONS
+from cutebuild.spec.formats import FORMATS
+
+FAMILIES = {
+    "dense": ("sm90", "sm100", "sm103", "sm120", "sm121"),
+    "narrow": ("sm100", "sm103", "sm120", "sm121"),
+    "block_scaled": ("sm100", "sm103", "sm120", "sm121"),
+    "dynamic": ("sm100", "sm103"),
+}
+
+FP8 = ("e4m3", "e5m2")
+MX = ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2")
+# Any two formats of a group multiply each other.
+GROUPS = {
+    "dense": (("bf16",), ("f16",), ("tf32", "f32"), FP8, ("s8", "u8")),
+    "narrow": (("e2m1", "e2m3", "e3m2"), ("e2m1", "e2m3", "e3m2", *FP8)),
+    "block_scaled": (("nvfp4",), ("nvfp4",), ("mxfp4",), ("mxfp4_16",), ("mxfp8", "mxfp8_e5m2"), MX, MX),
+    "dynamic": (
+        ("f8_dynamic",),
+        ("f4_dynamic", "f6_dynamic", "f8_dynamic"),
+        ("nvfp4_dynamic",),
+        ("mxfp4_dynamic", "mxfp6_dynamic", "mxfp8_dynamic"),
+    ),
+}
+WIDE_OUTPUTS = ("f32", "bf16", "f16")
+NARROW_OUTPUTS = ("nvfp4", *MX, "e2m1", "e2m3", "e3m2")
+
+
+def _types(pick, family, arch):
+    group = pick([each for each in GROUPS[family] if not (arch == "sm103" and "s8" in each)])
+    request = {"a": pick(group), "b": pick(group)}
+    a, b = FORMATS[request["a"]], FORMATS[request["b"]]
+    if a.is_integer:
+        outputs, addends = ("s32", "s32", "f32", "bf16", "s8", "u8"), ("s32", "s8", "u8", "f32")
+    else:
+        outputs, addends = (*WIDE_OUTPUTS * 2, *FP8), (*WIDE_OUTPUTS * 2, *FP8)
+        if arch != "sm90" and pick((False, False, False, True)):
+            outputs = NARROW_OUTPUTS
+    if a.element == "f16" or (a.bits <= 8 and not a.is_integer and not a.scale):
+        request["acc"] = pick((None, None, None, "f16"))
+    if arch == "sm90" and a.element in FP8:
+        request["fast_accum"] = pick((False, True))
+    packed = bool(a.scale) and a.bits == b.bits == 4
+    if a.bits == 16 or ("tcgen05" in CHIPS[arch].mmas and not (packed and a.block == 16)):
+        request |= {"layout_a": pick(("row", "row", "col")), "layout_b": pick(("col", "col", "row"))}
+    return request | {
+        "d": pick(outputs),
+        "c": pick((None, pick(addends))),
+        "bias": pick((None, pick(addends))),
+    }
+
+
+def _depth(pick, request):
+    a, b = FORMATS[request["a"]], FORMATS[request["b"]]
+    if a.scale or min(a.bits, b.bits) < 8:
+        return pick((64, 128, 256, 256) if a.block == 16 else (128, 128, 256))
+    return pick((32, 64, 96, 128, 128, 128, 256)) * 8 // a.bits
+
+
+def _tcgen05(pick, request, arch):
+    a, b, ctas = FORMATS[request["a"]], FORMATS[request["b"]], pick((1, 2))
+    depth, leaf = _depth(pick, request), "Sm100"
+    if a.scale:
+        rows, columns = 128, pick((64, 128, 192, 256))
+        leaves = ["BlockScaledSm100", *["Mxf8f6f4Sm100"] * (a.block == 32)]
+        if a.bits == b.bits == 4 and request.get("layout_a") != "col" and request.get("layout_b") != "row":
+            leaves += ["Nvf4Sm100" if a.block == 16 else "Mxf4Sm100"] * 2
+            leaves += [f"BlockScaledMxNvf4UltraVs{a.block}Sm103"] * 3 * (arch == "sm103")
+        leaf = pick(leaves)
+        depth = 768 if "Ultra" in leaf else depth
+    else:
+        rows, columns = pick((64, 128, 128)), pick((8 * ctas, 24 * ctas, 32, 64, 80, 96, 128, 160, 192, 256))
+    down, across = pick(((1, 1), (1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (3, 1), (1, 4), (4, 1), (2, 4)))
+    return {
+        "schedule": pick((f"KernelTmaWarpSpecialized{ctas}Sm{leaf}",) * 3 + (None,)),
+        "epilogue_schedule": pick((None, f"TmaWarpSpecialized{ctas}Sm", f"NoSmemWarpSpecialized{ctas}Sm")),
+        "tile": pick(((rows * ctas, columns, depth),) * 5 + (None,)),
+        "cluster": pick(((down * ctas, across),) * 3 + (None,)),
+    }
+
+
+def _registers(pick, request, arch):
+    mma, team = (
+        pick(("wgmma", "wgmma", "warp")) if arch == "sm90" else "warp",
+        pick(("Cooperative", "Pingpong")),
+    )
+    if mma == "wgmma":
+        rows = pick((64, 128) if team == "Pingpong" else (64, 128, 128, 192, 256))
+        columns = pick((8, 16, 24, 32, 48, 64, 80, 96, 128, 128, 160, 192, 208, 256))
+    else:
+        rows, columns = (
+            pick((16, 32, 64, 64, 96, 128, 128, 256)),
+            pick((16, 32, 48, 64, 64, 96, 128, 128, 256)),
+        )
+    schedules = [f"KernelTmaWarpSpecialized{team}"] * 3 + [None]
+    if mma == "wgmma":
+        schedules.append("KernelTmaWarpSpecialized")
+    elif FORMATS[request["a"]].block == 32:
+        schedules.append(f"KernelTmaWarpSpecialized{team.removeprefix('Cooperative')}Mxf8f6f4Sm120")
+    elif arch != "sm90" and request["a"] in FP8:
+        schedules.append("KernelScheduleF8f6f4Sm120")
+    clusters = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)) if arch == "sm90" else ((1, 1),)
+    return {
+        "schedule": pick(schedules),
+        "epilogue_schedule": pick((None, "TmaWarpSpecialized", "NoSmemWarpSpecialized")),
+        "mma": mma,
+        "warp_policy": pick((None, None, None, "square", "full_row", "full_col")),
+        "tile": pick(((rows, columns, _depth(pick, request)),) * 5 + (None,)),
+        "cluster": pick((*clusters, None)),
+    }
+
+
+def _request(pick, family, arch):
+    family = family or pick([name for name, chips in FAMILIES.items() if arch in (None, *chips)])
+    arch = arch or pick(FAMILIES[family])
+    request = {"arch": arch, **_types(pick, family, arch)}
+    request |= (_tcgen05 if "tcgen05" in CHIPS[arch].mmas else _registers)(pick, request, arch)
+    request |= {
+        "layout_d": pick(("row", "row", "col")),
+        "layout_c": pick((None, None, "row", "col")),
+        "stages": pick((None, None, 2, 2, 3)),
+        "scheduler": pick((None, None, None, "data_parallel")),
+        "epilogue": pick((None, None, pick(ACTIVATIONS))),
+    }
+    if request["c"]:
+        request["align_c"] = pick((None, None, 1, 2))
+    if "Tma" not in str(request["epilogue_schedule"]):
+        request["align_d"] = pick((None, None, None, 4, 1 if FORMATS[request["d"]].bits >= 8 else 8))
+    if request["tile"] is None:
+        sizes = (1, 16, 100, 512, 1000, 4096)
+        request["problem"] = pick((None, (pick(sizes), pick(sizes), pick(sizes))))
+    return {key: value for key, value in request.items() if value is not None}
+
+
+def made_legal(request):
+    """The request, or the nearest legal one for the same chip and operands if a fix keeps those."""
+    fixes = explain(**request).fixes or [{}]
+    return request | min(fixes, key=lambda fix: len(fix.keys() & {"arch", "a", "b"}))
+
+
+@st.composite
+def requests(draw, family=None, arch=None):
+    """Requests of one of `FAMILIES` for one of its chips; None draws either."""
+    return _request(lambda values: draw(st.sampled_from(values)), family, arch)
+
+
+def legal_requests(family=None, arch=None):
+    return requests(family, arch).map(made_legal)
+
+
+def sample(count, family=None, arch=None, seed=0):
+    """`count` legal requests. A longer sample starts with the shorter one."""
+    generator = random.Random(f"{family} {arch} {seed}")
+    return [made_legal(_request(generator.choice, family, arch)) for _ in range(count)]
