@@ -76,7 +76,7 @@ def _check_chip(a: Format, b: Format, chip: Chip, report: Report) -> None:
 
 
 def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> Tag:
-    """The tag by which to judge the operands further: the automatic one, if the request's is for other types."""
+    """The tag by which to judge the operands further: the automatic one, if the request's does not fit."""
     schedule, wanted = request.schedule, traits(request.schedule)
     is_f8f6f4 = unscaled_kind(a) == "f8f6f4"
     if wanted.scaled and not a.scale:
@@ -88,22 +88,18 @@ def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> T
         needs, types = "FP4 operands", _both(wanted.format or "nvfp4")
     elif (wanted.fast_accum or schedule.__name__ == _PLAIN_F8F6F4) and not is_f8f6f4:
         needs, types = "FP8 operands" if wanted.fast_accum else "FP8, FP6 or FP4 operands", _both("e4m3")
+    elif wanted.ultra:
+        return sm100_equivalent(schedule, a)
     else:
-        return (
-            sm100_equivalent(schedule, a)
-            if wanted.ultra
-            else schedule
-            if wanted.scaled or wanted.teams
-            else AUTO
-        )
-    repairs = [{"schedule": None}, types]
+        return schedule if wanted.scaled or wanted.teams else AUTO
+    repairs = [{"schedule": None, "a": a.name}, types]
     message = f"{schedule} is for {needs}, not {a.name} x {b.name}"
     report.refuse("schedule_types", message, *(repairs if request.a else reversed(repairs)))
     return AUTO
 
 
 def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Report) -> str:
-    pairs = cpp_pair(a), cpp_pair(b)
+    pairs, automatic = (cpp_pair(a), cpp_pair(b)), {"schedule": None, "a": a.name}
     majors = (
         rules.tag_to_umma_major_A(CPP_LAYOUTS[request.layout_a]),
         rules.tag_to_umma_major_B(CPP_LAYOUTS[request.layout_b]),
@@ -118,12 +114,12 @@ def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Repor
             report.refuse("scale_formats", message, {"b": a.name}, _both(b.name))
         else:
             fitting = _both(traits(tag).format or _with_scales(a))
-            report.refuse("schedule_types", message, {"schedule": None}, fitting)
+            report.refuse("schedule_types", message, automatic, fitting)
         tag, pairs = AUTO, (pairs[0], pairs[0]) if error.check.endswith("differ") else pairs
     try:
         rules.check_input_datatypes(tag, *pairs, *majors)
     except rules.StaticAssertError as error:
-        report.refuse("operand_layout", f"{a.name} x {b.name}: {error}", _K_MAJOR, {"schedule": None})
+        report.refuse("operand_layout", f"{a.name} x {b.name}: {error}", _K_MAJOR, automatic)
         majors = (rules.Major.K, rules.Major.K)
     if rules.select_instr(*pairs, "float", *majors, tag) is rules.BlockScaledInstr.MXF4F6F8:
         return "mxf8f6f4"

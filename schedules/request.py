@@ -15,6 +15,7 @@ from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.type_names import PLANNED, VOID, format_name
 from cutebuild.spec.expression import ACTIVATIONS, Expr
+from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import KEYWORDS
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
@@ -199,6 +200,8 @@ def parse(keywords: Mapping[str, Any], report: Report) -> Request:
             _refuse_value(report, key, error)
             if match := getattr(error, "match", None):
                 values |= _stand_in(key, match)
+    if values.get("align_d") == 128 // 6 and values.get("d") and FORMATS[values["d"]].bits == 6:
+        del values["align_d"]  # CUTLASS's `128 / sizeof_bits` for 16 bytes, which leaves a remainder for FP6
     return Request(**values)
 
 

@@ -1,8 +1,7 @@
 """Every row of the real C++'s answers, down to which assertion fails first."""
 
-import json
-
 import pytest
+from configs import rows
 
 from cutebuild import rules
 from cutebuild.schedules import TAGS
@@ -34,12 +33,6 @@ TABLES = {
     ),
     "is_2sm": call(rules.is_2sm, "tile", "cluster", "schedule"),
 }
-
-
-def rows(folder, table):
-    found = [json.loads(line) for line in (folder / f"{table}.jsonl").read_text().splitlines()]
-    assert found
-    return found
 
 
 def relabelled(row):

@@ -11,11 +11,13 @@ import cutebuild as cb
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules import TAGS
+from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import cpp_pair
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import KEYWORDS
 
+FP4_TAGS = [name for name, tag in TAGS.items() if tag.kind == "kernel" and traits(tag).format]
 formats = st.sampled_from([*FORMATS, "int4", "void", "bf61"])
 layouts = st.sampled_from(["row", "col"])
 extents = st.sampled_from([1, 8, 16, 24, 32, 64, 96, 128, 192, 256, 264, 512, 768, 10**6])
@@ -59,7 +61,9 @@ def test_every_refusal_has_fixes_and_every_fix_is_legal(request):
     answer = cb.explain(**request)
     assert bool(answer.violations) == bool(answer.fixes) == (not answer.legal)
     for fix in answer.fixes:
-        assert cb.explain(**request | fix).legal, fix
+        plan = cb.select(**request | fix)
+        if request.get("schedule") in FP4_TAGS and not {"a", "b"} & (fix.keys() | request.keys()):
+            assert "fp4" in plan.a, f"{fix} changes the operands without saying so"
     assert json.loads(json.dumps(answer.to_dict()))["legal"] == answer.legal
 
 
