@@ -14,6 +14,7 @@ _HOMES = {
     "Plan": "cutebuild.spec.plan",
     "IllegalConfig": "cutebuild.spec.errors",
     "build_gemm": "cutebuild.api",
+    "building_for": "cutebuild.api",
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
     "Quantized": "cutebuild.quantization.quantized",

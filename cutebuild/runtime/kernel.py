@@ -116,13 +116,16 @@ class DamagedKernel(ValueError):
     """A file that does not hold a kernel which this release can read."""
 
 
-@cache
-def _load_runtime_library() -> None:
+def runtime_library() -> str:
     """Every launcher calls this library of the DSL: from its wheel if installed, else the loader's path."""
     in_wheels = (Path(folder, "nvidia_cutlass_dsl", "cu13", "lib", _RUNTIME_LIBRARY) for folder in sys.path)
-    library = next((str(path) for path in in_wheels if path.is_file()), _RUNTIME_LIBRARY)
+    return next((str(path) for path in in_wheels if path.is_file()), _RUNTIME_LIBRARY)
+
+
+@cache
+def _load_runtime_library() -> None:
     try:
-        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(runtime_library(), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise RuntimeError(
             f"running a kernel needs {_RUNTIME_LIBRARY}: install nvidia-cutlass-dsl[cu13], or copy the "
