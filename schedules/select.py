@@ -43,6 +43,9 @@ class Explanation:
             "fixes": self.fixes,
         }
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def __str__(self) -> str:
         return str(self.plan) if self.plan else describe_refusal(self.violations, self.fixes)
 

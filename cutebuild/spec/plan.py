@@ -100,6 +100,9 @@ class Plan:
         except TypeError as error:
             raise ValueError(f"not a plan that this cutebuild can read: {error}") from error
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def __str__(self) -> str:
         operands = f"{self.a} ({self.layout_a}) x {self.b} ({self.layout_b})"
         addends = [f" + {name} {dtype}" for name, dtype in (("C", self.c), ("bias", self.bias)) if dtype]

@@ -120,7 +120,7 @@ def test_selection_imports_neither_torch_nor_the_dsl():
     code = (
         "import sys; sys.modules.update(torch=None, cutlass=None, numpy=None, pandas=None)\n"
         "import cutebuild as cb\n"
-        f"print(cb.select(schedule='{TWO_SM}', arch='sm100').mainloop, cb.explain(arch='sm90', stages=1).legal)"
+        "print(cb.select(arch='sm100').mainloop, cb.explain(arch='sm90', stages=1).legal)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["tcgen05_2sm", "False"]

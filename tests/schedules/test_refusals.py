@@ -1,0 +1,158 @@
+"""Each rule refuses by name, with the values at fault and a change that is legal."""
+
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+
+import cutebuild as cb
+
+ROOT = Path(__file__).parents[2]
+TMA = "KernelTmaWarpSpecialized"
+ONE_SM, TWO_SM, NVF4 = f"{TMA}1SmSm100", f"{TMA}2SmSm100", f"{TMA}2SmNvf4Sm100"
+SM90, SM100, SM103, SM120 = ({"arch": f"sm{number}"} for number in (90, 100, 103, 120))
+
+# (the only rule that the request breaks, the request, words of the message, the nearest fix)
+CASES = [
+    ("unknown_keyword", SM90 | {"stage": 3}, "did you mean 'stages'", {"stage": None, "stages": 3}),
+    ("unknown_name", {"schedule": f"{TMA}2SmSm10"}, f"did you mean '{TWO_SM}'", {"schedule": TWO_SM}),
+    ("unknown_name", SM90 | {"a": "bfloat61"}, "did you mean 'bfloat16'", {"a": "bf16"}),
+    ("unknown_name", SM90 | {"epilogue": "gleu"}, "did you mean", None),
+    ("bad_value", SM90 | {"tile": (128, 128)}, "not of the form (M, N, K)", None),
+    ("bad_value", SM90 | {"stages": 2.5}, "2.5 is not an integer", None),
+    ("no_kernel", {"schedule": f"{TMA}1SmPlanarComplexSm100"}, "no kernel yet for complex", None),
+    ("schedule_kind", {"schedule": f"{TMA}Sm100"}, "is a dispatch policy", None),
+    ("schedule_arch", SM90 | {"schedule": ONE_SM}, "no tcgen05", {"schedule": f"{TMA}Cooperative"}),
+    (
+        "schedule_arch",
+        SM100 | {"schedule": f"{TMA}2SmBlockScaledMxNvf4UltraVs16Sm103"},
+        "no FP4 MMA with K = 96",
+        {"schedule": NVF4},
+    ),
+    ("schedule_types", {"schedule": NVF4, "a": "bf16"}, "not bf16 x bf16", {"schedule": TWO_SM}),
+    ("schedule_types", {"schedule": NVF4, "a": "mxfp4"}, "one scale for 16 elements, not for 32", None),
+    (
+        "epilogue_schedule",
+        {"schedule": TWO_SM, "epilogue_schedule": "TmaWarpSpecialized1Sm"},
+        "drains a 1SM accumulator",
+        {"epilogue_schedule": "TmaWarpSpecialized2Sm"},
+    ),
+    ("mma_arch", SM120 | {"mma": "wgmma"}, "sm120 has no wgmma", {"mma": "warp"}),
+    ("mma_schedule", {"schedule": TMA, "mma": "warp"}, "is a wgmma schedule", {"mma": "wgmma"}),
+    ("warp_policy", SM100 | {"warp_policy": "square"}, "one thread issues", {"warp_policy": None}),
+    ("scheduler_arch", SM90 | {"scheduler": "clc"}, "no cluster launch control", {"scheduler": "persistent"}),
+    ("operand_types", SM100 | {"a": "f16", "b": "bf16"}, "f16 x bf16", {"b": "f16"}),
+    ("operand_types", SM100 | {"a": "mxfp8", "b": "e4m3"}, "scales on both", {"b": "mxfp8"}),
+    ("operand_types", SM100 | {"a": "f8_dynamic", "b": "e4m3"}, "at run time", {"a": "e4m3"}),
+    ("types_arch", SM90 | {"a": "e2m1"}, "sm90's tensor cores", {"arch": "sm100"}),
+    ("types_arch", SM103 | {"a": "s8"}, "no tcgen05 MMA for integers", {"arch": "sm100"}),
+    ("types_arch", SM120 | {"a": "f8_dynamic"}, "only tcgen05", {"a": "e4m3"}),
+    ("scale_formats", SM100 | {"a": "nvfp4", "b": "mxfp4"}, "one scale type", {"b": "nvfp4"}),
+    ("operand_layout", {"schedule": NVF4, "layout_b": "row"}, "cannot transpose", {"layout_b": "col"}),
+    ("operand_layout", SM90 | {"a": "e4m3", "layout_a": "col"}, "only 16-bit", {"layout_a": "row"}),
+    ("align_a", SM100 | {"align_a": 4}, "multiple of 8 elements", {"align_a": 8}),
+    ("align_b", SM100 | {"a": "mxfp8", "b": "mxfp4", "align_b": 32}, "runs of 128", {"align_b": 128}),
+    (
+        "align_d",
+        SM90 | {"align_d": 1, "epilogue_schedule": "TmaWarpSpecialized"},
+        "multiple of 8 elements",
+        {"epilogue_schedule": "NoSmemWarpSpecialized"},
+    ),
+    ("accumulator_type", SM100 | {"a": "f16", "acc": "s32"}, "in f32 or f16", {"acc": "f32"}),
+    ("c_type", SM100 | {"c": "e2m1"}, "the epilogue reads", {"c": "bf16"}),
+    ("bias_type", SM100 | {"bias": "nvfp4"}, "the epilogue reads", {"bias": "bf16"}),
+    ("d_type", SM100 | {"d": "f8_dynamic"}, "cannot be set at run time", {"d": "e4m3"}),
+    (
+        "fast_accum",
+        {"schedule": f"{TMA}PingpongFP8FastAccum", "a": "e4m3", "fast_accum": False},
+        "never promotes",
+        {"fast_accum": True},
+    ),
+    ("tile_m", {"schedule": ONE_SM, "tile": (96, 128, 64)}, "must be 64 or 128", {"tile": (128, 128, 64)}),
+    ("tile_n", {"schedule": NVF4, "tile": (256, 96, 256)}, "64, 128, 192 or 256", {"tile": (256, 128, 256)}),
+    ("tile_k", SM90 | {"tile": (128, 128, 24)}, "multiple of 16", {"tile": (128, 128, 32)}),
+    (
+        "tile_unpacking",
+        {"schedule": ONE_SM, "a": "e2m1", "b": "e4m3", "tile": (128, 128, 64)},
+        "runs of 128",
+        {"tile": (128, 128, 128)},
+    ),
+    (
+        "tile_transposed",
+        {"schedule": ONE_SM, "a": "e4m3", "layout_b": "row", "tile": (128, 24, 128)},
+        "units of 16 bytes",
+        {"tile": (128, 32, 128)},
+    ),
+    ("cluster_pair", {"schedule": TWO_SM, "cluster": (3, 1)}, "must be even", {"cluster": (2, 1, 1)}),
+    ("cluster_k", SM90 | {"cluster": (2, 1, 2)}, "its K is 1", {"cluster": (2, 1, 1)}),
+    ("cluster_size", {"schedule": TWO_SM, "cluster": (8, 4)}, "at most 16", {"cluster": (8, 2, 1)}),
+    ("cluster_size", SM120 | {"cluster": (2, 1)}, "no TMA multicast", {"cluster": (1, 1, 1)}),
+    ("warp_partition", SM120 | {"tile": (16, 8, 64)}, "do not divide it", None),
+    ("registers", SM90 | {"tile": (256, 256, 64)}, "256 accumulator registers", None),
+    ("stages", SM90 | {"stages": 1}, "at least 2", {"stages": 2}),
+    ("smem_capacity", {"schedule": ONE_SM, "tile": (128, 128, 64), "stages": 16}, "232,448", {"stages": 7}),
+    ("store_shape", {"schedule": ONE_SM, "d": "mxfp8", "tile": (128, 24, 64)}, "blocks of 32", None),
+]
+
+
+@pytest.mark.parametrize(("rule", "request_", "words", "fix"), CASES, ids=[case[0] for case in CASES])
+def test_a_rule(rule, request_, words, fix):
+    with pytest.raises(cb.IllegalConfig) as caught:
+        cb.select(**request_)
+    error, answer = caught.value, cb.explain(**request_)
+    assert [violation.rule for violation in error.violations] == [rule]
+    assert words in str(error) and f"[{rule}]" in str(error)
+    assert fix in (None, error.fixes[0])
+    assert all(cb.explain(**request_ | each).legal for each in error.fixes)
+    assert (answer.legal, answer.violations, answer.fixes) == (False, error.violations, error.fixes)
+    assert str(answer) == str(error)
+
+
+def test_every_broken_rule_is_listed_at_once():
+    request = {"layout_a": "col", "align_b": 8, "tile": (128, 100, 256), "stages": 40, "cluster": (3, 1)}
+    answer = cb.explain(schedule=NVF4, **request)
+    broken = ["operand_layout", "align_b", "tile_m", "tile_n", "smem_capacity", "cluster_pair"]
+    assert [violation.rule for violation in answer.violations] == broken
+    assert {cb.select(**{"schedule": NVF4} | request | fix).a for fix in answer.fixes} == {"nvfp4"}
+
+
+def test_a_refusal_is_a_value_error_that_crosses_processes():
+    with pytest.raises(ValueError, match="stages") as caught:
+        cb.select(arch="sm90", stages=1)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.violations, copy.fixes) == (
+        str(caught.value),
+        caught.value.violations,
+        caught.value.fixes,
+    )
+
+
+def test_the_manual_lists_every_rule():
+    source = "".join(path.read_text() for path in (ROOT / "schedules").glob("*.py"))
+    named = set(re.findall(r'(?:refuse\(\s*|rule=)"(\w+)"', source)) | {case[0] for case in CASES}
+    manual = (ROOT / "docs/rules.md").read_text()
+    assert {rule for rule in named if f"`{rule}`" not in manual} == set()
+
+
+def test_too_many_stages_for_a_geforce():
+    answer = cb.explain(arch="sm_120", a="e4m3", tile=(128, 128, 128), stages=4)
+    needed = int(re.search(r"need ([\d,]+) bytes", str(answer))[1].replace(",", ""))
+    assert needed >= 131_072 and "101,376" in str(answer)
+    assert answer.fixes[0] == {"stages": 3}
+
+
+@pytest.mark.parametrize("arch", ["sm_120", "sm_121"])
+@pytest.mark.parametrize(
+    ("request_", "counterpart"),
+    [
+        ({"schedule": NVF4}, f"{TMA}Nvf4Sm120"),
+        ({"schedule": f"{TMA}1SmMxf4Sm100"}, f"{TMA}Mxf4Sm120"),
+        ({"schedule": f"{TMA}1SmMxf8f6f4Sm100", "a": "mxfp8", "b": "mxfp4"}, f"{TMA}Mxf8f6f4Sm120"),
+        ({"schedule": TWO_SM, "a": "e4m3", "tile": (256, 256, 128), "cluster": (2, 1)}, f"{TMA}Cooperative"),
+    ],
+)
+def test_a_tcgen05_schedule_on_a_geforce_names_its_counterpart(arch, request_, counterpart):
+    answer = cb.explain(arch=arch, **request_)
+    assert "no tcgen05 MMA and no tensor memory" in answer.violations[0].message
+    assert answer.fixes[0]["schedule"] == counterpart and counterpart in str(answer)
