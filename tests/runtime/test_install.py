@@ -60,7 +60,7 @@ def test_an_installed_copy_builds(source, tmp_path, requirement):
     )
     shutil.rmtree(source)
     environment = os.environ | {"PYTHONPATH": str(site), "CUTEBUILD_CACHE_DIR": str(tmp_path / "cache")}
-    where = "import cutebuild.collectives as c, cutebuild.schedules as s; print(c.__file__, s.__file__, sep='\\n')"
+    where = "from cutebuild import collectives as c, schedules as s; print(c.__file__); print(s.__file__)"
     for path in run(sys.executable, "-c", where, cwd=tmp_path, env=environment).splitlines():
         assert Path(path).is_relative_to(site)
     request = ["--schedule", "KernelTmaWarpSpecialized2SmNvf4Sm100", "--json"]
