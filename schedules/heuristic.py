@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m
-from cutebuild.schedules.operands import ULTRA_K, ULTRA_TILE_K
+from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
 
 

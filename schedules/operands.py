@@ -13,11 +13,12 @@ from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.traits import sm100_equivalent, traits
 from cutebuild.schedules.type_names import CPP_NAMES, cpp_pair
 from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
-from cutebuild.spec.geometry import round_up
+from cutebuild.spec.geometry import ULTRA_K, round_up
 from cutebuild.spec.plan import Plan
 
 CPP_LAYOUTS = {"row": "RowMajor", "col": "ColumnMajor"}
-ULTRA_K, ULTRA_TILE_K = 96, 768
+ULTRA_TILE_K = 768
+ULTRA_TILE_N = (128, 192, 256)
 
 _ADDENDS = ("f32", "f16", "bf16", "e4m3", "e5m2", "s32", "s8", "u8")
 _PLAIN_F8F6F4 = "KernelScheduleF8f6f4Sm120"
@@ -226,7 +227,11 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         message = f"fast_accum=False, but {request.schedule} never promotes its partial sums"
         report.refuse("fast_accum", message, {"fast_accum": True}, {"schedule": None})
     packed = kind.startswith("mxf4")
-    ultra = packed and (wanted.ultra or (request.schedule is AUTO and _has_ultra_tile(request, arch)))
+    ultra = packed and (wanted.ultra or (request.schedule is AUTO and _suits_ultra(request, arch)))
+    if ultra:
+        reason = (
+            f"packed FP4 with one {a.scale} scale for {a.block} elements, and half as much K again as SM100's"
+        )
     report.note("alignment", f"A {align_a}, B {align_b}", _alignment_reason(request))
     plan = Plan(
         schedule=str(request.schedule),
@@ -265,8 +270,12 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
     return plan, reason
 
 
-def _has_ultra_tile(request: Request, arch: str) -> bool:
-    return arch == "sm103" and request.tile is not None and request.tile[2] == ULTRA_TILE_K
+def _suits_ultra(request: Request, arch: str) -> bool:
+    """Its kernel finishes a ragged K with SM100's MMA, so only a narrow or shallow problem is better without."""
+    if request.tile:
+        return arch == "sm103" and request.tile[2] == ULTRA_TILE_K
+    _, n, k = request.problem or (0, ULTRA_TILE_N[0], ULTRA_TILE_K)
+    return arch == "sm103" and n >= ULTRA_TILE_N[0] and k >= ULTRA_TILE_K
 
 
 def _alignment_reason(request: Request) -> str:

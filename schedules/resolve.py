@@ -84,6 +84,7 @@ def _mainloop(plan: Plan) -> tuple[str, str]:
             if plan.cta_group == 2
             else "each CTA issues its own MMAs"
         )
+        scaled += "_k96" * (plan.instruction_k == geometry.ULTRA_K)
         return f"tcgen05_{plan.cta_group}sm{scaled}", f"{who}; one accumulator drains while the next fills"
     if plan.teams == 2:
         return (

@@ -8,7 +8,7 @@ from cutebuild import rules
 from cutebuild.rules.alignment import UNPACK_ELEMENTS
 from cutebuild.rules.budgets import TMEM_COLUMNS
 from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
-from cutebuild.schedules.operands import CPP_LAYOUTS, ULTRA_K, ULTRA_TILE_K
+from cutebuild.schedules.operands import CPP_LAYOUTS, ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry
@@ -57,7 +57,12 @@ def _check_mn(plan: Plan, report: Report) -> None:
         ctas = plan.cta_group
         reason = f"a {ctas}SM {plan.kind} MMA has no other"
         _require(plan, 0, tcgen05_m(plan.kind, ctas), reason, report, {"schedule": None, "a": plan.a})
-        _require(plan, 1, tcgen05_n(plan.kind, ctas), reason, report)
+        if plan.instruction_k == geometry.ULTRA_K:
+            _require(
+                plan, 1, ULTRA_TILE_N, "the MMA with K = 96 takes B's scales in units of 128 rows", report
+            )
+        else:
+            _require(plan, 1, tcgen05_n(plan.kind, ctas), reason, report)
     elif plan.mma == "wgmma":
         _require(plan, 0, _multiples(64, MAX_TILE_M), "a wgmma has 64 rows", report, {"mma": "warp"})
         _require(plan, 1, _multiples(8, TMA_BOX), "a wgmma has no other N", report)
@@ -68,7 +73,7 @@ def _check_mn(plan: Plan, report: Report) -> None:
 
 def _check_k(plan: Plan, report: Report) -> None:
     operand, step = FORMATS[plan.a], plan.instruction_k
-    if step == ULTRA_K:
+    if step == geometry.ULTRA_K:
         reason = "that is where MMAs of K = 96 and 128-byte swizzles end together"
         _require(plan, 2, (ULTRA_TILE_K,), reason, report)
         return

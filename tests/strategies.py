@@ -79,7 +79,8 @@ def _tcgen05(pick, request, arch):
             leaves += ["Nvf4Sm100" if a.block == 16 else "Mxf4Sm100"] * 2
             leaves += [f"BlockScaledMxNvf4UltraVs{a.block}Sm103"] * 3 * (arch == "sm103")
         leaf = pick(leaves)
-        depth = 768 if "Ultra" in leaf else depth
+        if "Ultra" in leaf:
+            columns, depth = max(columns, 128), 768
     else:
         rows, columns = pick((64, 128, 128)), pick((8 * ctas, 24 * ctas, 32, 64, 80, 96, 128, 160, 192, 256))
     down, across = pick(((1, 1), (1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (3, 1), (1, 4), (4, 1), (2, 4)))

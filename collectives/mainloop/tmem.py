@@ -15,6 +15,7 @@ from cutebuild.collectives.epilogue.drain import Epilogue
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.math import tensor_memory, umma
+from cutebuild.collectives.math.ultra_umma import UltraUmma
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
@@ -80,20 +81,16 @@ class TmemMainloop:
         )
 
     def multiply_tile(self, work: Work, turn: Turn) -> Turn:
-        ctx, math = self.ctx, umma.Umma.create(self.ctx, turn.tmem)
+        ctx = self.ctx
+        math = (UltraUmma if ctx.plan.instruction_k == geometry.ULTRA_K else umma.Umma).create(ctx, turn.tmem)
         pair = 2 * ctx.plan.cta_group - 1  # times a mask of leaders, it adds their peers
         loaders = (tma.multicast_mask(ctx, "a") | tma.multicast_mask(ctx, "b")) * pair
 
-        def stage(k: Int32, slot: Slot) -> Slot:
-            self.ring.wait_full(slot)
-            tensor_memory.fence_after_sync()
-            with cute.arch.elect_one():
-                math.multiply_stage(work, slot.stage, self.accumulator(turn), k != work.k_begin)
-                umma.commit(ctx, self.ring.empty(slot), loaders)
-            return self.ring.after(slot)
+        def release(slot: Slot) -> None:
+            umma.commit(ctx, self.ring.empty(slot), loaders)
 
         self.handovers.wait_empty(turn.handover)
-        slot = flow.repeat(work.k_begin, work.k_end, turn.carried, stage)
+        slot = math.multiply(work, self.ring, turn.carried, self.accumulator(turn), release)
         with cute.arch.elect_one():
             umma.commit(ctx, self.handovers.full(turn.handover), Int32(pair) << ctx.rank)
         return Turn(turn.tmem, self.handovers.after(turn.handover), slot)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, cute
 
-from cutebuild.collectives import ptx
+from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.math import descriptors
+from cutebuild.collectives.math import descriptors, tensor_memory
 from cutebuild.collectives.math.descriptors import OperandDescriptors
+from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.abi import FORMAT_CODES
 from cutebuild.spec.formats import FORMATS
@@ -17,6 +19,12 @@ from cutebuild.spec.formats import FORMATS
 _ELEMENT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "f32": 2, "u8": 0, "s8": 1, **FORMAT_CODES}
 _PACKED_FP4_CODE = 1
 _ACCUMULATOR_CODES = {"f16": 0, "f32": 1, "s32": 2}
+STEP_BITS = 256  # of each row's K, in one MMA
+UNSWIZZLED = (
+    128 >> 4 | descriptors.TCGEN05_VERSION
+)  # a descriptor's upper half: 8 lines of 16 bytes to a group
+
+Release = Callable[[Slot], None]
 
 
 def instruction_descriptor(ctx: Context) -> Int32:
@@ -60,32 +68,47 @@ class Umma:
     a: OperandDescriptors
     b: OperandDescriptors
 
-    @staticmethod
-    def create(ctx: Context, tmem: Int32) -> Umma:
-        return Umma(ctx, tmem, OperandDescriptors.create(ctx, "a"), OperandDescriptors.create(ctx, "b"))
+    @classmethod
+    def create(cls, ctx: Context, tmem: Int32) -> Umma:
+        return cls(ctx, tmem, OperandDescriptors.create(ctx, "a"), OperandDescriptors.create(ctx, "b"))
+
+    def multiply(self, work: Work, ring: Ring, slot: Slot, acc: Int32, release: Release) -> Slot:
+        return self.multiply_from(work.k_begin, work, ring, slot, acc, release)
+
+    def multiply_from(
+        self, first: Int32, work: Work, ring: Ring, slot: Slot, acc: Int32, release: Release
+    ) -> Slot:
+        def stage(k: Int32, slot: Slot) -> Slot:
+            ring.wait_full(slot)
+            tensor_memory.fence_after_sync()
+            with cute.arch.elect_one():
+                self.multiply_stage(work, slot.stage, acc, k != work.k_begin)
+                release(slot)
+            return ring.after(slot)
+
+        return flow.repeat(first, work.k_end, slot, stage)
 
     def multiply_stage(self, work: Work, stage: Int32, acc: Int32, keep: Boolean) -> None:
-        plan = self.ctx.plan
-        self.copy_scales(stage)
-        for depth in range(0, plan.tile[2], plan.instruction_k):
+        """The tensor core runs copies and MMAs in order, so one set of scale columns serves every stage."""
+        for k_atom in range(geometry.scale_tile(self.ctx.plan, "a").k_atoms):
+            self.copy_scales(stage, k_atom, k_atom)
+        for depth in range(0, self.a.tile.depth, STEP_BITS // self.a.tile.smem_bits):
             operands = self.a.at(stage, depth), self.b.at(stage, depth)
             self.issue(work, acc, operands, depth, True if depth else keep)
 
-    def copy_scales(self, stage: Int32) -> None:
-        """The tensor core runs copies and MMAs in order, so one set of columns serves every stage."""
+    def copy_scales(self, stage: Int32, k_atom: int, place: int) -> None:
+        """One of a stage's atoms along K, of both operands, to that place among their columns."""
         ctx, plan = self.ctx, self.ctx.plan
-        high = 128 >> 4 | descriptors.TCGEN05_VERSION  # no swizzle, and 8 lines of 16 bytes to a group
         for operand in "ab":
             tile, name = geometry.scale_tile(plan, operand), f"{operand}_scales"
             first = descriptors.address_field(ctx.smem + getattr(geometry.smem_map(plan), name))
-            for k_atom in range(tile.k_atoms):
-                for row_atom in range(tile.row_atoms):
-                    offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
-                    ptx.asm(
-                        f"tcgen05.cp.cta_group::{plan.cta_group}.32x128b.warpx4 [$0], $1;",
-                        self.scale_columns(operand, k_atom) + 4 * row_atom,
-                        descriptors.descriptor(first + stage * (tile.bytes >> 4) + (offset >> 4), high),
-                    )
+            for row_atom in range(tile.row_atoms):
+                offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
+                ptx.asm(
+                    f"tcgen05.cp.cta_group::{plan.cta_group}.32x128b.warpx4 [$0], $1;",
+                    self.scale_columns(operand, place) + 4 * row_atom,
+                    descriptors.descriptor(first + stage * (tile.bytes >> 4) + (offset >> 4), UNSWIZZLED),
+                )
 
     def scale_columns(self, operand: str, k_atom: int) -> Int32:
         plan = self.ctx.plan
@@ -93,11 +116,18 @@ class Umma:
         return self.tmem + first + 4 * k_atom * geometry.scale_tile(plan, operand).row_atoms
 
     def issue(
-        self, work: Work, acc: Int32, operands: tuple[Int64, Int64], depth: int, keep: Boolean | bool
+        self,
+        work: Work,
+        acc: Int32,
+        operands: tuple[Int64, Int64],
+        depth: int,
+        keep: Boolean | bool,
+        flags: int = 0,
     ) -> None:
+        """`depth` counts K from the first scale in tensor memory. `flags` go in the instruction descriptor."""
         plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
         opcode = f"tcgen05.mma.cta_group::{plan.cta_group}.kind::{plan.kind}"
-        shape, scales, where = instruction_descriptor(self.ctx), [], ""
+        shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
         if format.scale:
             k_atom, byte = divmod(depth // format.block, 4)
             # A tile of 64 or 192 columns may start in the middle of an atom, 32 rows to a column.

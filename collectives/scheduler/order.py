@@ -8,7 +8,7 @@ from cutlass import Int32, Int64, Uint64
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Arguments, Context, Work
-from cutebuild.spec.geometry import cta_tile
+from cutebuild.spec.geometry import cta_tile, stage_depth
 from cutebuild.spec.plan import Plan
 
 
@@ -45,7 +45,9 @@ class TileOrder(NamedTuple):
         columns = ptx.ceil_divide(args["n"], width * plan.cluster[1])
         band = args["band"]
         divisors = (rows * columns, band * columns, band, ptx.divide(rows - 1, band)[1] + 1)
-        return TileOrder(rows, columns, ptx.ceil_divide(args["k"], plan.tile[2]), *map(Divisor.of, divisors))
+        return TileOrder(
+            rows, columns, ptx.ceil_divide(args["k"], stage_depth(plan)), *map(Divisor.of, divisors)
+        )
 
     def tile(self, ctx: Context, index: Int32) -> Work:
         (height, width), cluster = cta_tile(ctx.plan), ctx.plan.cluster

@@ -15,6 +15,9 @@ TMEM_COLUMNS = 512
 SCALE_ATOM_ROWS = 128  # scales travel in atoms of 128 rows by 4 scales
 SCALE_ATOM_BYTES = 512
 BARRIER_BYTES = 8
+ULTRA_K = 96  # SM103's FP4 MMA
+ULTRA_STAGES = 3  # of 128 bytes each, after which MMAs of 48 bytes end with a stage again
+ULTRA_SCALE_ATOMS = 3  # likewise for scales, which these MMAs take in threes or sixes
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -33,6 +36,11 @@ def widest_span(line_bytes: int) -> int:
 def cta_tile(plan: Plan) -> tuple[int, int]:
     """The part of D that one CTA computes."""
     return plan.tile[0] // plan.cta_group, plan.tile[1]
+
+
+def stage_depth(plan: Plan) -> int:
+    """The elements of K in one stage. The K tiles that the device code counts are this deep."""
+    return plan.tile[2] // (ULTRA_STAGES if plan.instruction_k == ULTRA_K else 1)
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ def operand_tile(plan: Plan, operand: str) -> OperandTile:
     bits = FORMATS[getattr(plan, operand)].bits
     rows = plan.tile["ab".index(operand)] // plan.cta_group
     k_major = plan.layout_a == "row" if operand == "a" else plan.layout_b == "col"
-    return OperandTile(rows, plan.tile[2], k_major, bits, 8 if plan.kind.endswith("f8f6f4") else bits)
+    return OperandTile(rows, stage_depth(plan), k_major, bits, 8 if plan.kind.endswith("f8f6f4") else bits)
 
 
 @dataclass(frozen=True)
@@ -102,10 +110,6 @@ class ScaleTile:
     def bytes(self) -> int:
         return self.row_atoms * self.k_atoms * SCALE_ATOM_BYTES
 
-    @property
-    def tmem_columns(self) -> int:
-        return 4 * self.row_atoms * self.k_atoms
-
 
 def scale_tile(plan: Plan, operand: str) -> ScaleTile:
     """Empty if the operand has no scales. Both CTAs of a pair hold all of B's."""
@@ -114,7 +118,7 @@ def scale_tile(plan: Plan, operand: str) -> ScaleTile:
         return ScaleTile(0, 0)
     rows = cta_tile(plan)["ab".index(operand)]
     latest_start = max(i * rows % SCALE_ATOM_ROWS for i in range(16))
-    return ScaleTile(ceil_div(latest_start + rows, SCALE_ATOM_ROWS), plan.tile[2] // (4 * format.block))
+    return ScaleTile(ceil_div(latest_start + rows, SCALE_ATOM_ROWS), stage_depth(plan) // (4 * format.block))
 
 
 @dataclass(frozen=True)
@@ -230,7 +234,10 @@ class TmemMap:
 
 def tmem_map(plan: Plan) -> TmemMap:
     width = round_up(warp_tile(plan).columns, 16)
-    a_scales, b_scales = (scale_tile(plan, x).tmem_columns for x in "ab")
+    least = ULTRA_SCALE_ATOMS if plan.instruction_k == ULTRA_K else 0
+    a_scales, b_scales = (
+        4 * t.row_atoms * max(t.k_atoms, least) for t in (scale_tile(plan, x) for x in "ab")
+    )
     second = max(0, min(width, (TMEM_COLUMNS - a_scales - b_scales - width) // 16 * 16))
     end = second + width
     return TmemMap(width, second, end, end + a_scales, end + a_scales + b_scales)

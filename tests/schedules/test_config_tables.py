@@ -26,7 +26,6 @@ EXCEPTIONS = [
         lambda row: "PtrArray" in row["schedule"] or "*" in row["layout_a"],
         "no_kernel",
     ),
-    ("there is no K = 96 kernel", lambda row: row["arch"] == "Sm103", None),
 ]
 
 
@@ -47,7 +46,7 @@ def test_what_the_cpp_accepts_is_accepted(ground_truth, table):
     for row in accepted_by_cpp(ground_truth, table):
         broken = broken_rules(as_request(row))
         if exception := excepted(row):
-            assert exception[2] is None or exception[2] in broken, (exception[0], row)
+            assert exception[2] in broken, (exception[0], row)
         else:
             assert broken == [], row
 

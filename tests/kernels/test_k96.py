@@ -1,0 +1,35 @@
+"""SM103's FP4 MMA with K = 96, against float64."""
+
+import pytest
+from problems import Size, label, prove
+
+import cutebuild as cb
+
+ULTRA = "KernelTmaWarpSpecialized{}SmBlockScaledMxNvf4UltraVs{}Sm103"
+REQUESTS = [
+    {"schedule": ULTRA.format(2, 16)},
+    {"schedule": ULTRA.format(1, 32), "tile": (128, 192, 768), "cluster": (2, 2), "stages": 2},
+    pytest.param({"schedule": ULTRA.format(2, 32), "tile": (256, 256, 768)}, marks=pytest.mark.sweep),
+    pytest.param({"schedule": ULTRA.format(1, 16), "tile": (128, 192, 768)}, marks=pytest.mark.sweep),
+]
+
+
+@pytest.mark.parametrize("request_", REQUESTS, ids=label)
+def test_matches_float64(chip, request_):
+    gemm = prove(chip, request_, Size(300, 400, 2 * 768 + 96))
+    assert (gemm.plan.target, gemm.plan.instruction_k, gemm.resources.spill_bytes) == ("sm_103a", 96, 0)
+
+
+@pytest.mark.parametrize("depth", [32, 512, 768, 768 + 256, 768 + 480])
+def test_whatever_is_left_of_k(chip, depth):
+    request = {"schedule": ULTRA.format(1, 16), "a": "mxfp4_16", "tile": (128, 128, 768)}
+    prove(chip, request, Size(130, 130, depth), seed=depth)
+
+
+def test_the_automatic_choice_takes_it_where_it_pays():
+    def instruction_k(**request):
+        return cb.select(**{"arch": "sm103", "a": "nvfp4"} | request).instruction_k
+
+    assert instruction_k() == instruction_k(a="mxfp4", problem=(4096, 4096, 4096)) == 96
+    assert instruction_k(problem=(4096, 4096, 512)) == instruction_k(tile=(128, 128, 256)) == 64
+    assert instruction_k(arch="sm100") == instruction_k(schedule="KernelTmaWarpSpecialized2SmNvf4Sm100") == 64
