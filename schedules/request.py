@@ -52,8 +52,16 @@ class Request:
     warp_policy: str | None = None
     sparse: bool | None = None
     grouped: bool | None = None
+    group_by: str | None = None
     scheduler: str | None = None
     split_k: int = 1
+    reduction: str | None = None
+    raster: str = "n"
+    swizzle: int | None = None
+    fallback_cluster: tuple[int, int, int] | None = None
+    batch_invariant: bool = False
+    valid_rows: bool = False
+    swap_ab: bool | None = None
     bias: str | None = None
     epilogue: str | Expr | None = None
     problem: tuple[int, int, int] | None = None
@@ -169,6 +177,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "warp_policy": _choice("a warp policy", "square", "full_row", "full_col"),
     "scheduler": _choice("a tile scheduler", "data_parallel", "persistent", "clc", "stream_k"),
     "epilogue": _epilogue,
+    "group_by": _choice("a form of grouped GEMM", "m", "k", "list"),
+    "reduction": _choice("a place to sum a split K", "global", "cluster"),
+    "raster": _choice("a raster order", "m", "n", alongm="m", alongn="n"),
+    "swizzle": _integer,
+    "fallback_cluster": _cluster,
+    **dict.fromkeys(("batch_invariant", "valid_rows", "swap_ab"), _boolean),
 }
 
 

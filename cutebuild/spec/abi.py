@@ -4,30 +4,41 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 
 | name | meaning |
 |---|---|
-| m, n, k, batches | the problem, each at least 1 |
-| a, b, d, and each matrix that the epilogue loads | the address; `_pitch` between lines; `_batch_pitch` |
-| each vector that the epilogue loads | the address; `_pitch` between values (0: one value); `_batch_pitch` |
+| m, n, k, batches | the problem, each at least 1. N counts B's columns; groups count as batches |
+| a, b, d, and each matrix of the epilogue | the address; `_pitch` between lines; `_batch_pitch` |
+| each vector of the epilogue | the address; `_pitch` between values (0: one value); `_batch_pitch` |
 | a_scales, b_scales, d_scales | the address of scales in the 128x4 layout; `_batch_pitch` |
 | a_format, b_format | for a run-time type, the entry of `FORMAT_CODES` |
-| alpha, beta | the epilogue's numbers |
+| alpha, beta and the epilogue's other numbers | their values |
+| offs, valid_rows | the address of an int32 for each batch; `_pitch` between them |
+| partials, counters | the addresses of `workspace`: 16-aligned bytes, and int32 zeros that stay zeros |
 | clusters, band | from `tile_order` |
 
-A matrix whose address is 0 reads as zeros, which is how `beta=0` never reads C.
+An input matrix whose address is 0 reads as zeros, which is how `beta=0` never reads C.
+
+A list kernel takes `batches` problems, at most `LIST_PROBLEMS`. All but `SHARED` arguments come once for
+each, named "m.0", "m.1" and so on. Unused places repeat any problem's values.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import fusion, is_integral
-from cutebuild.spec.geometry import ceil_div, cta_tile
+from cutebuild.spec.fusion import fusion, is_integral, ports
+from cutebuild.spec.geometry import ceil_div
 from cutebuild.spec.plan import Plan
 
 # The element types as the f8f6f4 kinds of tcgen05.mma number them.
 FORMAT_CODES = {"e4m3": 0, "e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5}
+LIST_PROBLEMS = 16
+SHARED = ("batches", "clusters", "band", "partials", "counters", "a_format", "b_format")
 
 
-def arguments(plan: Plan) -> dict[str, str]:
-    """Each argument's name and its type: "i32", "i64" or "f32"."""
+def problem_arguments(plan: Plan) -> dict[str, str]:
+    """The arguments of a launch for one problem, each with its type: "i32", "i64" or "f32"."""
     names = dict.fromkeys(("m", "n", "k", "batches", "clusters", "band"), "i32")
 
     def tensor(name: str, *pitches: str) -> None:
@@ -40,23 +51,86 @@ def arguments(plan: Plan) -> dict[str, str]:
             tensor(f"{name}_scales", "batch_pitch")
         if format.is_dynamic:
             names[f"{name}_format"] = "i32"
-    for node in fusion(plan).find("scalar", "load"):
-        if node.op == "scalar":
-            names[node.name] = "i32" if is_integral(plan) else "f32"
-        else:
-            tensor(node.name, "pitch", "batch_pitch")
+    for node in fusion(plan).find("scalar"):
+        names[node.name] = "i32" if is_integral(plan) else "f32"
+    for name in ports(plan):
+        tensor(name, "pitch", "batch_pitch")
+    if plan.group_by in ("m", "k"):
+        tensor("offs", "pitch")
+    if plan.valid_rows:
+        tensor("valid_rows", "pitch")
+    if plan.reduction == "global":
+        names.update(partials="i64", counters="i64")
     return names
 
 
-def tile_order(plan: Plan, m: int, n: int, batches: int, resident_clusters: int) -> dict[str, int]:
+def arguments(plan: Plan) -> dict[str, str]:
+    """The kernel's arguments."""
+    names = problem_arguments(plan)
+    if plan.group_by != "list":
+        return names
+    own = {name: kind for name, kind in names.items() if name not in SHARED}
+    listed = {f"{name}.{i}": kind for i in range(LIST_PROBLEMS) for name, kind in own.items()}
+    return {name: kind for name, kind in names.items() if name in SHARED} | listed
+
+
+def cluster_tile(plan: Plan) -> tuple[int, int]:
+    """The rows and columns that one cluster computes at a time."""
+    height, width = geometry.cta_tile(plan)
+    return height * plan.cluster[0], width * plan.cluster[1]
+
+
+def _tile_grid(plan: Plan, m: int, n: int) -> tuple[int, int]:
+    (m, n), (height, width) = (n, m) if plan.swap_ab else (m, n), cluster_tile(plan)
+    return ceil_div(m, height), ceil_div(n, width)
+
+
+def cluster_tiles(plan: Plan, m: int, n: int, batches: int) -> int:
+    """How many there are; for groups of rows, at most."""
+    rows, columns = _tile_grid(plan, m, n)
+    if plan.group_by == "m":
+        return (rows + batches * (2 if FORMATS[plan.a].scale else 1)) * columns
+    return rows * columns * batches
+
+
+def tile_order(
+    plan: Plan, m: int, n: int, batches: int, resident_clusters: int, others: Sequence[tuple[int, int]] = ()
+) -> dict[str, int]:
     """How many clusters to launch, and how many rows of cluster tiles they sweep along N at a time.
 
-    The band makes the tiles that are in flight together cover a near-square of D, which is what
-    reads the fewest bytes of A and B.
+    The band makes the tiles that are in flight together cover a near-square of D, which is what reads
+    the fewest bytes of A and B. For a list, `batches` is 1 and `others` has the later problems' (M, N).
     """
-    height, width = (extent * ctas for extent, ctas in zip(cta_tile(plan), plan.cluster, strict=False))
-    rows, columns = ceil_div(m, height), ceil_div(n, width)
-    tiles = rows * columns * batches
-    bands = max(1, round(rows / (resident_clusters * width / height) ** 0.5))
-    clusters = tiles if plan.scheduler == "data_parallel" else min(tiles, resident_clusters)
-    return {"clusters": clusters, "band": ceil_div(rows, min(bands, rows))}
+    along = int(plan.raster == "m")
+    lines, extents = _tile_grid(plan, m, n)[along], cluster_tile(plan)
+    square = (resident_clusters * extents[1 - along] / extents[along]) ** 0.5
+    band = ceil_div(lines, min(max(1, round(lines / square)), lines))
+    if plan.group_by in ("m", "list"):
+        band = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly under one band
+    pieces = _tiles(plan, m, n, batches, others) * (plan.split_k if plan.reduction == "global" else 1)
+    if plan.scheduler == "stream_k":
+        pieces *= geometry.STREAM_K_PIECES
+    clusters = pieces if plan.scheduler in ("data_parallel", "clc") else min(pieces, resident_clusters)
+    return {"clusters": clusters, "band": min(plan.swizzle, lines) if plan.swizzle else band}
+
+
+def _tiles(plan: Plan, m: int, n: int, batches: int, others: Sequence[tuple[int, int]]) -> int:
+    return sum(cluster_tiles(plan, *shape, batches) for shape in ((m, n), *others))
+
+
+class Workspace(NamedTuple):
+    partial_bytes: int
+    counters: int
+
+
+def workspace(
+    plan: Plan, m: int, n: int, batches: int, clusters: int, others: Sequence[tuple[int, int]] = ()
+) -> Workspace:
+    """What a reduction through global memory needs. Stream-K splits only the tiles of its last wave."""
+    tiles = _tiles(plan, m, n, batches, others)
+    slots = tiles * plan.split_k
+    if plan.scheduler == "stream_k":
+        tiles = min(tiles, clusters)
+        slots = tiles + clusters
+    warps = plan.cluster[0] * plan.cluster[1] * geometry.team_warps(plan)
+    return Workspace(slots * warps * geometry.partial_bytes(plan), tiles * warps)

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import numbers
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
+GATED_ACTIVATIONS = {  # the gate's activation, and whether gate and up columns alternate
+    "swiglu": ("silu", False),
+    "geglu": ("gelu", False),
+    "swiglu_interleaved": ("silu", True),
+    "geglu_interleaved": ("gelu", True),
+}
+SIDES = ("gate", "up")
+MAX_NODES = 2000  # counting a shared node each time that it is used
+MAX_DEPTH = 100
 
 
 @dataclass(frozen=True)
 class Expr:
     """One node. `op` says which of the other fields it uses.
 
-    Leaves: "acc"; "constant" (`value`); "scalar" (`name`: a number passed at the call); "load"
-    (`name`, `dtype`, `axes`: a device tensor that varies along "", "m", "n" or "mn").
+    | op | fields |
+    |---|---|
+    | acc, constant | a constant's `value` |
+    | scalar | `name`: a number passed at the call |
+    | load | `name`, `dtype`, `axes`: a device tensor that varies along "", "m", "n" or "mn" |
+    | store, amax | the same, for an output. Their value is their argument's |
+    | cast | `dtype` |
+    | gate, up | `name`: "halves" or "interleaved". Their argument has twice as many columns as they have |
+    | function | `function`, its torch `reference`, and in `name` a digest of what it computes |
     """
 
     op: str
@@ -23,6 +40,21 @@ class Expr:
     dtype: str = ""
     axes: str = ""
     value: float = 0.0
+    function: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    reference: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    size: int = field(init=False, compare=False, repr=False)
+    depth: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["size"] = 1 + sum(arg.size for arg in self.args)
+        vars(self)["depth"] = 1 + max((arg.depth for arg in self.args), default=0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A compiled kernel no longer needs a user's function, which pickle may be unable to name."""
+        return {**vars(self), "function": None, "reference": None}
+
+    def __bool__(self) -> bool:
+        return True
 
     def __add__(self, other: Expr | float) -> Expr:
         return call("add", self, other)
@@ -51,6 +83,21 @@ class Expr:
     def __neg__(self) -> Expr:
         return call("mul", self, -1.0)
 
+    def __abs__(self) -> Expr:
+        return call("abs", self)
+
+    def __str__(self) -> str:
+        args = [str(arg) for arg in self.args]
+        if self.op in _SYMBOLS:
+            return f"({f' {_SYMBOLS[self.op]} '.join(args)})"
+        if not args:
+            index = f"[{', '.join(self.axes)}]" * bool(self.axes)
+            return f"{self.value:g}" if self.op == "constant" else (self.name or self.op) + index
+        if self.op == "function":
+            return f"{self.name.partition('#')[0]}({', '.join(args)})"
+        detail = {"cast": self.dtype, "store": self.name, "amax": self.name}.get(self.op)
+        return f"{self.op}({', '.join(args + [detail] if detail else args)})"
+
     def walk(self) -> Iterator[Expr]:
         """Every distinct node, each after its arguments."""
         seen: dict[Expr, None] = {}
@@ -68,10 +115,7 @@ class Expr:
         return [node for node in self.walk() if node.op in ops]
 
     def replace(self, old: Expr, new: Expr) -> Expr:
-        if self == old:
-            return new
-        args = tuple(arg.replace(old, new) for arg in self.args)
-        return Expr(self.op, args, self.name, self.dtype, self.axes, self.value)
+        return new if self == old else replace(self, args=tuple(arg.replace(old, new) for arg in self.args))
 
     def to_json(self) -> dict[str, Any]:
         fields = {"name": self.name, "dtype": self.dtype, "axes": self.axes, "value": self.value}
@@ -83,8 +127,39 @@ class Expr:
         return Expr(**{**data, "args": tuple(map(Expr.from_json, data.get("args", ())))})
 
 
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+ARITIES = {
+    **dict.fromkeys(("acc", "constant", "scalar", "load"), 0),
+    **dict.fromkeys((*ACTIVATIONS, *SIDES, "sigmoid", "tanh", "exp", "abs", "cast", "store", "amax"), 1),
+    **dict.fromkeys((*_SYMBOLS, "max", "min"), 2),
+}
 ACC = Expr("acc")
 
 
-def call(op: str, *args: Expr | float) -> Expr:
-    return Expr(op, tuple(x if isinstance(x, Expr) else Expr("constant", value=float(x)) for x in args))
+def as_expression(x: object) -> Expr:
+    if isinstance(x, Expr):
+        return x
+    if not isinstance(x, numbers.Real):
+        raise TypeError(
+            f"an epilogue is made of expressions and numbers, not {type(x).__name__}: declare a tensor with "
+            "row_vector, column_vector, tensor or device_scalar, and pass it at the call"
+        )
+    return Expr("constant", value=float(x) + 0.0)
+
+
+def call(op: str, *args: Expr | float, **fields: Any) -> Expr:
+    return Expr(op, tuple(map(as_expression, args)), **fields)
+
+
+def sides(x: Expr, interleaved: bool) -> tuple[Expr, Expr]:
+    gate, up = (call(side, x, name="interleaved" if interleaved else "halves") for side in SIDES)
+    return gate, up
+
+
+def named(activation: str) -> Expr:
+    """The expression that an activation's name stands for."""
+    if activation not in GATED_ACTIVATIONS:
+        return call(activation, ACC)
+    function, interleaved = GATED_ACTIVATIONS[activation]
+    gate, up = sides(ACC, interleaved)
+    return call(function, gate) * up

@@ -1,10 +1,12 @@
-"""The whole arithmetic between a plan's accumulator and its output, as one expression."""
+"""The whole arithmetic between a plan's accumulator and its output, and the tensors that it touches."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
-from cutebuild.spec.expression import ACC, Expr, call
+from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, SIDES, Expr, named
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
@@ -16,8 +18,16 @@ def is_integral(plan: Plan) -> bool:
 
 
 @lru_cache(maxsize=256)
+def gating(epilogue: str | Expr | None) -> str | None:
+    """How a gated epilogue pairs the columns of the product: "halves" or "interleaved". D has half as many."""
+    if not isinstance(epilogue, Expr):
+        return gating(named(epilogue)) if epilogue in GATED_ACTIVATIONS else None
+    return next((node.name for node in epilogue.find(*SIDES)), None)
+
+
+@lru_cache(maxsize=256)
 def fusion(plan: Plan) -> Expr:
-    """epilogue(alpha * global scales * acc + beta * C + bias)."""
+    """epilogue(alpha * global scales * acc + beta * C + bias). Its axes are the caller's, swapped or not."""
     linear = ACC * Expr("scalar", name="alpha")
     for operand, axis in ("am", "bn"):
         if FORMATS[getattr(plan, operand)].has_global_scale:
@@ -26,10 +36,63 @@ def fusion(plan: Plan) -> Expr:
         linear += Expr("scalar", name="beta") * Expr("load", name="c", dtype=plan.c, axes="mn")
     if plan.bias:
         linear += Expr("load", name="bias", dtype=plan.bias, axes="n")
-    if isinstance(plan.epilogue, Expr):
-        result = plan.epilogue.replace(ACC, linear)
-    else:
-        result = call(plan.epilogue, linear) if plan.epilogue else linear
+    epilogue = named(plan.epilogue) if isinstance(plan.epilogue, str) else plan.epilogue or ACC
+    result = epilogue.replace(ACC, linear)
     if FORMATS[plan.d].has_global_scale:
         result /= Expr("load", name="out_global_scale", dtype="f32", axes="m")
     return result
+
+
+class Step(NamedTuple):
+    """A node as it is computed for one value of D."""
+
+    node: Expr
+    side: int | None  # inside gate (0) or up (1)
+    args: tuple[int, ...]  # earlier steps
+
+
+@lru_cache(maxsize=256)
+def steps(expression: Expr) -> tuple[Step, ...]:
+    """The expression in the order of computing, its result last."""
+    numbers: dict[tuple[Expr, int | None], int] = {}
+    found: list[Step] = []
+
+    def visit(node: Expr, side: int | None) -> int:
+        if node.op in SIDES:
+            return visit(node.args[0], SIDES.index(node.op))
+        if not (node.args or node.op == "acc" or "n" in node.axes):
+            side = None  # the same on both sides
+        if (node, side) not in numbers:
+            found.append(Step(node, side, tuple(visit(arg, side) for arg in node.args)))
+            numbers[node, side] = len(found) - 1
+        return numbers[node, side]
+
+    visit(expression, None)
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Port:
+    """A device tensor of the epilogue, other than D."""
+
+    op: str  # "load", "store" or "amax"
+    name: str
+    dtype: str
+    axes: str
+    wide: bool  # it has the product's columns, not the half that a gated epilogue leaves of them
+    layout: str  # of a matrix
+    alignment: int  # of a matrix's address and pitches, in elements
+
+
+@lru_cache(maxsize=256)
+def ports(plan: Plan) -> dict[str, Port]:
+    """Inputs have C's layout and outputs D's."""
+    found = {}
+    for node, side, _ in steps(fusion(plan)):
+        if node.op in ("load", "store", "amax"):
+            wide = side is not None and "n" in node.axes
+            loads = node.op == "load"
+            layout, promised = (plan.layout_c, plan.align_c) if loads else (plan.layout_d, plan.align_d)
+            alignment = promised if node.name == "c" else 2 if promised and promised % 2 == 0 else 1
+            found[node.name] = Port(node.op, node.name, node.dtype, node.axes, wide, layout, alignment)
+    return found

@@ -7,14 +7,18 @@ a plan reports is the size that its kernel uses.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import gcd
 
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.swap import as_run
 
 TMEM_COLUMNS = 512
 SCALE_ATOM_ROWS = 128  # scales travel in atoms of 128 rows by 4 scales
 SCALE_ATOM_BYTES = 512
 BARRIER_BYTES = 8
+STREAM_K_PIECES = 8  # stream-K gives a cluster no less than this part of a tile's K
 ULTRA_K = 96  # SM103's FP4 MMA
 ULTRA_STAGES = 3  # of 128 bytes each, after which MMAs of 48 bytes end with a stage again
 ULTRA_SCALE_ATOMS = 3  # likewise for scales, which these MMAs take in threes or sixes
@@ -38,6 +42,15 @@ def cta_tile(plan: Plan) -> tuple[int, int]:
     return plan.tile[0] // plan.cta_group, plan.tile[1]
 
 
+def cluster_layers(plan: Plan) -> int:
+    """A cluster that splits K is this many copies of the plan's M x N cluster."""
+    return plan.split_k if plan.reduction == "cluster" else 1
+
+
+def cluster_size(plan: Plan) -> int:
+    return plan.cluster[0] * plan.cluster[1] * cluster_layers(plan)
+
+
 def stage_depth(plan: Plan) -> int:
     """The elements of K in one stage. The K tiles that the device code counts are this deep."""
     return plan.tile[2] // (ULTRA_STAGES if plan.instruction_k == ULTRA_K else 1)
@@ -56,6 +69,7 @@ class OperandTile:
     k_major: bool
     bits: int  # per element in global memory
     smem_bits: int  # TMA gives each FP4 or FP6 element a byte of its own for the f8f6f4 instructions
+    run: int = 0  # for a gate and its up in two halves of B: the rows of each that follow each other here
 
     @property
     def lines(self) -> int:
@@ -67,7 +81,7 @@ class OperandTile:
 
     @property
     def span(self) -> int:
-        return widest_span(self.line_bytes)
+        return widest_span(gcd(self.line_bytes, 0 if self.k_major else self.run * self.smem_bits // 8))
 
     @property
     def wide_atoms(self) -> bool:
@@ -93,10 +107,18 @@ class OperandTile:
 
 
 def operand_tile(plan: Plan, operand: str) -> OperandTile:
+    plan = as_run(plan)
     bits = FORMATS[getattr(plan, operand)].bits
     rows = plan.tile["ab".index(operand)] // plan.cta_group
     k_major = plan.layout_a == "row" if operand == "a" else plan.layout_b == "col"
-    return OperandTile(rows, stage_depth(plan), k_major, bits, 8 if plan.kind.endswith("f8f6f4") else bits)
+    smem_bits = 8 if plan.kind.endswith("f8f6f4") else bits
+    run = output_columns(plan) if in_halves(plan, operand) else 0
+    return OperandTile(rows, stage_depth(plan), k_major, bits, smem_bits, run)
+
+
+def in_halves(plan: Plan, operand: str) -> bool:
+    """Whether each warp's columns are a run of B's first half and then the matching run of its second."""
+    return operand == "b" and gating(plan.epilogue) == "halves"
 
 
 @dataclass(frozen=True)
@@ -113,12 +135,15 @@ class ScaleTile:
 
 def scale_tile(plan: Plan, operand: str) -> ScaleTile:
     """Empty if the operand has no scales. Both CTAs of a pair hold all of B's."""
-    format = FORMATS[getattr(plan, operand)]
+    format = FORMATS[getattr(as_run(plan), operand)]
     if format.scale is None:
         return ScaleTile(0, 0)
-    rows = cta_tile(plan)["ab".index(operand)]
+    runs = 2 if in_halves(plan, operand) else 1
+    rows = cta_tile(plan)["ab".index(operand)] // runs
     latest_start = max(i * rows % SCALE_ATOM_ROWS for i in range(16))
-    return ScaleTile(ceil_div(latest_start + rows, SCALE_ATOM_ROWS), stage_depth(plan) // (4 * format.block))
+    return ScaleTile(
+        runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), stage_depth(plan) // (4 * format.block)
+    )
 
 
 @dataclass(frozen=True)
@@ -135,13 +160,35 @@ def warp_tile(plan: Plan) -> WarpTile:
     return WarpTile(rows // along_m // 16, 64 if plan.mma == "wgmma" else 16, columns // along_n)
 
 
+def output_columns(plan: Plan) -> int:
+    """The columns of D that a warp finishes: a gated epilogue makes one from two of the product's."""
+    return warp_tile(plan).columns // (2 if gating(plan.epilogue) else 1)
+
+
 def tmem_warp_grid(tile_m: int, cta_group: int) -> tuple[int, int]:
     """The hardware deals tensor memory to the four draining warps; a pair with M = 128 folds N in two."""
     return (2, 2) if (tile_m, cta_group) == (128, 2) else (4, 1)
 
 
+def team_warps(plan: Plan) -> int:
+    """The warps that hold one tile's accumulator."""
+    return plan.warp_grid[0] * plan.warp_grid[1]
+
+
 def draining_warps(plan: Plan) -> int:
-    return plan.teams * plan.warp_grid[0] * plan.warp_grid[1]
+    return plan.teams * team_warps(plan)
+
+
+def partial_bytes(plan: Plan) -> int:
+    """A warp's share of the accumulator on its way to be summed, at 32 bits a value."""
+    warp = warp_tile(plan)
+    return 16 * warp.strips * warp.columns * 4
+
+
+def inbox_bytes(plan: Plan) -> int:
+    """Where K is split in a cluster, its layers deal out the warps, and each gets the others' partials."""
+    layers = cluster_layers(plan)
+    return ceil_div(draining_warps(plan), layers) * (layers - 1) * partial_bytes(plan)
 
 
 def register_limits(plan: Plan) -> tuple[int, int]:
@@ -163,9 +210,10 @@ def patch_bytes(plan: Plan) -> int:
 
 def patches(plan: Plan) -> list[tuple[int, int]]:
     """The patches that the plan's store can work in, the best first. Empty if there is none."""
+    plan = as_run(plan)
     warp, format = warp_tile(plan), FORMATS[plan.d]
     tall = 16 * warp.strips if warp.strip_step == 16 else 16
-    widths = [w for w in (64, 32, 16, 8) if warp.columns % w == 0]
+    widths = [w for w in (64, 32, 16, 8) if output_columns(plan) % w == 0]
     if plan.layout_d == "row":
         shapes = [((16, w), w) for w in widths]
     else:
@@ -187,6 +235,7 @@ class SmemMap:
     a_scales: int
     b_scales: int
     staging: int
+    inbox: int
     barriers: int
     total: int
 
@@ -203,14 +252,20 @@ def staging_bytes(plan: Plan) -> int:
 CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
 
 
+def control_bytes(plan: Plan) -> int:
+    """Cluster launch control and a reduction in the cluster each need as much again."""
+    return CONTROL_BYTES * (1 + (plan.scheduler == "clc") + (plan.reduction == "cluster"))
+
+
 def smem_map(plan: Plan) -> SmemMap:
     b = round_up(plan.stages * operand_tile(plan, "a").bytes, 1024)
     staging = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
     a_scales = staging + staging_bytes(plan)
     b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
-    barriers = b_scales + plan.stages * scale_tile(plan, "b").bytes
-    total = barriers + 2 * plan.stages * BARRIER_BYTES + CONTROL_BYTES
-    return SmemMap(0, b, a_scales, b_scales, staging, barriers, total)
+    inbox = b_scales + plan.stages * scale_tile(plan, "b").bytes
+    barriers = inbox + inbox_bytes(plan)
+    total = barriers + 2 * plan.stages * BARRIER_BYTES + control_bytes(plan)
+    return SmemMap(0, b, a_scales, b_scales, staging, inbox, barriers, total)
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,16 @@ class Plan:
     warp_policy: str | None = None
     sparse: bool = False
     grouped: bool = False
+    group_by: str | None = None  # "m", "k" or "list"
     scheduler: str = "persistent"
     split_k: int = 1
+    reduction: str | None = None  # where the parts of a split K meet: "global" or "cluster"
+    raster: str = "n"
+    swizzle: int | None = None
+    fallback_cluster: tuple[int, int, int] | None = None
+    batch_invariant: bool = False
+    valid_rows: bool = False
+    swap_ab: bool = False
     bias: str | None = None
     epilogue: str | Expr | None = None
     problem: tuple[int, int, int] | None = field(default=None, compare=False)

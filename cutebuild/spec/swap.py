@@ -1,0 +1,38 @@
+"""`swap_ab`: the kernel computes the transposed product, Bᵀ·Aᵀ, into the same memory.
+
+An MMA's M is large and fixed while its N is fine-grained, so this suits a product with few rows. A plan's
+operands, layouts and epilogue are always the caller's; its tile and cluster are always the kernel's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutebuild.spec.plan import Plan, amend
+
+_OTHER = {"row": "col", "col": "row", None: None}
+
+
+def exchanged(x: Any) -> dict[str, Any]:
+    """The keywords of a plan or a request that differ for the transposed product."""
+    return {
+        "a": x.b,
+        "b": x.a,
+        "align_a": x.align_b,
+        "align_b": x.align_a,
+        "layout_a": _OTHER[x.layout_b],
+        "layout_b": _OTHER[x.layout_a],
+        "layout_c": _OTHER[x.layout_c],
+        "layout_d": _OTHER[x.layout_d],
+        "problem": x.problem and (x.problem[1], x.problem[0], x.problem[2]),
+    }
+
+
+def as_run(plan: Plan) -> Plan:
+    """The plan with the operands as its kernel sees them."""
+    return amend(plan, **exchanged(plan), swap_ab=False) if plan.swap_ab else plan
+
+
+def as_asked(plan: Plan) -> Plan:
+    """The reverse: the plan that has this kernel compute the transpose of its product."""
+    return amend(plan, **exchanged(plan), swap_ab=True)
