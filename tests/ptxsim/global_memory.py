@@ -1,0 +1,90 @@
+"""Global memory: the tensors themselves, with a record of the last write and read of each byte."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import mmap
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from ptxsim.errors import BadAddress
+from ptxsim.ordering import Clock, Stamp, conflict, report
+
+Pick = Callable[[np.ndarray], tuple[np.ndarray, object]]  # from an array with an entry a byte: (view, index)
+_NO_RESERVE = 0x4000  # a record is as sparse as the accesses, so it needs no backing until it is touched
+
+
+class Buffer:
+    """A range of this process's memory that kernels may touch."""
+
+    def __init__(self, start: int, end: int) -> None:
+        self.start, self.end = start, end
+        self.bytes = np.frombuffer((ctypes.c_uint8 * (end - start)).from_address(start), np.uint8)
+        self.records: dict[str, np.ndarray] = {}  # for "read" and "write", an index into the stamps
+
+    def record(self, verb: str) -> np.ndarray:
+        if verb not in self.records:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+            self.records[verb] = np.frombuffer(mmap.mmap(-1, 4 * len(self.bytes), flags), np.uint32)
+        return self.records[verb]
+
+
+class GlobalMemory:
+    def __init__(self) -> None:
+        self._buffers: list[Buffer] = []
+        self._starts: list[int] = []
+        self._stamps: list[Stamp | None] = [None]
+        self.multicast: dict[tuple[int, int], list[int]] = {}  # a range of addresses: where each copy starts
+
+    def expose(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Let kernels touch these ranges too. Those that overlap become one buffer."""
+        merged: list[list[int]] = []
+        old = {(buffer.start, buffer.end): buffer for buffer in self._buffers}
+        for start, end in sorted({*old, *ranges}):
+            if merged and start < merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], end)
+            elif end > start:
+                merged.append([start, end])
+        self._buffers = [old.get((start, end)) or Buffer(start, end) for start, end in merged]
+        self._starts = [start for start, _ in merged]
+
+    def keep_only(self, ranges: Iterable[tuple[int, int]]) -> None:
+        ranges = list(ranges)
+        self._buffers = [b for b in self._buffers if any(s < b.end and b.start < e for s, e in ranges)]
+        self.expose(ranges)
+
+    def holder(self, start: int, end: int) -> Buffer | None:
+        at = bisect.bisect_right(self._starts, start) - 1
+        return self._buffers[at] if at >= 0 and end <= self._buffers[at].end else None
+
+    def find(self, start: int, end: int) -> Buffer:
+        if buffer := self.holder(start, end):
+            return buffer
+        message = f"global memory [{start:#x}, {end:#x}) is outside every tensor"
+        if self._buffers:
+            near = min(self._buffers, key=lambda b: max(b.start - end, start - b.end))
+            size = near.end - near.start
+            message += f": it is bytes [{start - near.start}, {end - near.start}) of one that has {size}"
+        raise BadAddress(message)
+
+    def access(
+        self, buffer: Buffer, pick: Pick, verb: str, stamp: Stamp, clock: Clock, proxy: int = 0, keep: bool = True
+    ) -> None:
+        """Check a "read" or a "write" against those before it, and unless `keep` is false record it."""
+        for other in ("write", "read") if verb == "write" else ("write",):
+            if other not in buffer.records:
+                continue
+            view, index = pick(buffer.records[other])
+            if not (found := view[index]).any():
+                continue
+            for number in np.unique(found).tolist():
+                if number and (kind := conflict(self._stamps[number], stamp, clock, proxy)):
+                    where = buffer.start + int((buffer.records[other] == number).argmax())
+                    what = f"a {verb} of global memory near {where:#x} (byte {where - buffer.start} of its tensor)"
+                    raise report(kind, what, self._stamps[number], other, stamp)
+        if keep:
+            view, index = pick(buffer.record(verb))
+            view[index] = len(self._stamps)
+            self._stamps.append(stamp)

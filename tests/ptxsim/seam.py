@@ -1,0 +1,127 @@
+"""The simulator as the runtime's `Machine`."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from cutebuild.runtime import cache, machine
+from cutebuild.runtime import compile as compiler
+from cutebuild.runtime.kernel import Kernel, Program
+from cutebuild.runtime.machine import Gpu
+from ptxsim import host, program
+from ptxsim.errors import Forbidden, TooLarge
+from ptxsim.host import HostFunction
+from ptxsim.launch import Launch
+from ptxsim.world import World
+
+MAX_BYTES = 32 << 20
+
+
+def extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses from a tensor's first byte to its last."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * (tensor.numel() > 0)
+
+
+def _host_path(source: Program) -> Path:
+    """Beside the kernel in the cache, so that a filled cache simulates where there is no compiler."""
+    return cache.entry_path(source).with_suffix(".host1.json")
+
+
+def _store(source: Program, function: HostFunction) -> None:
+    path = _host_path(source)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}")
+    partial.write_text(json.dumps(function))
+    partial.replace(path)
+
+
+@lru_cache(64)
+def host_function(source: Program) -> HostFunction:
+    if not _host_path(source).exists():
+        from ptxsim import capture
+
+        _store(source, capture.host_function(*source.trace(), f"--gpu-arch {source.target} {compiler.OPTIONS}"))
+    return HostFunction(*json.loads(_host_path(source).read_text()))
+
+
+@contextmanager
+def _keeping_host_functions() -> Iterator[None]:
+    """Save a second trace of each kernel that is compiled in the block."""
+    compile_program = compiler.compile_program
+
+    def compile_and_keep(source: Program) -> Kernel:
+        from ptxsim import capture
+
+        found: list[HostFunction] = []
+        with capture.watching(found.append):
+            kernel = compile_program(source)
+        for function in found:
+            _store(source, function)
+        return kernel
+
+    with mock.patch.object(compiler, "compile_program", compile_and_keep):
+        yield
+
+
+class Simulator:
+    def __init__(self, arch: str, sms: int, seed: int, strict: bool, max_bytes: int) -> None:
+        self.gpu = Gpu(0, arch, sms, f"simulated {arch}", 50 << 20)
+        self.seed, self.strict, self.max_bytes = seed, strict, max_bytes
+        self.launches: list[Launch] = []
+        self.forms: set[str] = set()  # the opcodes of the kernels launched, and the descriptors' forms
+        self.edit = lambda ptx: ptx  # for seeding faults
+
+    def local_gpu(self) -> Gpu:
+        return self.gpu
+
+    def gpu_of(self, tensor: torch.Tensor) -> Gpu | None:
+        return self.gpu if tensor.device.type == "cpu" else None
+
+    def stream(self, gpu: Gpu) -> int:
+        return 0
+
+    def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
+        return max(gpu.sms // ctas_per_cluster, 1)
+
+    def launch(
+        self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        ranges = [extent(tensor) for tensor in tensors]
+        size = sum(min(t.numel() * t.itemsize, end - start) for t, (start, end) in zip(tensors, ranges, strict=True))
+        if size > self.max_bytes:
+            raise TooLarge(f"the launch's tensors hold {size:,} bytes, and the simulator's max_bytes is {self.max_bytes:,}")
+        if not gpu.runs(kernel.program.target):
+            raise Forbidden(f"a kernel for {kernel.program.target} does not run on {gpu.arch}")
+        code = program.load(self.edit(kernel.ptx))
+        self.forms |= code.opcodes
+        for launch in host.launches(host_function(kernel.program), arguments, kernel.resources.registers):
+            self.launches.append(launch)
+            self.execute(code, launch, ranges)
+
+    def execute(self, code: program.Program, launch: Launch, ranges: list[tuple[int, int]]) -> None:
+        sms = max(min(self.gpu.sms, math.prod(launch.grid)), math.prod(launch.cluster))
+        world = World(sms, self.seed + 4 * (len(self.launches) - 1), self.strict)
+        world.memory.expose(ranges)
+        world.start(code, launch)
+        world.run()
+        self.forms |= world.forms
+
+
+@contextmanager
+def simulating(
+    arch: str, sms: int = 4, seed: int = 0, strict: bool = True, max_bytes: int = MAX_BYTES
+) -> Iterator[Simulator]:
+    """In the block, cutebuild takes `arch` for the local GPU and CPU tensors for that GPU's."""
+    simulator = Simulator(arch, sms, seed, strict, max_bytes)
+    with machine.using(simulator), _keeping_host_functions():
+        yield simulator
