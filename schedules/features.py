@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules.catalog import Tag
 from cutebuild.schedules.report import ASKED, Report, one_of
-from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, GATED_ACTIVATIONS, Request
-from cutebuild.schedules.traits import plain_counterpart, store_of, traits
+from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
+from cutebuild.schedules.traits import grouped_counterpart, plain_counterpart, store_of, traits
 from cutebuild.spec import local
-from cutebuild.spec.expression import Expr
 
 _LACKS = {
     "tcgen05": "has no tcgen05 MMA and no tensor memory",
@@ -46,9 +48,12 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
     """The request, with the automatic tag in place of one that cannot be built."""
     schedule, wanted = request.schedule, traits(request.schedule)
     same_types = {"a": wanted.format} if wanted.format and not request.a else {}
-    automatic = {"schedule": None, **same_types}
+    automatic = {"schedule": None, **same_types, **({"grouped": True} if wanted.grouped else {})}
     before = len(report.violations)
-    if schedule.template:
+    base = schedule.__bases__[0]
+    if schedule.template and isinstance(base, Tag) and not wanted.lacks:
+        request = replace(request, schedule=base)  # SM120's builder takes its own dispatch policies too
+    elif schedule.template:
         message = f"{schedule} is a dispatch policy, which CUTLASS's builder emits; it takes a schedule tag"
         report.refuse("schedule_kind", message, automatic)
     elif wanted.lacks:
@@ -64,7 +69,8 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
         message = f"{schedule} runs on {one_of(wanted.chips)}; {arch} {reason}"
         report.refuse("schedule_arch", message, automatic, {"arch": wanted.chips[0]})
     if len(report.violations) > before:
-        request = replace(request, schedule=AUTO, a=request.a or wanted.format)
+        grouped = request.grouped or wanted.grouped or None
+        request = replace(request, schedule=AUTO, a=request.a or wanted.format, grouped=grouped)
     return (
         request
         if _epilogue_tag_fits(request, arch, report)
@@ -76,6 +82,7 @@ def _epilogue_tag_fits(request: Request, arch: str, report: Report) -> bool:
     tag, wanted = request.epilogue_schedule, traits(request.epilogue_schedule)
     ctas = traits(request.schedule).ctas
     base = "NoSmemWarpSpecialized" if store_of(tag) == "direct" else "TmaWarpSpecialized"
+    base = "PtrArray" * wanted.grouped + base
     suffixes = [f"{each}Sm" for each in ((ctas,) if ctas else (2, 1))] if arch in ("sm100", "sm103") else [""]
     repairs = [{"epilogue_schedule": name} for name in (*(base + suffix for suffix in suffixes), None)]
     if wanted.lacks:
@@ -113,22 +120,26 @@ def check_mma(request: Request, arch: str, report: Report) -> Request:
     return request
 
 
-def check_options(request: Request, arch: str, report: Report) -> None:
-    def missing(key: str, what: str) -> None:
-        report.refuse("no_kernel", f"{key}: there is no kernel yet for {what}", {key: None})
-
+def check_form(request: Request, report: Report) -> Request:
+    """The request, with `sparse` and `grouped` as its tags imply."""
+    schedule, wanted = request.schedule, traits(request.schedule)
+    tags = {"schedule": schedule, "epilogue_schedule": request.epilogue_schedule}
+    implying: dict[str, object] = {key: tag for key, tag in tags.items() if traits(tag).grouped}
+    implying |= {"group_by": request.group_by} if request.group_by else {}
+    grouped = bool(request.grouped or implying)
+    if request.grouped is False and implying:
+        message = (
+            f"grouped=False, but {' and '.join(f'{k}={v!r}' for k, v in implying.items())} is for groups"
+        )
+        report.refuse("schedule_form", message, {"grouped": True}, _without(request, implying))
+    elif grouped and wanted.concrete and (twin := grouped_counterpart(schedule)):
+        message = f"{schedule} is for one problem, and this request is for groups, as {twin} is"
+        report.refuse("schedule_form", message, {"schedule": twin})
     if request.sparse:
-        missing("sparse", "sparse GEMMs")
-    if request.grouped:
-        missing("grouped", "grouped GEMMs")
-    if request.scheduler == "clc" and not CHIPS[arch].is_blackwell:
-        message = f"scheduler='clc': {arch} has no cluster launch control, which came with Blackwell"
-        report.refuse("scheduler_arch", message, {"scheduler": None})
-    elif request.scheduler in ("clc", "stream_k"):
-        missing("scheduler", f"the {request.scheduler} scheduler")
-    if request.split_k > 1:
-        missing("split_k", f"splitting K in {request.split_k}")
-    if isinstance(request.epilogue, Expr):
-        missing("epilogue", "epilogue expressions")
-    elif request.epilogue in GATED_ACTIVATIONS:
-        missing("epilogue", f"the gated activation {request.epilogue}")
+        report.refuse("no_kernel", "sparse: there is no kernel yet for sparse GEMMs", {"sparse": None})
+    return replace(request, grouped=True) if grouped else request
+
+
+def _without(request: Request, keys: Iterable[str]) -> dict[str, Any]:
+    """The repair that leaves these keywords out, and keeps the operands that the schedule implied."""
+    return {**dict.fromkeys(keys), "a": request.a or traits(request.schedule).format}

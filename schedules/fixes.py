@@ -7,6 +7,7 @@ from typing import Any
 
 from cutebuild.schedules.resolve import resolve
 from cutebuild.spec.errors import Violation
+from cutebuild.spec.expression import Expr
 from cutebuild.spec.plan import KEYWORDS, Plan
 
 Fix = dict[str, Any]
@@ -22,6 +23,8 @@ def _state(request: Mapping[str, Any], fix: Fix) -> frozenset[tuple[str, str]]:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, Expr):
+        return "an expression"  # no fix offers one, and one past the limits may be too large to print
     return "" if isinstance(value, int) and value.bit_length() > 64 else repr(value)
 
 

@@ -20,6 +20,13 @@ class Tiling(NamedTuple):
     cluster: tuple[int, int, int]
     ctas: int  # per MMA
     teams: int
+    # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
+    swap_ab: bool | None = None
+    mma: str | None = None
+    split_k: int | None = None
+    reduction: str | None = None
+    scheduler: str | None = None
+    stages: int | None = None  # the most that are worth having
 
 
 class Rates(NamedTuple):
@@ -104,7 +111,7 @@ def _clusters(request: Request, draft: Plan, ctas: int) -> list[tuple[int, int, 
 def _clocks(draft: Plan, problem: tuple[int, int, int], tiling: Tiling) -> float:
     """Waves of tiles, each bound by its MMAs or its loads, and never faster than memory allows."""
     rates, (m, n, k) = _RATES[draft.arch], problem
-    (rows, columns, _), (down, across, _), ctas, teams = tiling
+    (rows, columns, _), (down, across, _), ctas, teams = tiling[:4]
     rows //= ctas
     k_bytes = k * (0.5 if draft.kind.startswith("mxf4") else 32 / draft.instruction_k)
     tiles = -(-m // (rows * down or 1)) * down * -(-n // (columns * across)) * across

@@ -8,7 +8,8 @@ from typing import Any
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, Chip, accumulators, unscaled_kind
 from cutebuild.rules.tags import Tag
-from cutebuild.schedules.report import ASKED, Report, one_of
+from cutebuild.schedules.epilogues import PLAIN_TYPES
+from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.traits import sm100_equivalent, traits
 from cutebuild.schedules.type_names import CPP_NAMES, cpp_pair
@@ -20,7 +21,6 @@ CPP_LAYOUTS = {"row": "RowMajor", "col": "ColumnMajor"}
 ULTRA_TILE_K = 768
 ULTRA_TILE_N = (128, 192, 256)
 
-_ADDENDS = ("f32", "f16", "bf16", "e4m3", "e5m2", "s32", "s8", "u8")
 _PLAIN_F8F6F4 = "KernelScheduleF8f6f4Sm120"
 _K_MAJOR = {"layout_a": "row", "layout_b": "col"}
 
@@ -172,8 +172,10 @@ def _stored(name: str) -> str:
 
 
 def _addend(key: str, name: str | None, report: Report) -> str | None:
-    if name and _stored(name) not in _ADDENDS:
-        report.refuse(f"{key}_type", f"{key}={name!r}: the epilogue reads {one_of(_ADDENDS)}", {key: "bf16"})
+    if name and _stored(name) not in PLAIN_TYPES:
+        report.refuse(
+            f"{key}_type", f"{key}={name!r}: the epilogue reads {one_of(PLAIN_TYPES)}", {key: "bf16"}
+        )
         return "bf16"
     return name and _stored(name)
 
@@ -232,7 +234,6 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         reason = (
             f"packed FP4 with one {a.scale} scale for {a.block} elements, and half as much K again as SM100's"
         )
-    report.note("alignment", f"A {align_a}, B {align_b}", _alignment_reason(request))
     plan = Plan(
         schedule=str(request.schedule),
         epilogue_schedule=str(request.epilogue_schedule),
@@ -255,7 +256,6 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         cluster=(1, 1, 1),
         stages=0,
         mma=request.mma or chip.mmas[0],
-        scheduler=request.scheduler or ("data_parallel" if wanted.one_warpgroup else "persistent"),
         bias=_addend("bias", request.bias, report),
         epilogue=request.epilogue,
         problem=request.problem,
@@ -271,14 +271,8 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
 
 
 def _suits_ultra(request: Request, arch: str) -> bool:
-    """Its kernel finishes a ragged K with SM100's MMA, so only a narrow or shallow problem is better without."""
+    """It finishes a ragged K with SM100's MMA, so only a narrow or shallow problem is better without it."""
     if request.tile:
         return arch == "sm103" and request.tile[2] == ULTRA_TILE_K
     _, n, k = request.problem or (0, ULTRA_TILE_N[0], ULTRA_TILE_K)
     return arch == "sm103" and n >= ULTRA_TILE_N[0] and k >= ULTRA_TILE_K
-
-
-def _alignment_reason(request: Request) -> str:
-    return (
-        f"elements, {ASKED}" if request.align_a and request.align_b else "elements, the least that TMA needs"
-    )

@@ -14,13 +14,12 @@ from cutebuild.rules.tags import Tag, as_tag
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.type_names import PLANNED, VOID, format_name
-from cutebuild.spec.expression import ACTIVATIONS, Expr
+from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import KEYWORDS
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 AUTO, EPILOGUE_AUTO = TAGS["KernelScheduleAuto"], TAGS["EpilogueScheduleAuto"]
-GATED_ACTIVATIONS = ("swiglu", "geglu")
 LARGEST_NUMBER = 2**31 - 1
 
 
@@ -54,7 +53,7 @@ class Request:
     grouped: bool | None = None
     group_by: str | None = None
     scheduler: str | None = None
-    split_k: int = 1
+    split_k: int | None = None
     reduction: str | None = None
     raster: str = "n"
     swizzle: int | None = None
@@ -98,7 +97,7 @@ def _extents(value: Any, form: str, lengths: tuple[int, ...] = (3,)) -> list[Any
 def _cluster(value: Any) -> tuple[int, ...]:
     extents = _extents(value, "(M, N) or (M, N, 1)", (2, 3))
     if any(extent is None or extent == "dynamic" for extent in extents):
-        raise NoKernel("a cluster shape that is set at run time")
+        raise NoKernel("a cluster that is set at the call; give cluster and fallback_cluster")
     return (*map(_integer, extents), 1)[:3]
 
 
@@ -129,9 +128,7 @@ _activation = _choice("an activation", *ACTIVATIONS, *GATED_ACTIVATIONS, swish="
 
 
 def _layout(value: Any) -> str:
-    if str(value).endswith("*"):
-        raise NoKernel("the pointer layouts of grouped GEMMs", _row_or_column(str(value)[:-1]))
-    return _row_or_column(value)
+    return _row_or_column(str(value).removesuffix("*"))
 
 
 def _arch(value: Any) -> str:
@@ -157,6 +154,8 @@ def _format(value: Any, schedule: Tag = AUTO, optional: bool = False) -> str | N
 def _epilogue(value: Any) -> str | Expr | None:
     if isinstance(value, Expr):
         return value
+    if isinstance(value, Mapping):
+        return Expr.from_json(dict(value))
     return None if str(value).lower() in ("none", "identity") else _activation(value)
 
 
@@ -210,10 +209,12 @@ def parse(keywords: Mapping[str, Any], report: Report) -> Request:
                 values[key] = _format(value, values.get("schedule", AUTO))
             else:
                 values[key] = _READERS[key](value)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             _refuse_value(report, key, error)
             if match := getattr(error, "match", None):
                 values |= _stand_in(key, match)
+    if any(str(keywords.get(key)).endswith("*") for key in values if key.startswith("layout")):
+        values.setdefault("grouped", True)  # CUTLASS's pointer layouts
     if values.get("align_d") == 128 // 6 and values.get("d") and FORMATS[values["d"]].bits == 6:
         del values["align_d"]  # CUTLASS's `128 / sizeof_bits` for 16 bytes, which leaves a remainder for FP6
     return Request(**values)

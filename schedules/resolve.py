@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from cutebuild.rules.hardware import CHIPS
-from cutebuild.schedules import features, heuristic, stages, tiles, warps
-from cutebuild.schedules.operands import draft_plan
+from cutebuild.schedules import drafts, features, heuristic, scheduling, stages, tiles, warps
+from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request, parse
 from cutebuild.schedules.traits import schedule_name, traits
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, swap
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
@@ -29,38 +30,59 @@ _READING_ORDER = (
 )
 
 
-def _attempt(request: Request, draft: Plan, tiling: heuristic.Tiling) -> tuple[Plan, Report]:
-    report = Report()
+_BEYOND_TILINGS = {"align_d", "stages", "cluster_k"}  # no other tiling would mend these
+
+
+def _attempt(draft: Draft, tiling: heuristic.Tiling) -> tuple[Plan, Report]:
+    request, report = draft.request, Report()
+    split_k, scheduler = tiling.split_k or draft.plan.split_k, tiling.scheduler or draft.plan.scheduler
     plan = amend(
-        draft,
+        draft.plan,
         tile=tiling.tile,
         cluster=tiling.cluster,
         cta_group=tiling.ctas,
         teams=tiling.teams,
         warp_grid=geometry.tmem_warp_grid(tiling.tile[0], tiling.ctas),
+        split_k=split_k,
+        scheduler=scheduler,
+        reduction=scheduling.default_reduction(split_k, scheduler, tiling.reduction or request.reduction),
     )
+    if not draft.violations:
+        scheduling.check_scheduling(request, plan, report)
     tiles.check_tile(plan, report)
     if report.violations and not request.tile:
         return plan, report
+    has_shape = not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations)
     if plan.mma == "tcgen05":
         plan = amend(plan, tmem_columns=tiles.check_tmem(plan, report))
-    elif not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations):
+        if has_shape:
+            tiles.check_gating(plan, report)
+    elif has_shape:
         plan = warps.divide(request, plan, report)
-    plan = stages.budget(request, plan, report)
+    plan = stages.budget(request, plan, tiling.stages, report)
     tiles.check_cluster(plan, report)
     return plan, report
 
 
-def _search(request: Request, draft: Plan) -> tuple[Plan, Report]:
+def _search(request: Request, first: Draft) -> tuple[Draft, Plan, Report]:
     """The first tiling that is legal, or else the one whose faults are most the request's own."""
-    failures = []
-    for tiling in heuristic.tilings(request, draft):
-        plan, report = _attempt(request, draft, tiling)
+    own = bool(first.request.swap_ab), first.plan.mma
+    made, failures = {own: first}, []
+    for tiling in heuristic.tilings(first.request, first.plan):
+        key = own[0] if tiling.swap_ab is None else tiling.swap_ab, tiling.mma or own[1]
+        if key != own and first.violations:
+            continue
+        if key not in made:
+            made[key] = drafts.draft(replace(request, swap_ab=key[0], mma=key[1]), first.plan.arch)
+        if key != own and made[key].violations:
+            continue
+        plan, report = _attempt(made[key], tiling)
         broken = {violation.rule for violation in report.violations}
-        if broken <= {"align_d", "stages", "cluster_k", "cluster_size"}:  # no other tiling would mend these
-            return plan, report
-        failures.append((any(rule.startswith("tile") for rule in broken), plan, report))
-    return failures[0][1:] if request.tile else min(failures, key=lambda each: each[0])[1:]
+        if not broken or (key == own and broken <= _BEYOND_TILINGS):
+            return made[key], plan, report
+        at_fault = not request.tile and any(rule.startswith("tile") for rule in broken)
+        failures.append(((key != own, at_fault), (made[key], plan, report)))
+    return min(failures, key=lambda each: each[0])[1]
 
 
 def _instruction(plan: Plan) -> str:
@@ -94,12 +116,14 @@ def _mainloop(plan: Plan) -> tuple[str, str]:
     return f"{plan.mma}_cooperative{scaled}", "all math warps share each tile"
 
 
-def _finish(request: Request, plan: Plan, instruction_reason: str, report: Report) -> Plan:
+def _finish(draft: Draft, plan: Plan, report: Report) -> Plan:
     """Name the parts, and say why each was chosen."""
+    request, instruction_reason = draft.request, draft.instruction_reason
+    asked = swap.as_asked(plan) if request.swap_ab else plan
     named = traits(request.schedule).concrete
     schedule = plan.schedule if named else schedule_name(plan)
     (mainloop, mainloop_reason), instruction = _mainloop(plan), _instruction(plan)
-    estimate = f"the best estimate for {by_x(plan.problem)}" if plan.problem and all(plan.problem) else ""
+    estimate = f"the best estimate for {by_x(asked.problem)}" if asked.problem and all(asked.problem) else ""
     chosen = estimate or "the first legal choice for a large problem"
     if geometry.promotion_columns(plan):
         instruction_reason += "; sums are promoted to f32 as it goes (fast_accum=False)"
@@ -112,8 +136,9 @@ def _finish(request: Request, plan: Plan, instruction_reason: str, report: Repor
     if plan.mma != "tcgen05":
         registers = f"{warps.accumulator_registers(plan)} accumulator registers a thread"
         report.note("warps", by_x(plan.warp_grid), f"the {plan.warp_policy} partition, {registers}")
-    walk = "resident CTAs walk the tiles" if plan.scheduler == "persistent" else "one CTA for each tile"
-    report.note("scheduler", plan.scheduler, walk)
+    promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
+    report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
+    scheduling.note_scheduling(request, plan, chosen, report)
     report.note("smem", f"{plan.smem_bytes:,} bytes", f"of {CHIPS[plan.arch].smem_bytes:,}")
     if plan.tmem_columns:
         overlap = geometry.tmem_map(plan).overlap
@@ -123,7 +148,7 @@ def _finish(request: Request, plan: Plan, instruction_reason: str, report: Repor
     rank = {subject: index for index, subject in enumerate(_READING_ORDER)}
     decisions = sorted(report.decisions, key=lambda each: rank.get(each.subject, len(rank)))
     return amend(
-        plan, schedule=schedule, mainloop=mainloop, instruction=instruction, decisions=tuple(decisions)
+        asked, schedule=schedule, mainloop=mainloop, instruction=instruction, decisions=tuple(decisions)
     )
 
 
@@ -131,13 +156,13 @@ def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
     report = Report()
     request = parse(keywords, report)
     arch = features.choose_arch(request, report)
-    request = features.check_mma(features.check_tags(request, arch, report), arch, report)
-    features.check_options(request, arch, report)
-    draft, instruction_reason = draft_plan(request, arch, report)
-    if draft.mma == "wgmma":
-        draft = amend(draft, mma=warps.hopper_mma(request, draft))
-    plan, last = _search(request, draft)
-    if violations := report.violations + last.violations:
+    request = features.check_form(features.check_tags(request, arch, report), report)
+    request = scheduling.choose_groups(request)
+    draft, plan, last = _search(request, drafts.draft(request, arch))
+    if violations := report.violations + draft.violations + drafts.as_asked(draft.request, last.violations):
         return violations
     report.decisions += last.decisions
-    return _finish(request, plan, instruction_reason, report)
+    if draft.request.swap_ab:
+        why = ASKED if request.swap_ab else "few rows suit the MMA's N better than its M"
+        report.note("swap_ab", True, f"{why}; the tile and the cluster are those of the transposed product")
+    return _finish(draft, plan, report)

@@ -26,7 +26,8 @@ def elements_in(bits: int, name: str) -> int:
 def most_stages(plan: Plan) -> int:
     """As many stages as fit beside the plan's staging buffers."""
     capacity = CHIPS[plan.arch].smem_bytes
-    carveout = rules.compute_carveout_from_epi(geometry.staging_bytes(plan), geometry.CONTROL_BYTES)
+    tensors = geometry.staging_bytes(plan) + geometry.inbox_bytes(plan)
+    carveout = rules.compute_carveout_from_epi(tensors, geometry.control_bytes(plan))
     stages = rules.compute_stage_count(capacity, carveout, geometry.stage_bytes(plan))
     while stages and geometry.smem_map(amend(plan, stages=stages)).total > capacity:
         stages -= 1  # the padding between regions
@@ -61,9 +62,11 @@ def _refuse_patches(plan: Plan, report: Report) -> None:
     warp = geometry.warp_tile(plan)
     rows = 16 * warp.strips if warp.strip_step == 16 else 16
     units = [f"blocks of {d.block}"] * bool(d.scale) + ["units of 16 bytes"] * (plan.store == "tma")
+    units = units or ["units of 8 elements"]
     message = (
-        f"each warp finishes {rows} adjacent rows by {warp.columns} columns of tile {by_x(plan.tile)}, but a "
-        f"{plan.store} store of {plan.layout_d}-major {d.name} needs its lines in whole {' and '.join(units)}"
+        f"each warp finishes {rows} adjacent rows by {geometry.output_columns(plan)} columns of tile "
+        f"{by_x(plan.tile)}, but a {plan.store} store of {plan.layout_d}-major {d.name} needs its lines in "
+        f"whole {' and '.join(units)}"
     )
     report.refuse(
         "store_shape",
@@ -113,30 +116,36 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
 def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> None:
     needed, capacity = geometry.smem_map(amend(plan, stages=stages)).total, CHIPS[plan.arch].smem_bytes
     fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
+    inbox = geometry.inbox_bytes(plan)
+    others = f"{geometry.staging_bytes(plan):,} for the epilogue" + f", {inbox:,} for partial sums" * bool(
+        inbox
+    )
     message = (
         f"{stages} stages of tile {by_x(plan.tile)} need {needed:,} bytes of shared memory "
-        f"({geometry.stage_bytes(plan):,} a stage, {geometry.staging_bytes(plan):,} for the epilogue), and "
+        f"({geometry.stage_bytes(plan):,} a stage, {others}), and "
         f"{plan.arch} has {capacity:,}: {fit}"
     )
     repairs: list[dict] = [{"stages": plan.stages}] * (plan.stages >= MIN_STAGES)
+    repairs += [{"reduction": "global"}] * bool(inbox)
     if request.stages and most_stages(amend(plan, store_buffers=0)) >= stages:
         repairs.append({"epilogue_schedule": epilogue_name(plan, "direct")})
     report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
 
 
-def budget(request: Request, plan: Plan, report: Report) -> Plan:
-    """The plan with its store, its stages and its shared memory."""
+def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> Plan:
+    """The plan with its store, its stages and its shared memory. Left open, stages stop at `enough`."""
     plan, reason = _choose_store(request, plan, not report.violations, report)
     if request.stages == 1:
         message = (
             f"stages=1: TMA fills one stage while the MMA reads another, so it takes at least {MIN_STAGES}"
         )
         report.refuse("stages", message, {"stages": MIN_STAGES}, {"stages": None})
-    stages = max(request.stages or plan.stages, MIN_STAGES)
+    stages = max(request.stages or min(plan.stages, enough or plan.stages), MIN_STAGES)
     if stages > plan.stages:
         _refuse_smem(request, plan, stages, report)
     if report.violations:
         return plan
+    why = "as many as fit beside the epilogue" if stages == plan.stages else "enough for this problem"
     plan = amend(plan, stages=stages)
     if plan.store == "tma":
         plan = _grow_staging(plan, geometry.patches(plan))
@@ -146,9 +155,7 @@ def budget(request: Request, plan: Plan, report: Report) -> Plan:
     name = plan.epilogue_schedule if store_of(request.epilogue_schedule) else epilogue_name(plan, plan.store)
     report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
     each = f"{geometry.stage_bytes(plan):,} bytes each"
-    report.note(
-        "stages", stages, f"{ASKED if request.stages else 'as many as fit beside the epilogue'}, {each}"
-    )
+    report.note("stages", stages, f"{ASKED if request.stages else why}, {each}")
     unit = 128 if plan.store == "tma" else 8
     return amend(
         plan,

@@ -13,6 +13,7 @@ from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
 
 TMA_BOX = 256  # the most elements along one mode of a TMA copy
@@ -120,6 +121,25 @@ def check_tile(plan: Plan, report: Report) -> None:
         _check_lines(plan, operand, report)
 
 
+def gating_misfit(plan: Plan) -> str | None:
+    """Why a warp cannot hold a run of B's first half beside the matching run of its second, if it cannot."""
+    tile, columns = geometry.operand_tile(plan, "b"), geometry.warp_tile(plan).columns
+    if gating(plan.epilogue) and columns % 16:
+        return f"a gated epilogue needs a warp's columns in pairs of 8, and it has {columns}"
+    if tile.run and plan.mma == "tcgen05" and FORMATS[plan.b].scale and plan.tile[1] != 256:
+        return "gate and up in halves each need a whole atom of 128 of B's scales, so tile N must be 256"
+    unit = 128 if plan.kind == "tf32" or tile.smem_bits > tile.bits else 16
+    if not tile.k_major and tile.run * tile.smem_bits // 8 % unit:
+        return f"runs of {tile.run} gate or up columns of a row-major B are not whole units of {unit} bytes"
+    return None
+
+
+def check_gating(plan: Plan, report: Report) -> None:
+    if misfit := gating_misfit(plan):
+        wider = [with_extent(plan, 1, min(256, geometry.round_up(plan.tile[1], n))) for n in (32, 128, 256)]
+        report.refuse("tile_gated", f"tile {by_x(plan.tile)}: {misfit}", *wider, {"tile": None})
+
+
 def check_tmem(plan: Plan, report: Report) -> int:
     """The columns of tensor memory that the kernel allocates."""
     columns = geometry.tmem_map(plan)
@@ -151,3 +171,25 @@ def check_cluster(plan: Plan, report: Report) -> None:
         shapes = [(short, min(across, most // short), 1), (min(down, most // narrow), narrow, 1), None]
         message = f"{shown} has {down * across} CTAs, but {plan.arch} {reason}"
         report.refuse("cluster_size", message, *({"cluster": shape} for shape in shapes))
+    elif (size := geometry.cluster_size(plan)) > most:
+        message = (
+            f"reduction='cluster' makes {plan.split_k} layers of {shown}, {size} CTAs in all, but "
+            f"{plan.arch} takes at most {most}"
+        )
+        report.refuse("cluster_size", message, {"reduction": "global"}, {"cluster": (ctas, 1, 1)})
+    if plan.fallback_cluster:
+        _check_fallback(plan, plan.fallback_cluster, report)
+
+
+def _check_fallback(plan: Plan, fallback: tuple[int, int, int], report: Report) -> None:
+    if plan.mma != "tcgen05":
+        reason = f"{plan.arch} launches clusters of one size only"
+    elif fallback[0] % plan.cta_group:
+        reason = "a 2SM MMA pairs CTAs along M, so its M must be even"
+    elif fallback == plan.cluster or any(x % y for x, y in zip(plan.cluster, fallback, strict=True)):
+        reason = f"it must be smaller than cluster {by_x(plan.cluster)}, and divide it along M and N"
+    else:
+        return
+    repairs = {"cluster": (2 * fallback[0], fallback[1], 1)}, {"fallback_cluster": (plan.cta_group, 1, 1)}
+    message = f"fallback_cluster {by_x(fallback)}: {reason}"
+    report.refuse("fallback_cluster", message, *repairs * (plan.mma == "tcgen05"), {"fallback_cluster": None})

@@ -9,11 +9,11 @@ from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.catalog import TAGS, Tag
 from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
 
 _TMA = "KernelTmaWarpSpecialized"
 _NO_KERNEL = {
-    "PtrArray": "grouped GEMMs",
     "Sparse": "sparse GEMMs",
     "Acc2x4": "sparse GEMMs",
     "Blockwise": "FP8 with f32 block scales",
@@ -38,6 +38,7 @@ class Traits:
     one_warpgroup: bool
     scaled: bool | None
     format: str | None  # the operands', where it has only one
+    grouped: bool
     ultra: bool  # SM103's K = 96 instruction
     fast_accum: bool
     lacks: str | None  # what it would need a kernel for
@@ -76,6 +77,7 @@ def traits(tag: Tag) -> Traits:
         one_warpgroup=one_warpgroup,
         scaled=True if ultra or "BlockScaled" in lineage else False if "DenseGemm" in lineage else None,
         format=fp4 if has_one_format else None,
+        grouped="PtrArray" in name,
         ultra=ultra,
         fast_accum="FastAccum" in name,
         lacks="mainloops without warp specialisation" if name == "KernelTma" else lacks,
@@ -89,25 +91,33 @@ def plain_counterpart(tag: Tag) -> str | None:
     return name if name in TAGS and name != tag.__name__ else None
 
 
+def grouped_counterpart(tag: Tag) -> str | None:
+    name = tag.__name__.replace("Kernel", "KernelPtrArray")
+    return name if name in TAGS else None
+
+
 def schedule_name(plan: Plan) -> str:
     """The most specific CUTLASS tag for a plan's mainloop."""
-    operand = FORMATS[plan.a]
+    operand, stem = FORMATS[plan.a], f"Kernel{'PtrArray' * plan.grouped}TmaWarpSpecialized"
     scaling = {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.scale else ""
-    if plan.instruction_k == 96:
-        return str(TAGS[f"{_TMA}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
+    if plan.instruction_k == ULTRA_K:
+        return str(TAGS[f"{stem}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
     if plan.mma == "tcgen05":
-        return f"{_TMA}{plan.cta_group}Sm{scaling}Sm100"
-    if scaling:
+        return f"{stem}{plan.cta_group}Sm{scaling}Sm100"
+    # SM120's grouped tags leave the instruction open, so they cannot say that FP4 is to be unpacked.
+    unpacked_fp4 = scaling == "Mxf8f6f4" and operand.bits == FORMATS[plan.b].bits == 4
+    if scaling and (unpacked_fp4 or not plan.grouped):
         return f"{_TMA}{'Pingpong' * (plan.teams == 2)}{scaling}Sm120"
     fast = plan.fast_accum and plan.mma == "wgmma" and plan.kind == "f8f6f4"
-    return f"{_TMA}{'Pingpong' if plan.teams == 2 else 'Cooperative'}{'FP8FastAccum' * fast}"
+    return f"{stem}{'Pingpong' if plan.teams == 2 else 'Cooperative'}{'FP8FastAccum' * fast}"
 
 
 def epilogue_name(plan: Plan, store: str) -> str:
-    base = "TmaWarpSpecialized" if store == "tma" else "NoSmemWarpSpecialized"
+    base = "PtrArray" * plan.grouped + ("TmaWarpSpecialized" if store == "tma" else "NoSmemWarpSpecialized")
     if plan.mma == "tcgen05":
         return f"{base}{plan.cta_group}Sm"
-    return base + "Cooperative" * (store == "tma" and plan.teams == 1)
+    team = "Cooperative" if plan.teams == 1 else "Pingpong" * plan.grouped
+    return base + team * (store == "tma")
 
 
 def store_of(tag: Tag) -> str | None:

@@ -6,7 +6,7 @@ from cutebuild import rules
 from cutebuild.rules.hardware import wgmma_n
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.request import Request
-from cutebuild.schedules.tiles import smaller_tiles, with_extent
+from cutebuild.schedules.tiles import gating_misfit, smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry
@@ -55,8 +55,8 @@ def _misfit(plan: Plan, warps: int) -> str | None:
     (rows, columns, _), (down, across) = plan.tile, plan.warp_grid
     if down * across != warps or rows % (16 * down) or columns % (8 * across):
         return f"{warps} warps as {down}x{across} do not divide it into whole MMAs of 16x8"
-    if plan.mma == "warp":
-        return None
+    if (misfit := gating_misfit(plan)) or plan.mma == "warp":
+        return misfit
     share = columns // across
     if share not in wgmma_n(plan.kind):
         return f"the N of an {plan.kind} wgmma is {one_of(wgmma_n(plan.kind))}, not {share}"

@@ -6,18 +6,22 @@ lays the nearest fix over those that are not. `sample` gives a seeded list of th
 
 import random
 
+from expressions import EXPRESSIONS
 from hypothesis import strategies as st
 
 from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules import TAGS
 from cutebuild.schedules.select import explain
-from cutebuild.spec.expression import ACTIVATIONS
+from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 
 FAMILIES = {
     "dense": ("sm90", "sm100", "sm103", "sm120", "sm121"),
     "narrow": ("sm100", "sm103", "sm120", "sm121"),
     "block_scaled": ("sm100", "sm103", "sm120", "sm121"),
     "dynamic": ("sm100", "sm103"),
+    "fused": ("sm90", "sm100", "sm103", "sm120", "sm121"),
 }
 
 FP8 = ("e4m3", "e5m2")
@@ -123,9 +127,47 @@ def _registers(pick, request, arch):
     }
 
 
+def _grouped(pick, request):
+    group_by = pick(("m", "m", "k", "list"))
+    if group_by == "k" and not (FORMATS[request["a"]].bits == 16 or request["a"] in FP8):
+        group_by = "m"
+    layouts = {"m": dict.fromkeys(("layout_a", "layout_c", "layout_d"), "row"), "list": {}}
+    schedule = request.get("schedule", "").replace("Kernel", "KernelPtrArray")
+    return {
+        "group_by": group_by,
+        "schedule": schedule if schedule in TAGS else None,
+        **layouts.get(group_by, {"layout_a": "col", "layout_b": "row"}),
+    }
+
+
+def _fused(pick, arch):
+    """An epilogue, a scheduler and a mainloop, each drawn on its own."""
+    request = _request(pick, "dense" if arch == "sm90" else pick(("dense", "dense", "block_scaled")), arch)
+    tcgen05 = "tcgen05" in CHIPS[arch].mmas
+    request |= {
+        "epilogue": pick((None, pick(tuple(GATED_ACTIVATIONS)), *[pick(tuple(EXPRESSIONS.values()))] * 2)),
+        "scheduler": pick((None, "data_parallel", "stream_k", *["clc"] * CHIPS[arch].is_blackwell)),
+        "raster": pick((None, None, "m")),
+        "swizzle": pick((None, None, 1, 2)),
+    }
+    if request["scheduler"] != "stream_k":
+        if pick((False, True)):
+            request["split_k"] = pick((2, 2, 3, 4))
+            request["reduction"] = pick(("global", "cluster")) if CHIPS[arch].max_cluster > 1 else None
+        request |= pick(({}, {}, {"valid_rows": True}, _grouped(pick, request), _grouped(pick, request)))
+    if not (request.get("group_by") or request.get("valid_rows") or gating(request["epilogue"])):
+        request["swap_ab"] = pick((None, True))
+    ctas = 2 if "2Sm" in f"{request.get('schedule')} {request.get('epilogue_schedule')}" else 1
+    if tcgen05 and request.get("cluster", (ctas, 1)) != (ctas, 1) and request.get("reduction") != "cluster":
+        request["fallback_cluster"] = pick((None, (ctas, 1)))
+    return {key: value for key, value in request.items() if value is not None}
+
+
 def _request(pick, family, arch):
     family = family or pick([name for name, chips in FAMILIES.items() if arch in (None, *chips)])
     arch = arch or pick(FAMILIES[family])
+    if family == "fused":
+        return _fused(pick, arch)
     request = {"arch": arch, **_types(pick, family, arch)}
     request |= (_tcgen05 if "tcgen05" in CHIPS[arch].mmas else _registers)(pick, request, arch)
     request |= {

@@ -124,7 +124,7 @@ class Umma:
         keep: Boolean | bool,
         flags: int = 0,
     ) -> None:
-        """`depth` counts K from the first scale in tensor memory. `flags` go in the instruction descriptor."""
+        """`depth` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
         plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
         opcode = f"tcgen05.mma.cta_group::{plan.cta_group}.kind::{plan.kind}"
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""

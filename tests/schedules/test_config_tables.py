@@ -21,11 +21,6 @@ EXCEPTIONS = [
     ("SIMT kernels use no tensor cores", lambda row: row["op_class"] == "OpClassSimt", "no_kernel"),
     ("CUTLASS loads these with cp.async; every mainloop here is fed by TMA", is_below_16_bytes, "align_a"),
     ("there are no sparse kernels", lambda row: "Sparse" in row["op_class"], "no_kernel"),
-    (
-        "there are no grouped kernels",
-        lambda row: "PtrArray" in row["schedule"] or "*" in row["layout_a"],
-        "no_kernel",
-    ),
 ]
 
 

@@ -11,7 +11,7 @@ import cutebuild as cb
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules import TAGS
-from cutebuild.schedules.traits import traits
+from cutebuild.schedules.traits import epilogue_name, traits
 from cutebuild.schedules.type_names import cpp_pair
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
@@ -32,7 +32,11 @@ careless = st.fixed_dictionaries(
         **dict.fromkeys(("a", "b", "c", "d", "acc", "bias"), formats),
         **dict.fromkeys(("layout_a", "layout_b", "layout_c", "layout_d"), layouts),
         **dict.fromkeys(("align_a", "align_b", "align_c", "align_d", "stages", "split_k"), small),
-        **dict.fromkeys(("fast_accum", "sparse", "grouped"), st.booleans()),
+        **dict.fromkeys(("fast_accum", "sparse", "grouped", "swap_ab", "valid_rows"), st.booleans()),
+        "group_by": st.sampled_from(["m", "k", "list"]),
+        "reduction": st.sampled_from(["global", "cluster"]),
+        "epilogue": st.sampled_from(["relu", "swiglu", "geglu_interleaved"]),
+        "fallback_cluster": st.tuples(small, small),
         **dict.fromkeys(("tile", "problem"), st.tuples(extents, extents, extents)),
         "cluster": st.tuples(small, small),
         "mma": st.sampled_from(["tcgen05", "wgmma", "warp"]),
@@ -74,7 +78,7 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
     chip = CHIPS[plan.arch]
     assert plan.smem_bytes == geometry.smem_map(plan).total <= chip.smem_bytes
     assert plan.stages >= 2
-    assert plan.cluster[0] * plan.cluster[1] <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
+    assert geometry.cluster_size(plan) <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
     assert plan.patch in geometry.patches(plan)
     if plan.mma == "tcgen05":
         assert geometry.tmem_map(plan).used <= plan.tmem_columns == geometry.tmem_map(plan).allocated <= 512
@@ -86,8 +90,8 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
 def test_a_plan_keeps_what_was_asked(request):
     plan = cb.select(**request)
     for key, value in request.items():
-        if key == "cluster":
-            assert plan.cluster[:2] == value[:2]
+        if "cluster" in key and value:
+            assert getattr(plan, key)[:2] == value[:2]
         elif value is not None:
             assert getattr(plan, key) == (str(TAGS[value]) if "schedule" in key and value in TAGS else value)
 
@@ -119,7 +123,7 @@ def test_the_default_stage_count_is_the_most_and_staging_never_adds_to_it(reques
     assert [each.rule for each in cb.explain(**keywords | {"stages": plan.stages + 1}).violations] == [
         "smem_capacity"
     ]
-    direct = "NoSmemWarpSpecialized" + f"{plan.cta_group}Sm" * (plan.mma == "tcgen05")
+    direct = epilogue_name(plan, "direct")
     assert cb.select(**keywords | {"epilogue_schedule": direct}).stages >= plan.stages
 
 

@@ -7,11 +7,21 @@ from pathlib import Path
 import pytest
 
 import cutebuild as cb
+from cutebuild.spec.expression import ACC, Expr, call, sides
 
 ROOT = Path(__file__).parents[2]
 TMA = "KernelTmaWarpSpecialized"
 ONE_SM, TWO_SM, NVF4 = f"{TMA}1SmSm100", f"{TMA}2SmSm100", f"{TMA}2SmNvf4Sm100"
+GROUPED = "KernelPtrArrayTmaWarpSpecialized2SmSm100"
 SM90, SM100, SM103, SM120 = ({"arch": f"sm{number}"} for number in (90, 100, 103, 120))
+
+GATE, UP = sides(ACC, interleaved=False)
+ROW = Expr("load", name="x", dtype="f32", axes="n")
+
+
+def fused(expression):
+    return SM90 | {"epilogue": expression}
+
 
 # (the only rule that the request breaks, the request, words of the message, the nearest fix)
 CASES = [
@@ -93,6 +103,48 @@ CASES = [
     ("stages", SM90 | {"stages": 1}, "at least 2", {"stages": 2}),
     ("smem_capacity", {"schedule": ONE_SM, "tile": (128, 128, 64), "stages": 16}, "232,448", {"stages": 7}),
     ("store_shape", {"schedule": ONE_SM, "d": "mxfp8", "tile": (128, 24, 64)}, "blocks of 32", None),
+    ("schedule_form", {"schedule": TWO_SM, "grouped": True}, "one problem", {"schedule": GROUPED}),
+    ("schedule_form", {"schedule": GROUPED, "grouped": False}, "is for groups", {"grouped": True}),
+    ("group_layout", SM90 | {"group_by": "m", "layout_d": "col"}, "layout_d='row'", {"layout_d": "row"}),
+    ("group_layout", SM90 | {"group_by": "k"}, "layout_a='col'", {"layout_a": "col", "layout_b": "row"}),
+    (
+        "group_types",
+        SM100 | {"group_by": "k", "a": "mxfp8", "layout_a": "col", "layout_b": "row"},
+        "blocks of mxfp8",
+        {"group_by": "list"},
+    ),
+    ("valid_rows", SM90 | {"grouped": True, "valid_rows": True}, "already say", {"valid_rows": False}),
+    ("stream_k", SM90 | {"scheduler": "stream_k", "split_k": 2}, "for itself", {"scheduler": "persistent"}),
+    ("stream_k", SM90 | {"scheduler": "stream_k", "batch_invariant": True}, "depend on M", None),
+    ("split_k", SM90 | {"split_k": 65}, "limit is 64", {"split_k": 64}),
+    ("split_k", SM90 | {"reduction": "cluster"}, "split_k is 1", {"split_k": 2}),
+    ("cluster_size", SM120 | {"split_k": 2, "reduction": "cluster", "tile": (32, 64, 64)}, "2 layers", None),
+    ("fallback_cluster", SM90 | {"fallback_cluster": (1, 1)}, "one size only", {"fallback_cluster": None}),
+    ("fallback_cluster", {"schedule": TWO_SM, "fallback_cluster": (2, 1)}, "smaller", {"cluster": (4, 1, 1)}),
+    ("swap_ab", SM90 | {"swap_ab": True, "epilogue": "swiglu"}, "different rows", {"swap_ab": False}),
+    ("swap_ab", SM90 | {"swap_ab": True, "valid_rows": True}, "counts the rows", {"swap_ab": False}),
+    ("align_a", SM90 | {"swap_ab": True, "align_a": 4}, "exchanged", {"align_a": 8}),
+    (
+        "operand_layout",
+        SM90 | {"swap_ab": True, "a": "s8", "layout_b": "row"},
+        "exchanged",
+        {"layout_b": "col"},
+    ),
+    (
+        "tile_gated",
+        {"schedule": NVF4, "epilogue": "swiglu", "tile": (256, 128, 256)},
+        "must be 256",
+        {"tile": (256, 256, 256)},
+    ),
+    ("epilogue_expression", fused(call("erf", ACC)), "is no operation", {"epilogue": None}),
+    ("epilogue_expression", fused(ROW + 1), "does not use acc", None),
+    ("epilogue_type", fused(call("cast", ACC, dtype="e2m1")), "on sm90 it takes", None),
+    ("epilogue_name", fused(ACC * Expr("scalar", name="alpha")), "kernel's own", None),
+    ("epilogue_name", fused(ACC * Expr("scalar", name="my scale")), "identifier", None),
+    ("epilogue_name", fused(ACC * Expr("scalar", name="x") + ROW), "2 different things", None),
+    ("epilogue_gating", fused(GATE * UP + ACC), "twice as many columns", None),
+    ("epilogue_gating", fused(GATE * sides(ACC, interleaved=True)[1]), "in one way", None),
+    ("epilogue_gating", fused(sides(ACC + ROW, False)[0] * ROW), "inside and outside", None),
 ]
 
 
@@ -115,6 +167,18 @@ def test_every_broken_rule_is_listed_at_once():
     broken = ["operand_layout", "align_b", "tile_m", "tile_n", "smem_capacity", "cluster_pair"]
     assert [violation.rule for violation in answer.violations] == broken
     assert {cb.select(**{"schedule": NVF4} | request | fix).a for fix in answer.fixes} == {"nvfp4"}
+
+
+@pytest.mark.parametrize("grow", [lambda x: x + 1, lambda x: x * x], ids=["deep", "shared"])
+def test_an_expression_past_the_limits_is_refused_without_being_walked(grow):
+    expression = ACC
+    for _ in range(3000):
+        expression = grow(expression)
+    answer = cb.explain(**fused(expression))
+    assert ([each.rule for each in answer.violations], answer.fixes) == (
+        ["epilogue_size"],
+        [{"epilogue": None}],
+    )
 
 
 def test_a_refusal_is_a_value_error_that_crosses_processes():

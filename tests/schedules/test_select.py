@@ -96,6 +96,27 @@ def test_the_instruction(request_, kind):
     assert cb.select(**request_).kind == kind
 
 
+@pytest.mark.parametrize(
+    ("request_", "group_by", "schedule"),
+    [
+        ({"arch": "sm100", "grouped": True, "a": "nvfp4"}, "m", "2SmNvf4Sm100"),
+        ({"arch": "sm90", "layout_a": "RowMajor*", "layout_d": "ColumnMajor*"}, "list", "Cooperative"),
+        ({"arch": "sm120", "group_by": "k", "layout_a": "col", "layout_b": "row"}, "k", "Cooperative"),
+        ({"schedule": "KernelPtrArrayTmaWarpSpecializedPingpongSm120<2>"}, "m", "Pingpong"),
+    ],
+)
+def test_groups(request_, group_by, schedule):
+    plan = cb.select(**request_)
+    assert (plan.grouped, plan.group_by) == (True, group_by)
+    assert plan.schedule == f"KernelPtrArrayTmaWarpSpecialized{schedule}"
+
+
+def test_a_swapped_plan_keeps_the_callers_operands():
+    plan = cb.select(arch="sm100", a="mxfp8", b="mxfp4", swap_ab=True, problem=(8, 4096, 1024))
+    assert (plan.a, plan.b, plan.align_a, plan.align_b) == ("mxfp8", "mxfp4", 16, 128)
+    assert (plan.layout_a, plan.layout_d, plan.problem) == ("row", "row", (8, 4096, 1024))
+
+
 def test_hopper_falls_to_warp_mma_below_64_rows():
     assert [cb.select(arch="sm90", tile=(m, 128, 64)).mma for m in (32, 64)] == ["warp", "wgmma"]
 
