@@ -40,7 +40,7 @@ def encode(x: torch.Tensor, element: str) -> torch.Tensor:
     """f32 -> one code a byte. Ties go to even and large values saturate; so does NaN in FP4 and FP6."""
     largest = LARGEST[element]
     if ELEMENT_BITS[element] == 8:
-        return x.clamp(-largest, largest).to(STORAGE[element]).view(torch.uint8)
+        return x.clamp(-largest, largest).to(STORAGE[element]).view(torch.uint8).masked_fill(x.isnan(), 0x7F)
     mantissa_bits, least = _fields(element)
     x = x.nan_to_num(largest)
     size = x.abs().clamp(max=largest)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from cutebuild.quantization import elements
 from cutebuild.quantization import scales as layouts
-from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
-from cutebuild.spec.formats import FORMATS, Format
-from cutebuild.spec.geometry import ceil_div, round_up
+from cutebuild.quantization.parts import as_global_scale, padded, scale_shape, wrap_data, wrap_scales
+from cutebuild.spec.formats import FORMATS
+
+_TORCHAO_MX = {
+    torch.float4_e2m1fn_x2: "mxfp4",
+    "fp6_e2m3": "mxfp6_e2m3",
+    "fp6_e3m2": "mxfp6_e3m2",
+    torch.float8_e4m3fn: "mxfp8",
+    torch.float8_e5m2: "mxfp8_e5m2",
+}
 
 
 class Quantized:
@@ -46,10 +51,10 @@ class Quantized:
     ) -> None:
         kind = narrow_format(format)
         self.format, self.block_axis = kind.name, -1
-        self.data, self.shape, self.packed_axis = _wrap_data(data, kind, packed)
+        self.data, self.shape, self.packed_axis = wrap_data(data, kind, packed)
         self.scales = None
         if kind.scale:
-            self.scales = _wrap_scales(scales, kind, self.shape, scale_layout, data.device)
+            self.scales = wrap_scales(scales, kind, self.shape, scale_layout, data.device)
         elif scales is not None:
             raise ValueError(
                 f"{kind.name} has no block scales: pass scales=None, or name a block-scaled format"
@@ -76,8 +81,76 @@ class Quantized:
         facts = {"format": format, "shape": shape, "block_axis": -1, "packed_axis": -1}
         return cls._of(data=data, scales=scales, global_scale=global_scale, **facts)
 
+    @classmethod
+    def from_torchao(cls, tensor: Any) -> Quantized:
+        """The same values as an `NVFP4Tensor` or an `MXTensor`, in the same memory where the kernels allow."""
+        kind = type(tensor).__name__
+        if kind not in ("NVFP4Tensor", "MXTensor"):
+            raise TypeError(f"expected torchao's NVFP4Tensor or MXTensor, not {kind}")
+        if tensor.ndim > 1 and tensor.qdata.stride(-1) != 1:
+            return cls.from_torchao(tensor.t() if tensor.ndim == 2 else tensor.transpose(1, 2)).T
+        format = "nvfp4"
+        if kind == "MXTensor":
+            format = _TORCHAO_MX[tensor.elem_dtype] + f"_{tensor.block_size}" * (tensor.block_size != 32)
+        return cls(
+            tensor.qdata,
+            tensor.scale if tensor.is_swizzled_scales else tensor.scale.flatten(),
+            format,
+            scale_layout="128x4" if tensor.is_swizzled_scales else "linear",
+            global_scale=getattr(tensor, "per_tensor_scale", None),
+            packed="fp6" not in format,
+        )
+
+    @classmethod
+    def cat(cls, parts: Sequence[Quantized]) -> Quantized:
+        """The rows of [..., rows, K] tensors, one after another. Each keeps its own global scale."""
+        return cls._combine(parts, lambda tensors: torch.cat(tensors, -2))
+
+    @classmethod
+    def stack(cls, parts: Sequence[Quantized]) -> Quantized:
+        """[rows, K] tensors as one [parts, rows, K]. Each keeps its own global scale."""
+        return cls._combine(parts, torch.stack)
+
+    @classmethod
+    def _combine(
+        cls, parts: Sequence[Quantized], combine: Callable[[list[torch.Tensor]], torch.Tensor]
+    ) -> Quantized:
+        """Rearrange whole rows, whose bytes need no quantising again."""
+        kinds = {(part.format, part.shape[-1]) for part in parts}
+        if len(kinds) != 1 or any(x.ndim < 2 or (x.block_axis, x.packed_axis) != (-1, -1) for x in parts):
+            raise ValueError(f"expected [..., rows, K] tensors of one format and one K, not {list(parts)}")
+        first, scales, overall = parts[0], None, None
+        data = padded(combine([part.data.view(torch.uint8) for part in parts])).view(first.data.dtype)
+        if first.scales is not None:
+            linear = combine([part.scales_as("linear").view(torch.uint8) for part in parts])
+            scales = layouts.arrange(linear, cls.scale_layout).view(first.scales.dtype)
+        if any(part.global_scale is not None for part in parts):
+            one = torch.ones((), device=first.device)
+            by_row = [(one if x.global_scale is None else x.global_scale).expand(x.shape[:-1]) for x in parts]
+            overall = combine([each.unsqueeze(-1) for each in by_row]).squeeze(-1)
+        shape = torch.Size((*data.shape[:-1], first.shape[-1]))
+        return cls._along_rows(data, scales, overall, first.format, shape)
+
+    def __getitem__(self, index: int | slice) -> Quantized:
+        """A view of some of a batch's matrices, or a copy of a slice of one matrix's rows."""
+        if not isinstance(index, slice if self.ndim < 3 else int | slice):
+            raise TypeError(
+                f"a Quantized takes one index: a slice of rows, or a part of a batch, not {index!r}"
+            )
+        if self.ndim < 3:
+            return self._combine([self], lambda tensors: tensors[0][index])
+        data, overall = self.data[index], self.global_scale
+        if overall is not None and overall.ndim == self.ndim - 1:
+            overall = overall.expand(len(self.data), *overall.shape[1:])[index]
+        return self._with(
+            data=data,
+            scales=None if self.scales is None else self.scales[index],
+            global_scale=overall,
+            shape=torch.Size((*data.shape[:-2], *self.shape[-2:])),
+        )
+
     def _with(self, **changes: Any) -> Quantized:
-        return self._of(**{name: getattr(self, name) for name in Quantized.__annotations__} | changes)
+        return self._of(**vars(self) | changes)
 
     @property
     def device(self) -> torch.device:
@@ -87,7 +160,7 @@ class Quantized:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @cached_property
+    @property
     def T(self) -> Quantized:
         """A view with the last two axes swapped."""
         if self.ndim == 1:
@@ -109,7 +182,7 @@ class Quantized:
             raise TypeError(f"Quantized.to takes a device: for {device}, call dequantize({device})")
         data = self.data.to(device)
         if data is not self.data and data.stride() != self.data.stride():
-            data = _padded(data) if data.stride(-1) == 1 else _padded(data.mT).mT
+            data = padded(data) if data.stride(-1) == 1 else padded(data.mT).mT
         return self._with(
             data=data,
             scales=None if self.scales is None else self.scales.to(device),
@@ -119,7 +192,7 @@ class Quantized:
     def contiguous(self) -> Quantized:
         """A copy whose last axis is the contiguous one, in rows that the kernels can load."""
         data = elements.pack(self._codes(), FORMATS[self.format].bits)
-        return self._with(data=_padded(data).view(self.data.dtype), packed_axis=-1)
+        return self._with(data=padded(data).view(self.data.dtype), packed_axis=-1)
 
     def scales_as(self, scale_layout: str) -> torch.Tensor:
         """The block scales in a layout: "linear" is [..., rows, blocks]."""
@@ -154,130 +227,4 @@ class Quantized:
         return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
 
 
-def scale_shape(shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
-    """[..., rows, blocks] for a tensor with blocks along its last axis. A vector is one row."""
-    return (*(shape[:-1] or (1,)), ceil_div(shape[-1], kind.block))
-
-
-def padded_rows(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, alignment: int = 16
-) -> torch.Tensor:
-    """An empty tensor whose rows each start on a multiple of `alignment` bytes."""
-    pitch = round_up(shape[-1] * dtype.itemsize, max(alignment, dtype.itemsize)) // dtype.itemsize
-    return torch.empty((*shape[:-1], pitch), dtype=dtype, device=device)[..., : shape[-1]]
-
-
-def _padded(data: torch.Tensor) -> torch.Tensor:
-    return padded_rows(data.shape, data.dtype, data.device).copy_(data)
-
-
-def as_global_scale(
-    scale: torch.Tensor | float | None,
-    shape: tuple[int, ...],
-    device: torch.device,
-    name: str = "global_scale",
-) -> torch.Tensor | None:
-    """An f32 tensor on the device that broadcasts against the rows of a tensor of that shape."""
-    if scale is None:
-        return None
-    if isinstance(scale, numbers.Real):
-        if not 0 < float(scale) < math.inf:
-            raise ValueError(f"{name} is {scale}: it must be positive and finite")
-        return torch.full((), float(scale), dtype=torch.float32, device=device)
-    if not isinstance(scale, torch.Tensor) or not scale.is_floating_point():
-        raise TypeError(
-            f"{name} must be a number or a float tensor, not {getattr(scale, 'dtype', type(scale))}"
-        )
-    given, rows = tuple(scale.shape), tuple(shape[:-1])
-    if scale.numel() == 1:
-        scale = scale.reshape(())
-    elif scale.ndim == len(shape) and given[-1] == 1:  # as amax(-1, keepdim=True) leaves it
-        scale = scale.squeeze(-1)
-    pairs = zip(reversed(scale.shape), reversed(rows), strict=False)
-    if scale.ndim > len(rows) or any(size not in (1, wanted) for size, wanted in pairs):
-        each = f", or one a matrix, {(*rows[:-1], 1)}" if len(rows) > 1 else ""
-        raise ValueError(f"{name} has shape {given}: it must be a scalar, or one value a row, {rows}{each}")
-    return scale.detach().to(device, torch.float32)
-
-
-def _wrap_data(data: torch.Tensor, kind: Format, packed: bool) -> tuple[torch.Tensor, torch.Size, int]:
-    """The storage, the logical shape and the packed axis."""
-    allowed = {STORAGE[kind.element], torch.uint8} | ({torch.float4_e2m1fn_x2} if kind.bits == 4 else set())
-    if not isinstance(data, torch.Tensor) or data.dtype not in allowed:
-        raise TypeError(
-            f"{kind.name} data must be a tensor of {' or '.join(sorted(map(str, allowed)))}, not "
-            f"{getattr(data, 'dtype', type(data))}: to quantise a float tensor, call cutebuild.quantize"
-        )
-    if data.ndim == 0:
-        raise ValueError("data has no dimensions: it must be [..., rows, K]")
-    data = data.detach().view(STORAGE[kind.element])
-    if kind.bits == 8:
-        return data, data.shape, -1
-    if not packed:
-        if data.numel() and (largest := int(data.max())) >> kind.bits:
-            raise ValueError(f"data holds the byte {largest}, which is no {kind.element} code: is it packed?")
-        return _padded(elements.pack(data, kind.bits)), data.shape, -1
-    axis = -2 if data.ndim > 1 and data.stride(-1) != 1 and data.stride(-2) == 1 else -1
-    shape = list(data.shape)
-    shape[axis], spare = divmod(shape[axis] * 8, kind.bits)
-    if spare:
-        raise ValueError(
-            f"{kind.name} packs 4 elements in 3 bytes, and data has rows of {data.shape[axis]} bytes: if it "
-            "holds one code a byte, pass packed=False"
-        )
-    return data, torch.Size(shape), axis
-
-
-def _wrap_scales(
-    scales: torch.Tensor | None, kind: Format, shape: torch.Size, layout: Any, device: torch.device
-) -> torch.Tensor:
-    layouts.check_layout(layout)
-    dtype = STORAGE[str(kind.scale)]
-    if not isinstance(scales, torch.Tensor) or scales.dtype not in (dtype, torch.uint8):
-        raise TypeError(
-            f"{kind.name} scales must be a tensor of {dtype}, or its bytes as torch.uint8, not "
-            f"{getattr(scales, 'dtype', type(scales))}: other scales need the values quantised again"
-        )
-    if scales.device != device:
-        raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
-    logical = scale_shape(shape, kind)
-    _check_scale_shape(tuple(scales.shape), logical, layout, kind, shape)
-    stored = scales.detach().view(torch.uint8)
-    if layout == "128x4" and stored.is_contiguous() and not _padding_may_poison(stored, logical):
-        return stored.view(layouts.stored_shape(logical, layout)).view(dtype)
-    if layout != "linear" and not stored.is_contiguous():
-        raise ValueError(
-            f"{layout} scales have strides {stored.stride()}, so the order of their bytes is ambiguous: pass "
-            "the buffer as its quantiser wrote it, not a transpose or a slice, and use .T on the result"
-        )
-    return layouts.arrange(layouts.to_linear(stored, logical, layout), "128x4").view(dtype)
-
-
-def _check_scale_shape(
-    given: tuple[int, ...], logical: tuple[int, ...], layout: str, kind: Format, shape: torch.Size
-) -> None:
-    wanted, batch = layouts.stored_shape(logical, layout), logical[:-2]
-    flat = layout != "linear" or len(given) == 1
-    if math.prod(given) != math.prod(wanted) or not (flat or given == wanted):
-        hint = " If data holds one code a byte, pass packed=False." if kind.bits < 8 else ""
-        raise ValueError(
-            f"scales have shape {given}, but {kind.name} elements of shape {tuple(shape)} have a scale for "
-            f"each {kind.block} along the last axis, which in the {layout} layout is {wanted}, "
-            f"{math.prod(wanted)} in all. Wrap a weight as [N, K], and use .T on the result.{hint}"
-        )
-    if math.prod(batch) > 1 and wanted[-2] != logical[-2] and given[: len(batch)] != batch:
-        raise ValueError(
-            f"scales of shape {given} are ambiguous for a batch of {batch}: they may be padded matrix by "
-            f"matrix, or as one tall matrix. For the first, view them as {wanted}; for the second, flatten "
-            "the data to two dimensions"
-        )
-
-
-def _padding_may_poison(stored: torch.Tensor, logical: tuple[int, ...]) -> bool:
-    """Scales past K multiply zeros, so a NaN among them would spoil whole rows of a product."""
-    if logical[-1] % 4 == 0:
-        return False
-    if stored.is_cuda and torch.cuda.is_current_stream_capturing():
-        return True  # a graph cannot wait for the answer
-    padded = layouts.to_linear(stored, (*logical[:-1], round_up(logical[-1], 4)), "128x4")
-    return bool(padded[..., logical[-1] :].any())
+torch.serialization.add_safe_globals([Quantized])

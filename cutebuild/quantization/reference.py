@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from cutebuild.quantization import elements
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
-from cutebuild.quantization.quantized import Quantized, padded_rows, scale_shape
+from cutebuild.quantization.parts import padded_rows, scale_shape
+from cutebuild.quantization.quantized import Quantized
 from cutebuild.spec import scaling
 from cutebuild.spec.formats import LARGEST, Format
 

@@ -11,7 +11,8 @@ import torch
 
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE, packed_bytes
-from cutebuild.quantization.quantized import Quantized, scale_shape
+from cutebuild.quantization.parts import scale_shape
+from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.spec.geometry import round_up
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from cutebuild.quantization.quantized import Quantized, as_global_scale
+from cutebuild.quantization.parts import as_global_scale
+from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import machine, overlap
 from cutebuild.runtime.allocate import constant
 from cutebuild.runtime.cache import kernel_for

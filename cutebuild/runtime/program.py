@@ -1,9 +1,10 @@
-"""The GEMM of a Plan, as a program to compile."""
+"""The programs that cutebuild compiles: a Plan's GEMM, and the quantiser."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from cutebuild.collectives.quantize.job import Job
 from cutebuild.runtime.cache import source_digest
 from cutebuild.spec.plan import Plan
 
@@ -26,3 +27,21 @@ class GemmProgram:
         from cutebuild.collectives.assemble import entry
 
         return entry(self.plan)
+
+
+@dataclass(frozen=True)
+class QuantizeProgram:
+    job: Job
+
+    @property
+    def target(self) -> str:
+        return self.job.target
+
+    @property
+    def key(self) -> str:
+        return f"quantize {self.job!r} {source_digest('cutebuild.collectives', 'cutebuild.spec')}"
+
+    def trace(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        from cutebuild.collectives.quantize.kernel import entry
+
+        return entry(self.job)

@@ -8,11 +8,11 @@ import torch
 
 from cutebuild.quantization import reference
 from cutebuild.quantization.names import narrow_format
-from cutebuild.quantization.quantized import Quantized, as_global_scale
+from cutebuild.quantization.parts import as_global_scale
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.runtime import machine, quantizer
 from cutebuild.spec.scaling import ROUNDINGS
 from cutebuild.spec.spelling import UnknownName
-
-_SOURCES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def quantize(
@@ -32,7 +32,7 @@ def quantize(
     if (
         not isinstance(x, torch.Tensor)
         or x.layout != torch.strided
-        or x.dtype not in (*_SOURCES, torch.float64)
+        or x.dtype not in (*quantizer.SOURCES, torch.float64)
     ):
         found = getattr(x, "dtype", type(x).__name__)
         raise TypeError(f"x must be a dense tensor of bf16, f16, f32 or f64, not {found}")
@@ -47,4 +47,10 @@ def quantize(
         raise ValueError(
             f"{kind.name} has no global scale: divide x by it, and multiply the GEMM's alpha by it"
         )
-    return reference.quantize(x, kind, mode, as_global_scale(global_scale, x.shape, x.device))
+    x, global_scale = x.detach(), as_global_scale(global_scale, x.shape, x.device)
+    building_ahead = isinstance(machine.current, machine.Absent)
+    if (x.is_cuda or building_ahead) and x.numel() and (gpu := machine.current.gpu_of(x)):
+        result = quantizer.quantize(x, kind, mode, global_scale, gpu)
+        if not building_ahead:
+            return result
+    return reference.quantize(x, kind, mode, global_scale)

@@ -1,0 +1,144 @@
+"""The tensors inside a `Quantized`: their shapes, and checking those that were made elsewhere."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+from cutebuild.quantization import elements
+from cutebuild.quantization import scales as layouts
+from cutebuild.quantization.elements import STORAGE
+from cutebuild.spec.formats import Format
+from cutebuild.spec.geometry import ceil_div, round_up
+
+
+def scale_shape(shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
+    """[..., rows, blocks] for a tensor with blocks along its last axis. A vector is one row."""
+    return (*(shape[:-1] or (1,)), ceil_div(shape[-1], kind.block))
+
+
+def padded_rows(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, alignment: int = 16
+) -> torch.Tensor:
+    """An empty tensor whose rows each start on a multiple of `alignment` bytes."""
+    pitch = round_up(shape[-1] * dtype.itemsize, max(alignment, dtype.itemsize)) // dtype.itemsize
+    return torch.empty((*shape[:-1], pitch), dtype=dtype, device=device)[..., : shape[-1]]
+
+
+def padded(data: torch.Tensor) -> torch.Tensor:
+    return padded_rows(data.shape, data.dtype, data.device).copy_(data)
+
+
+def as_global_scale(
+    scale: torch.Tensor | float | None,
+    shape: tuple[int, ...],
+    device: torch.device,
+    name: str = "global_scale",
+) -> torch.Tensor | None:
+    """An f32 tensor on the device that broadcasts against the rows of a tensor of that shape."""
+    if scale is None:
+        return None
+    if isinstance(scale, numbers.Real):
+        if not 0 < float(scale) < math.inf:
+            raise ValueError(f"{name} is {scale}: it must be positive and finite")
+        return torch.full((), float(scale), dtype=torch.float32, device=device)
+    if not isinstance(scale, torch.Tensor) or not scale.is_floating_point():
+        raise TypeError(
+            f"{name} must be a number or a float tensor, not {getattr(scale, 'dtype', type(scale))}"
+        )
+    given, rows = tuple(scale.shape), tuple(shape[:-1])
+    if scale.numel() == 1:
+        scale = scale.reshape(())
+    elif scale.ndim == len(shape) and given[-1] == 1:  # as amax(-1, keepdim=True) leaves it
+        scale = scale.squeeze(-1)
+    pairs = zip(reversed(scale.shape), reversed(rows), strict=False)
+    if scale.ndim > len(rows) or any(size not in (1, wanted) for size, wanted in pairs):
+        each = f", or one a matrix, {(*rows[:-1], 1)}" if len(rows) > 1 else ""
+        raise ValueError(f"{name} has shape {given}: it must be a scalar, or one value a row, {rows}{each}")
+    return scale.detach().to(device, torch.float32)
+
+
+def wrap_data(data: torch.Tensor, kind: Format, packed: bool) -> tuple[torch.Tensor, torch.Size, int]:
+    """The storage, the logical shape and the packed axis."""
+    allowed = {STORAGE[kind.element], torch.uint8} | ({torch.float4_e2m1fn_x2} if kind.bits == 4 else set())
+    if not isinstance(data, torch.Tensor) or data.dtype not in allowed:
+        raise TypeError(
+            f"{kind.name} data must be a tensor of {' or '.join(sorted(map(str, allowed)))}, not "
+            f"{getattr(data, 'dtype', type(data))}: to quantise a float tensor, call cutebuild.quantize"
+        )
+    if data.ndim == 0:
+        raise ValueError("data has no dimensions: it must be [..., rows, K]")
+    data = data.detach().view(STORAGE[kind.element])
+    if kind.bits == 8:
+        return data, data.shape, -1
+    if not packed:
+        if data.numel() and (largest := int(data.max())) >> kind.bits:
+            raise ValueError(f"data holds the byte {largest}, which is no {kind.element} code: is it packed?")
+        return padded(elements.pack(data, kind.bits)), data.shape, -1
+    axis = -2 if data.ndim > 1 and data.stride(-1) != 1 and data.stride(-2) == 1 else -1
+    shape = list(data.shape)
+    shape[axis], spare = divmod(shape[axis] * 8, kind.bits)
+    if spare:
+        raise ValueError(
+            f"{kind.name} packs 4 elements in 3 bytes, and data has rows of {data.shape[axis]} bytes: if it "
+            "holds one code a byte, pass packed=False"
+        )
+    return data, torch.Size(shape), axis
+
+
+def wrap_scales(
+    scales: torch.Tensor | None, kind: Format, shape: torch.Size, layout: Any, device: torch.device
+) -> torch.Tensor:
+    layouts.check_layout(layout)
+    dtype = STORAGE[str(kind.scale)]
+    if not isinstance(scales, torch.Tensor) or scales.dtype not in (dtype, torch.uint8):
+        raise TypeError(
+            f"{kind.name} scales must be a tensor of {dtype}, or its bytes as torch.uint8, not "
+            f"{getattr(scales, 'dtype', type(scales))}: other scales need the values quantised again"
+        )
+    if scales.device != device:
+        raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
+    logical = scale_shape(shape, kind)
+    _check_scale_shape(tuple(scales.shape), logical, layout, kind, shape)
+    stored = scales.detach().view(torch.uint8)
+    if layout == "128x4" and stored.is_contiguous() and not _padding_may_poison(stored, logical):
+        return stored.view(layouts.stored_shape(logical, layout)).view(dtype)
+    if layout != "linear" and not stored.is_contiguous():
+        raise ValueError(
+            f"{layout} scales have strides {stored.stride()}, so the order of their bytes is ambiguous: pass "
+            "the buffer as its quantiser wrote it, not a transpose or a slice, and use .T on the result"
+        )
+    return layouts.arrange(layouts.to_linear(stored, logical, layout), "128x4").view(dtype)
+
+
+def _check_scale_shape(
+    given: tuple[int, ...], logical: tuple[int, ...], layout: str, kind: Format, shape: torch.Size
+) -> None:
+    wanted, batch = layouts.stored_shape(logical, layout), logical[:-2]
+    flat = layout != "linear" or len(given) == 1
+    if math.prod(given) != math.prod(wanted) or not (flat or given == wanted):
+        hint = " If data holds one code a byte, pass packed=False." if kind.bits < 8 else ""
+        raise ValueError(
+            f"scales have shape {given}, but {kind.name} elements of shape {tuple(shape)} have a scale for "
+            f"each {kind.block} along the last axis, which in the {layout} layout is {wanted}, "
+            f"{math.prod(wanted)} in all. Wrap a weight as [N, K], and use .T on the result.{hint}"
+        )
+    if math.prod(batch) > 1 and wanted[-2] != logical[-2] and given[: len(batch)] != batch:
+        raise ValueError(
+            f"scales of shape {given} are ambiguous for a batch of {batch}: they may be padded matrix by "
+            f"matrix, or as one tall matrix. For the first, view them as {wanted}; for the second, flatten "
+            "the data to two dimensions"
+        )
+
+
+def _padding_may_poison(stored: torch.Tensor, logical: tuple[int, ...]) -> bool:
+    """Scales past K multiply zeros, so a NaN among them would spoil whole rows of a product."""
+    if logical[-1] % 4 == 0:
+        return False
+    if stored.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True  # a graph cannot wait for the answer
+    whole = layouts.to_linear(stored, (*logical[:-1], round_up(logical[-1], 4)), "128x4")
+    return bool(whole[..., logical[-1] :].any())

@@ -1,0 +1,105 @@
+"""The GPU's quantiser writes the very bytes that the CPU's does."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import cutebuild as cb
+from cutebuild.quantization import reference
+from cutebuild.quantization.parts import as_global_scale
+from cutebuild.runtime import machine, quantizer
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.scaling import ROUNDINGS
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def troublesome(shape, dtype):
+    """Rows of very different sizes; ties, and their neighbours; zeros, denormals, NaN and infinities."""
+    torch.manual_seed(0)
+    x = torch.randn(shape) * torch.exp2(torch.randint(-12, 10, (*shape[:-1], 1)))
+    lines = x.view(-1, shape[-1])
+    ties = torch.randint(-96, 97, lines[::3].shape) / 16
+    lines[::3] = ties.nextafter(ties * torch.randint(3, ties.shape))
+    special = [0.0, -0.0, 1e-39, torch.nan, -torch.nan, torch.inf, -torch.inf]
+    for line, value in zip(lines[1::3], special, strict=False):
+        line[: 40 if abs(value) < 1 else 1] = value
+    return x.to(dtype)
+
+
+def poisoned(*arguments, make=torch.empty, **options):
+    tensor = make(*arguments, **options)
+    tensor.flatten().view(torch.uint8).fill_(0x7F)
+    return tensor
+
+
+def compare(x, format, rounding="floor", global_scale=None):
+    kind, gpu = FORMATS[format], machine.current.gpu_of(x)
+    with mock.patch("torch.empty", poisoned):
+        ours = quantizer.quantize(x, kind, rounding, as_global_scale(global_scale, x.shape, x.device), gpu)
+    expected = reference.quantize(x.cpu(), kind, rounding, as_global_scale(global_scale, x.shape, "cpu"))
+    assert (ours.shape, ours.format, ours.data.dtype) == (expected.shape, format, expected.data.dtype)
+    for part in ("global_scale", "scales", "data"):
+        if (wanted := getattr(expected, part)) is not None:
+            got = getattr(ours, part).cpu()
+            torch.testing.assert_close(
+                *(y.view(torch.uint8) if y.itemsize == 1 else y for y in (got, wanted)), rtol=0, atol=0
+            )
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "dtype", "columns"),
+    [
+        ("sm90", "nvfp4", BF16, 272),
+        ("sm90", "nvfp4", F32, 45),
+        ("sm90", "mxfp4", F16, 304),
+        ("sm90", "mxfp4_16", F32, 48),
+        ("sm90", "mxfp6_e2m3", F32, 80),
+        ("sm90", "mxfp6_e3m2", BF16, 21),
+        ("sm90", "mxfp8", BF16, 288),
+        ("sm90", "mxfp8_e5m2", F16, 33),
+        ("sm90", "e4m3", F32, 64),
+        ("sm90", "e2m1", F32, 64),
+        ("sm90", "e3m2", F32, 64),
+        ("sm100", "nvfp4", BF16, 80),
+        ("sm120", "mxfp6_e2m3", BF16, 96),
+    ],
+    ids=str,
+)
+def test_the_bytes_of_the_cpu(chip, arch, format, dtype, columns):
+    with chip(arch) as device:
+        shape = (3, 1000, columns + 1024) if device == "cuda" else (131, columns)
+        compare(troublesome(shape, dtype).to(device), format)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS[1:])
+def test_roundings(chip, rounding):
+    with chip("sm90") as device:
+        compare(troublesome((100, 64), BF16).to(device), "mxfp8", rounding)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 1), (5,), (2, 5)], ids=str)
+def test_given_global_scales(chip, shape):
+    with chip("sm90") as device:
+        compare(troublesome((2, 5, 32), BF16).to(device), "nvfp4", global_scale=torch.rand(shape) / 50)
+
+
+def test_views_and_zeros(chip):
+    with chip("sm90") as device:
+        x = troublesome((40, 64), F32).to(device)
+        for view in (x.T, x[:, 1:33], x[3, ::2], x[2].expand(3, 64), torch.zeros_like(x)[:, 1:]):
+            compare(view, "nvfp4")
+
+
+def test_past_two_to_the_31_elements_in_a_graph(chip):
+    with chip("sm90", simulate=False) as device:
+        x = torch.zeros(2**17 + 128 if device == "cuda" else 128, 2**14, dtype=BF16, device=device)
+        cb.quantize(x[:1], "nvfp4")
+        if device == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                ours = cb.quantize(x, "nvfp4")
+            expected = cb.quantize(x[-128:].normal_().cpu(), "nvfp4")
+            graph.replay()
+            assert torch.equal(ours.data[-128:].cpu(), expected.data)
+            assert torch.equal(ours.scales[-128:].cpu().float(), expected.scales.float())
