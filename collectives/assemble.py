@@ -11,17 +11,37 @@ from cutebuild.collectives.epilogue.tma_store import TmaStore
 from cutebuild.collectives.kernel import Kernel
 from cutebuild.collectives.mainloop.register import RegisterMainloop
 from cutebuild.collectives.mainloop.tmem import TmemMainloop
+from cutebuild.collectives.reduce.in_cluster import ClusterReduction
+from cutebuild.collectives.reduce.in_memory import GlobalReduction
+from cutebuild.collectives.scheduler.clc import ClcScheduler
+from cutebuild.collectives.scheduler.groups import DepthGroups, ProblemList, RowGroups
+from cutebuild.collectives.scheduler.order import Batches
 from cutebuild.collectives.scheduler.static import StaticScheduler
+from cutebuild.collectives.scheduler.stream_k import StreamKScheduler
 from cutebuild.spec import abi
 from cutebuild.spec.plan import Plan
 
 MAINLOOPS = {"wgmma": RegisterMainloop, "warp": RegisterMainloop, "tcgen05": TmemMainloop}
 STORES = {"tma": TmaStore, "direct": DirectStore}
-SCHEDULERS = {"persistent": StaticScheduler, "data_parallel": StaticScheduler}
+REDUCTIONS = {None: None, "global": GlobalReduction, "cluster": ClusterReduction}
+ORDERS = {None: Batches, "m": RowGroups, "k": DepthGroups, "list": ProblemList}
+SCHEDULERS: dict[str, Any] = {
+    "persistent": StaticScheduler,
+    "data_parallel": StaticScheduler,
+    "clc": ClcScheduler,
+    "stream_k": StreamKScheduler,
+}
 _SCALARS = {"i32": Int32, "i64": Int64, "f32": Float32}
 
 
 def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
     """The kernel's host function, and an example of each of its arguments but the last, the stream."""
-    kernel = Kernel(plan, MAINLOOPS[plan.mma], STORES[plan.store], SCHEDULERS[plan.scheduler])
+    kernel = Kernel(
+        plan,
+        MAINLOOPS[plan.mma],
+        REDUCTIONS[plan.reduction],
+        STORES[plan.store],
+        RowGroups if plan.valid_rows else ORDERS[plan.group_by],
+        SCHEDULERS[plan.scheduler],
+    )
     return kernel, tuple(_SCALARS[kind](0) for kind in abi.arguments(plan).values())

@@ -3,46 +3,95 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from cutlass import Boolean, Int32
 
+from cutebuild.collectives import ptx
 from cutebuild.collectives.pipelines import Barriers
+from cutebuild.spec import abi, geometry
 from cutebuild.spec.plan import Plan
 
 Arguments = dict[str, Any]  # the launch arguments of `spec.abi`, by name
 State = Any  # run-time values, in tuples
+Cta = tuple[Int32, Int32]  # a CTA's place along M and N
+
+
+class Share(NamedTuple):
+    """One of the `count` pieces that a tile's K is split in, and where in the workspace they meet."""
+
+    counter: Int32
+    first_slot: Int32
+    piece: Int32
+    count: Int32
+
+
+class Work(NamedTuple):
+    """One CTA's tile: its first row and column in the product, and its K tiles, of which there are some."""
+
+    m: Int32
+    n: Int32
+    batch: Int32  # or group
+    k_begin: Int32
+    k_end: Int32
+    valid: Boolean
+    span: tuple[Int32, ...] = ()  # where its group begins and ends, along M or K
+    share: Share | tuple[()] = ()
 
 
 @dataclass(frozen=True)
 class Context:
     """What every part knows inside the kernel."""
 
-    plan: Plan
+    asked: Plan
+    plan: Plan  # as it runs: with its operands swapped, or in its fallback cluster. So are the arguments
     args: Arguments
     maps: dict[str, Any]  # the addresses of the tensor maps
     smem: Int32
     barriers: Barriers
     warp: Int32
     lane: Int32
-    rank: Int32  # in the cluster: cta[0] + cluster M * cta[1]
-    cta: tuple[Int32, Int32]
+    rank: Int32  # in the cluster: cta[0] + cluster M * (cta[1] + cluster N * layer)
+    cta: Cta
+    layer: Int32  # of a cluster that splits K
 
     @property
     def cluster_size(self) -> int:
+        return geometry.cluster_size(self.plan)
+
+    @property
+    def layer_size(self) -> int:
+        """The CTAs that share operands."""
         return self.plan.cluster[0] * self.plan.cluster[1]
 
+    def within(self, work: Work) -> Context:
+        """The context in which a group looks like the whole problem."""
+        if self.plan.group_by == "list":
+            return replace(self, args=listed(self.args, work.batch), maps=listed(self.maps, work.batch))
+        if has_ragged_rows(self.plan):
+            return replace(self, args={**self.args, "m": work.span[1]})
+        return self
 
-class Work(NamedTuple):
-    """One CTA's tile: its first row and column in D, and its range of K tiles, which is never empty."""
 
-    m: Int32
-    n: Int32
-    batch: Int32
-    k_begin: Int32
-    k_end: Int32
-    valid: Boolean
+def has_ragged_rows(plan: Plan) -> bool:
+    """Whether the rows end at a place that only the device knows."""
+    return plan.group_by == "m" or plan.valid_rows
+
+
+def listed(values: dict[str, Any], problem: Int32 | int) -> dict[str, Any]:
+    """One problem's values under their plain names, beside those that the whole list shares."""
+
+    def pick(name: str) -> Any:
+        if isinstance(problem, int):
+            return values[f"{name}.{problem}"]
+        chosen = values[f"{name}.0"]
+        for i in range(1, abi.LIST_PROBLEMS):
+            chosen = ptx.select(problem == i, values[f"{name}.{i}"], chosen, type(chosen))
+        return chosen
+
+    own = {name[:-2]: pick(name[:-2]) for name in values if name.endswith(".0")}
+    return {name: value for name, value in values.items() if "." not in name} | own
 
 
 @dataclass(frozen=True)
@@ -55,6 +104,7 @@ class Role:
     end: Callable[[State], None]
     registers: int | None = None  # the warps' budget from here on; None keeps that of the launch
     idle_warps: int = 0  # these fill the role's last warpgroup and only give up their registers
+    leads: bool = False  # it is the one warp that gets to each tile first
 
 
 class Place(NamedTuple):
@@ -74,6 +124,23 @@ class Accumulator(Protocol):
     def read(self, strip: int, column: int, width: int) -> list[Any]:
         """The lane's values of `width` columns of one strip. Each is read exactly once."""
 
+    def fork(self) -> Accumulator:
+        """The same values, for one of several run-time branches that each read them all."""
+
+
+Drain = Callable[[Accumulator, State], State]
+
+
+class Sink(Protocol):
+    """Where a mainloop's tiles go: the epilogue, or a reduction that stands before it."""
+
+    def begin(self) -> State: ...
+
+    def prepare(self, work: Work, place: Place) -> Drain:
+        """Run before the tile's MMAs, to start fetching its inputs. Run the result after them."""
+
+    def end(self, state: State) -> None: ...
+
 
 class Mainloop(Protocol):
     def roles(self) -> list[Role]: ...
@@ -82,7 +149,23 @@ class Mainloop(Protocol):
         """Run by every thread, once its role has ended."""
 
 
+class Order(Protocol):
+    """It numbers the tiles of whole clusters. A cursor remembers what it has read from the device."""
+
+    def begin(self) -> State: ...
+
+    def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]: ...
+
+
 class Scheduler(Protocol):
+    """It deals those numbers to the clusters. Every warp steps through it for itself."""
+
     def first(self) -> tuple[Work, State]: ...
 
     def next(self, position: State) -> tuple[Work, State]: ...
+
+    def look_ahead(self, position: State) -> None:
+        """Run by the leading warp as it begins a tile."""
+
+    def end(self, position: State) -> None:
+        """Run by the leading warp."""

@@ -20,9 +20,9 @@ def decode(word: Int32, element: str) -> Any:
     if element in ("f32", "tf32", "bf16"):
         return (word << 16 if element == "bf16" else word).bitcast(Float32)
     if element != "f16":
-        word = ptx.pure(
-            Int32, f"{{\n.reg .b16 x;\ncvt.u16.u32 x, $0;\ncvt.rn.f16x2.{element}x2 #0, x;\n}}", word
-        )
+        size = 8 if element == "e2m1" else 16
+        text = f"{{\n.reg .b{size} x;\ncvt.u{size}.u32 x, $0;\ncvt.rn.f16x2.{element}x2 #0, x;\n}}"
+        word = ptx.pure(Int32, text, word)
     return ptx.pure(Float32, "{\n.reg .b16 x;\ncvt.u16.u32 x, $0;\ncvt.f32.f16 #0, x;\n}", word)
 
 

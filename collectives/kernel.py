@@ -8,80 +8,120 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from cutebuild.collectives import flow, ptx, tensor_maps
-from cutebuild.collectives.contracts import Arguments, Context, Role, Scheduler, State, Work
+from cutebuild.collectives.contracts import (
+    Arguments,
+    Context,
+    Order,
+    Role,
+    Scheduler,
+    Sink,
+    State,
+    Work,
+    listed,
+)
 from cutebuild.collectives.epilogue.drain import Epilogue
 from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.pipelines import Barriers
-from cutebuild.collectives.scheduler.order import TileOrder
-from cutebuild.spec import abi
-from cutebuild.spec.geometry import smem_map
-from cutebuild.spec.plan import Plan
+from cutebuild.collectives.scheduler.split_k import SplitK
+from cutebuild.spec import abi, geometry, swap
+from cutebuild.spec.plan import Plan, amend
 
 
 @dataclass(frozen=True)
 class Kernel:
     plan: Plan
     mainloop: Any
+    reduction: Callable[[Context, Sink], Sink] | None
     store: Any
-    scheduler: Callable[[Context, TileOrder], Scheduler]
+    order: Any
+    scheduler: Callable[[Context, Order, int], Scheduler]
 
     @cute.jit
     def __call__(self, *values: Any) -> None:
-        self.launch(dict(zip(abi.arguments(self.plan), values[:-1], strict=True)), values[-1])
+        self.launch(swap.arguments_as_run(self.plan, abi.arguments(self.plan), values[:-1]), values[-1])
 
     def launch(self, args: Arguments, stream: Any) -> None:
-        plan = self.plan
-        maps = {feed.name: feed.tensor_map(args) for feed in feeds(plan)} | self.store.tensor_maps(plan, args)
-        size = plan.cluster[0] * plan.cluster[1]
+        plan, fallback = swap.as_run(self.plan), self.plan.fallback_cluster
+        maps, size = self.encode_maps(plan, args), geometry.cluster_size(plan)
         self.entry.set_name_prefix(f"cutebuild_{plan.mainloop}", keep_mangled_name=False)
-        self.entry(tuple(maps.values()), args, TileOrder.of(plan, args), tuple(maps)).launch(
+        self.entry(tuple(maps.values()), args, self.order.parameters(plan, args), tuple(maps)).launch(
             grid=(args["clusters"] * size, 1, 1),
             block=(32 * self.mainloop.warps(plan), 1, 1),
             cluster=(size, 1, 1) if size > 1 else None,
-            smem=smem_map(plan).total,
+            fallback_cluster=fallback and (fallback[0] * fallback[1], 1, 1),
+            smem=geometry.smem_map(plan).total,
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
         )
 
-    @cute.kernel
-    def entry(self, maps: tensor_maps.GridConstantMaps, args: Any, order: Any, names: cutlass.Constexpr) -> None:
-        self.run(self.context(args, dict(zip(names, maps, strict=True))), order)
+    def encode_maps(self, plan: Plan, args: Arguments) -> dict[str, Any]:
+        def of(args: Arguments) -> dict[str, Any]:
+            return {feed.name: feed.tensor_map(args) for feed in feeds(plan)} | self.store.maps(plan, args)
 
-    def context(self, args: Arguments, maps: dict[str, Any]) -> Context:
-        plan, layout = self.plan, smem_map(self.plan)
+        if plan.group_by != "list":
+            return of(args)
+        return {f"{x}.{i}": map for i in range(abi.LIST_PROBLEMS) for x, map in of(listed(args, i)).items()}
+
+    @cute.kernel
+    def entry(
+        self, maps: tensor_maps.GridConstantMaps, args: Any, order: Any, names: cutlass.Constexpr
+    ) -> None:
+        self.run_as_launched(args, dict(zip(names, maps, strict=True)), order)
+
+    def run_as_launched(self, args: Arguments, maps: dict[str, Any], order: State) -> None:
+        """With a fallback cluster the kernel holds its code twice, so that neither shape pays for the other."""
+        plan = swap.as_run(self.plan)
+
+        def run(cluster: Any) -> None:
+            self.run(self.context(amend(plan, cluster=cluster), args, maps), order)
+
+        preferred = not plan.fallback_cluster or cute.arch.cluster_size() == geometry.cluster_size(plan)
+        flow.when(preferred, lambda: run(plan.cluster), lambda: run(plan.fallback_cluster))
+
+    def context(self, plan: Plan, args: Arguments, maps: dict[str, Any]) -> Context:
+        layout = geometry.smem_map(plan)
         # Through a shuffle, or ptxas would rebuild the address from a slow special register in every loop.
         smem = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()))
         thread = cute.arch.thread_idx()[0]
-        rank = cute.arch.block_idx_in_cluster() if plan.cluster[:2] != (1, 1) else Int32(0)
-        cta_n, cta_m = ptx.divide(rank, plan.cluster[0])
+        rank = cute.arch.block_idx_in_cluster() if geometry.cluster_size(plan) > 1 else Int32(0)
+        layer, in_layer = Int32(0), rank
+        if geometry.cluster_layers(plan) > 1:
+            layer, in_layer = ptx.divide(rank, plan.cluster[0] * plan.cluster[1])
+        cta_n, cta_m = ptx.divide(in_layer, plan.cluster[0])
         return Context(
+            self.plan,
             plan,
             args,
-            {name: map.get_ptr() for name, map in maps.items()},
+            {name: Int64(map.get_ptr().toint()) for name, map in maps.items()},
             smem,
             Barriers(smem + layout.barriers, layout.total - layout.barriers),
             cute.arch.make_warp_uniform(thread >> 5),
             thread & 31,
             rank,
             (cta_m, cta_n),
+            layer,
         )
 
-    def run(self, ctx: Context, order: TileOrder) -> None:
-        mainloop = self.mainloop(ctx, Epilogue(ctx, self.store(ctx)))
-        scheduler = self.scheduler(ctx, order)
+    def run(self, ctx: Context, parameters: State) -> None:
+        sink: Sink = Epilogue(ctx, self.store())
+        mainloop = self.mainloop(ctx, self.reduction(ctx, sink) if self.reduction else sink)
+        roles, order = mainloop.roles(), self.order(ctx, parameters)
+        if ctx.plan.split_k > 1:
+            order = SplitK(ctx, order)
+        scheduler = self.scheduler(ctx, order, sum(role.warps for role in roles))
         _start(ctx)
-        _dispatch(ctx, mainloop.roles(), scheduler, 0)
+        _dispatch(ctx, roles, scheduler, 0)
         mainloop.finish()
 
 
 def _start(ctx: Context) -> None:
     def set_up() -> None:
         with cute.arch.elect_one():
-            for map in ctx.maps.values():
+            for map in ctx.maps.values() if ctx.plan.group_by != "list" else ():
                 tensor_maps.prefetch(map)
             ctx.barriers.initialise()
 
@@ -110,7 +150,12 @@ def _dispatch(ctx: Context, roles: list[Role], scheduler: Scheduler, first_warp:
 def _work(role: Role, scheduler: Scheduler) -> None:
     def step(loop: tuple[Work, State, State]) -> tuple[Work, State, State]:
         work, position, state = loop
+        if role.leads:
+            scheduler.look_ahead(position)
         state = role.step(work, state)
         return *scheduler.next(position), state
 
-    role.end(flow.repeat_while(lambda loop: loop[0].valid, (*scheduler.first(), role.begin()), step)[2])
+    _, position, state = flow.repeat_while(lambda x: x[0].valid, (*scheduler.first(), role.begin()), step)
+    role.end(state)
+    if role.leads:
+        scheduler.end(position)

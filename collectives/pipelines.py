@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32
 
-from cutebuild.collectives import ptx
+from cutebuild.collectives import flow, ptx
 from cutebuild.spec.geometry import BARRIER_BYTES
 
 
@@ -38,10 +38,12 @@ class Barriers:
         ptx.fence_async_shared()
 
 
-def wait(barrier: Int32, parity: Int32) -> None:
+def wait(barrier: Int32, parity: Int32, from_cluster: bool = False) -> None:
+    """With `from_cluster`, what other CTAs' threads wrote before they signalled can be read afterwards."""
     ptx.asm(
         "{\n.reg .pred done;\nWAIT:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1, 10000000;\n@!done bra WAIT;\n}",
+        f"mbarrier.try_wait.parity{'.acquire.cluster' * from_cluster}.shared::cta.b64 done, [$0], $1, 10000000;"
+        "\n@!done bra WAIT;\n}",
         barrier,
         parity,
     )
@@ -100,3 +102,12 @@ class Ring:
     def wait_empty(self, slot: Slot) -> None:
         """Passes at once on the first lap: a new barrier counts the phase before its first as complete."""
         wait(self.empty(slot), slot.lap ^ 1)
+
+    def wait_until_idle(self, slot: Slot) -> None:
+        """A producer whose consumers are in other CTAs must outlive their last signals."""
+
+        def step(_: Int32, slot: Slot) -> Slot:
+            self.wait_empty(slot)
+            return self.after(slot)
+
+        flow.repeat(0, self.stages, slot, step)

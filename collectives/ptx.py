@@ -47,6 +47,10 @@ def minimum(x: Int, y: Int) -> Int32:
     return Int32(cutlass.min(Int32(x), Int32(y)))
 
 
+def maximum(x: Int, y: Int) -> Int32:
+    return Int32(cutlass.max(Int32(x), Int32(y)))
+
+
 def divide(x: Int, y: Int) -> tuple[Int32, Int32]:
     """Quotient and remainder of two numbers that are not negative."""
     quotient = Int32(Uint32(x) // Uint32(y))
@@ -58,7 +62,12 @@ def ceil_divide(x: Int, y: Int) -> Int32:
 
 
 def shuffle(word: Int32, lane: Int, mode: str = "idx") -> Int32:
-    return asm(f"shfl.sync.{mode}.b32 #0, $0, $1, 31, 0xffffffff;", word, Int32(lane), out=[Int32])[0]
+    limit = 0 if mode == "up" else 31
+    return asm(f"shfl.sync.{mode}.b32 #0, $0, $1, {limit}, 0xffffffff;", word, Int32(lane), out=[Int32])[0]
+
+
+def count_lanes(condition: Boolean) -> Int32:
+    return asm("vote.sync.ballot.b32 #0, $0, 0xffffffff;\npopc.b32 #0, #0;", condition, out=[Int32])[0]
 
 
 def in_cta(address: Int32, rank: Int) -> Int32:

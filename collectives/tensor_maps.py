@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Int16, Int32, Int64
+from cutlass import Boolean, Int16, Int32, Int64
 from cutlass.experimental.cuda import (
     TensorMap,
     TensorMapDataFormat,
@@ -80,9 +80,10 @@ def load(
     ptx.asm(f"{opcode}{'.cta_group::2' * pair} {where};", *inputs)
 
 
-def store(map: Any, at: Sequence[ptx.Int], source: Int32) -> None:
+def store(map: Any, at: Sequence[ptx.Int], source: Int32, only_if: Boolean) -> None:
     opcode = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
-    ptx.asm(f"{opcode} [$0, {ptx.vector('$', len(at), 2)}], [$1];", map, source, *map_coordinates(at))
+    where = f"[$0, {ptx.vector('$', len(at), 2)}], [$1]"
+    ptx.asm(f"{opcode} {where};", map, source, *map_coordinates(at), only_if=only_if)
 
 
 def map_coordinates(at: Sequence[ptx.Int]) -> list[Int32]:

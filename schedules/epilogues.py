@@ -19,10 +19,15 @@ PLAIN_TYPES = ("f32", "f16", "bf16", "e4m3", "e5m2", "s32", "s8", "u8")
 _SUB_BYTE = ("e2m1", "e2m3", "e3m2")
 _AXES = {"load": ("", "m", "n", "mn"), "store": ("mn",), "amax": ("", "m")}
 _TAKEN = (
-    *("a", "b", "c", "d", "m", "n", "k", "out", "alpha", "beta", "bias", "offs", "valid_rows", "max_sms"),
+    *("a", "b", "c", "d", "m", "n", "k", "out", "alpha", "beta", "offs", "valid_rows", "max_sms"),
     *("partials", "counters", "batches", "clusters", "band", "self"),
+    *(
+        f"{x}_{part}"
+        for x in ("a", "b", "d", "out")
+        for part in ("scales", "format", "global_scale", "metadata")
+    ),
 )
-_TAKEN_ENDINGS = ("_pitch", "_scales", "_format", "_global_scale", "_metadata")
+_TAKEN_ENDINGS = ("_pitch", "_batch")
 
 Fault = tuple[str, str]
 
@@ -51,14 +56,14 @@ def _types(expression: Expr, arch: str) -> Iterator[Fault]:
             )
 
 
-def _names(expression: Expr) -> Iterator[Fault]:
+def _names(expression: Expr, has_bias: bool) -> Iterator[Fault]:
     meanings: dict[str, set[Expr]] = defaultdict(set)
     for node in expression.find("scalar", "load", "store", "amax"):
         meanings[node.name].add(node)
     for name, nodes in meanings.items():
         if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
             yield "epilogue_name", f"{name!r:.40} is passed as a keyword, so it must be an ASCII identifier"
-        elif name in _TAKEN or name.endswith(_TAKEN_ENDINGS):
+        elif name in _TAKEN or name.endswith(_TAKEN_ENDINGS) or (name == "bias" and has_bias):
             yield "epilogue_name", f"{name!r} is, or ends like, an argument of the kernel's own: rename it"
         elif len(nodes) > 1:
             yield "epilogue_name", f"{name!r} names {len(nodes)} different things: give each its own name"
@@ -87,16 +92,20 @@ def _gates(expression: Expr) -> Iterator[Fault]:
             yield "epilogue_gating", f"{node.name} is under only one of gate and up, so half of it is missing"
 
 
-def _faults(expression: Expr, arch: str) -> list[Fault]:
+def _faults(expression: Expr, arch: str, has_bias: bool) -> list[Fault]:
     if expression.size > MAX_NODES or expression.depth > MAX_DEPTH:  # first: the other checks recurse
         size = f"{min(expression.size, 10**9):,} operations, {expression.depth} deep"
         return [("epilogue_size", f"the expression has {size}; the limits are {MAX_NODES:,} and {MAX_DEPTH}")]
-    return list(_shapes(expression)) or [*_types(expression, arch), *_names(expression), *_gates(expression)]
+    return list(_shapes(expression)) or [
+        *_types(expression, arch),
+        *_names(expression, has_bias),
+        *_gates(expression),
+    ]
 
 
 def check_epilogue(request: Request, arch: str, report: Report) -> Request:
     """The request, less an expression that cannot be computed."""
-    if isinstance(request.epilogue, Expr) and (faults := _faults(request.epilogue, arch)):
+    if isinstance(request.epilogue, Expr) and (faults := _faults(request.epilogue, arch, bool(request.bias))):
         for rule, message in faults:
             report.refuse(rule, f"epilogue: {message}", {"epilogue": None})
         return replace(request, epilogue=None)

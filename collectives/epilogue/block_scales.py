@@ -30,11 +30,11 @@ def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
     format, lane, args = FORMATS[ctx.plan.d], ctx.lane, ctx.args
     blocks = ptx.ceil_divide(patch.places, format.block)
     scales = args["d_scales"] + Int64(work.batch) * args["d_scales_batch_pitch"]
-    places_left = patch.places - patch.place - 2 * (lane & 3)
 
-    def one_block(line: Int32, place: int, pairs: list[Pair]) -> list[Pair]:
+    def one_block(offset: int, place: int, pairs: list[Pair]) -> list[Pair]:
+        line = patch.line + offset + (lane >> 2)
         values = [  # what lies past the end of a line must not count towards its last block's scale
-            ptx.select(places_left > place + 8 * j + i, pair[i], 0.0, Float32)
+            ptx.select(patch.holds(lane, offset, place + 8 * j + i), pair[i], 0.0, Float32)
             for j, pair in enumerate(pairs)
             for i in (0, 1)
         ]
@@ -51,16 +51,12 @@ def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
         address = (
             scales + atom * SCALE_ATOM_BYTES + Int64((line & 31) * 16 + (line >> 5 & 3) * 4 + (block & 3))
         )
-        ptx.store("global", address, 1, (byte,), (lane & 3 == 0) & (line < patch.lines) & (block < blocks))
+        ptx.store("global", address, 1, (byte,), (lane & 3 == 0) & patch.holds(lane, offset, place))
         return [(values[i] * reciprocal, values[i + 1] * reciprocal) for i in range(0, len(values), 2)]
 
     count = format.block // 8
     squares = [
-        [
-            pair
-            for j in range(0, len(row), count)
-            for pair in one_block(patch.line + 8 * i + (lane >> 2), 8 * j, row[j : j + count])
-        ]
+        [pair for j in range(0, len(row), count) for pair in one_block(8 * i, 8 * j, row[j : j + count])]
         for i, row in enumerate(patch.squares)
     ]
     return replace(patch, squares=squares)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Float32, Int32
 
-from cutebuild.collectives.contracts import Accumulator, Context, Place, State, Work
+from cutebuild.collectives.contracts import Accumulator, Context, Drain, Place, State, Work
+from cutebuild.collectives.epilogue import functions
 from cutebuild.collectives.epilogue.block_scales import scale_blocks
 from cutebuild.collectives.epilogue.direct import DirectStore
-from cutebuild.collectives.epilogue.functions import FUNCTIONS
-from cutebuild.collectives.epilogue.inputs import Input, Region, open_input
+from cutebuild.collectives.epilogue.gating import read_sides
+from cutebuild.collectives.epilogue.inputs import Input, open_input
+from cutebuild.collectives.epilogue.outputs import open_output
 from cutebuild.collectives.epilogue.patch import Patch
+from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.tma_store import TmaStore
-from cutebuild.spec import geometry
-from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import fusion, is_integral
+from cutebuild.spec.fusion import Step, fusion, is_integral, steps
+
+Values = list[Any]  # of every step, for one element
 
 
 @dataclass(frozen=True)
@@ -26,61 +28,86 @@ class Epilogue:
     ctx: Context
     store: TmaStore | DirectStore
 
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return steps(fusion(self.ctx.asked))
+
     def begin(self) -> State:
         return self.store.begin()
 
     def end(self, state: State) -> None:
         self.store.end(state)
 
-    def prepare(self, work: Work, place: Place) -> Callable[[Accumulator, State], State]:
-        """Start fetching the tile's inputs, and return what drains its accumulator once that is ready."""
-        plan, tile = self.ctx.plan, geometry.warp_tile(self.ctx.plan)
-        rows = [strip * tile.strip_step + half for strip in range(tile.strips) for half in (0, 8)]
-        region = Region(self.ctx, work, work.m + place.row, work.n + place.column, rows, tile.columns)
-        inputs = {node: open_input(region, node) for node in fusion(plan).find("load")}
+    def prepare(self, work: Work, place: Place) -> Drain:
+        plan, region = self.ctx.plan, Region.of(self.ctx, work, place)
+        inputs = {i: open_input(region, name, side) for i, name, side in self.tensors("load")}
         height, width = plan.patch
 
         def drain(acc: Accumulator, state: State) -> State:
-            for column in range(0, tile.columns, width):
-                for first in range(0, tile.strips, height // 16):
-                    patch = self.compute(region, inputs, acc, range(first, first + height // 16), column)
-                    if plan.layout_d == "col":
-                        patch = patch.transposed()
-                    if FORMATS[plan.d].scale:
-                        patch = scale_blocks(self.ctx, work, patch)
-                    state = self.store.write(work, patch, state)
+            outputs = {i: open_output(region, name, side) for i, name, side in self.tensors("store", "amax")}
+            for column in range(0, region.width, width):
+                for first in range(0, len(region.row_offsets) // 2, height // 16):
+                    squares = self.compute(region, inputs, acc, range(first, first + height // 16), column)
+                    row = region.row_offsets[2 * first]
+                    for i, output in outputs.items():
+                        output.take(_patch(region, squares, i, row, column), row, column)
+                    state = self.write(region, _patch(region, squares, -1, row, column), state)
+            for output in outputs.values():
+                output.close()
             return state
 
         return drain
 
-    def compute(
-        self, region: Region, inputs: dict[Expr, Input], acc: Accumulator, strips: range, column: int
-    ) -> Patch:
-        plan, args = self.ctx.plan, self.ctx.args
-        width, number = plan.patch[1], Int32 if is_integral(plan) else Float32
-        nodes = list(fusion(plan).walk())
+    def tensors(self, *ops: str) -> list[tuple[int, str, int | None]]:
+        return [(i, step.node.name, step.side) for i, step in enumerate(self.steps) if step.node.op in ops]
 
-        def evaluate(value: Any, row: int, column: int) -> Any:
-            values: dict[Expr, Any] = {}
-            for node in nodes:
-                if node.op == "load":
-                    values[node] = number(inputs[node].at(row, column))
-                elif node.args:
-                    values[node] = FUNCTIONS[node.op](*(values[arg] for arg in node.args))
+    def write(self, region: Region, patch: Patch, state: State) -> State:
+        plan = self.ctx.plan
+        if plan.layout_d == "col":
+            patch = patch.transposed(lazily=self.store.transposes(plan))
+        if FORMATS[plan.d].scale:
+            patch = scale_blocks(region.ctx, region.work, patch)
+        return self.store.write(region, patch, state)
+
+    def compute(
+        self, region: Region, inputs: dict[int, Input], acc: Accumulator, strips: range, column: int
+    ) -> list[list[tuple[Values, Values]]]:
+        plan, program = self.ctx.plan, self.steps
+        width, number = plan.patch[1], Int32 if is_integral(plan) else Float32
+
+        def evaluate(sides: dict[Any, list[Any]], index: int, row: int, column: int) -> Values:
+            values: Values = []
+            for i, (node, side, args) in enumerate(program):
+                if args:
+                    values.append(functions.apply(node, [values[arg] for arg in args]))
+                elif node.op == "load":
+                    values.append(number(inputs[i].at(row, column)))
+                elif node.op == "acc":
+                    values.append(number(sides[side][index]))
                 else:
-                    values[node] = number(
-                        {"acc": value, "constant": node.value}.get(node.op, args.get(node.name))
-                    )
-            return values[nodes[-1]]
+                    values.append(number(region.ctx.args[node.name] if node.name else node.value))
+            return values
 
         squares = []
         for strip in strips:
-            values = acc.read(strip, column, width)
+            sides = read_sides(self.ctx, acc, strip, column, width)
             for half, row in enumerate(region.row_offsets[2 * strip : 2 * strip + 2]):
                 first, second = (
-                    [evaluate(x, row, column + 8 * j + i) for j, x in enumerate(values[2 * half + i :: 4])]
+                    [
+                        evaluate(sides, 4 * j + 2 * half + i, row, column + 8 * j + i)
+                        for j in range(width // 8)
+                    ]
                     for i in (0, 1)
                 )
                 squares.append(list(zip(first, second, strict=True)))
-        row = region.row + region.row_offsets[2 * strips[0]]
-        return Patch(squares, row, region.column + column, args["m"], args["n"])
+        return squares
+
+
+def _patch(
+    region: Region, squares: list[list[tuple[Values, Values]]], step: int, row: int, column: int
+) -> Patch:
+    """One step's values."""
+    pairs = [[(first[step], second[step]) for first, second in line] for line in squares]
+    return Patch(
+        pairs, region.row + row, region.column + column, region.rows, region.columns, region.first_row
+    )

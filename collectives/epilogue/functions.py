@@ -9,7 +9,8 @@ from typing import Any
 
 from cutlass import Float32
 
-from cutebuild.collectives import ptx
+from cutebuild.collectives import convert, ptx
+from cutebuild.spec.expression import Expr
 
 LOG2_E = math.log2(math.e)
 
@@ -64,6 +65,24 @@ def gelu_tanh(x: Float32) -> Float32:
     return x * _logistic2(x * _fma(x * x, 0.044715 * slope, slope))
 
 
+def tanh(x: Float32) -> Float32:
+    """Near 0 the logistic form would cancel, and the series takes over."""
+    square = x * x
+    series = x * _fma(square, _fma(square, _fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
+    return ptx.select(square < 0.0625, series, _fma(_logistic2(x * (2 * LOG2_E)), -2.0, 1.0), Float32)
+
+
+def cast(x: Float32, element: str) -> Float32:
+    """Rounded as if it had been stored and loaded again."""
+    return Float32(convert.decode(convert.encode_pair(x, Float32(0), element)[0], element))
+
+
+def apply(node: Expr, args: list[Any]) -> Any:
+    if node.op == "cast":
+        return cast(args[0], node.dtype)
+    return Float32(node.function(*args)) if node.function else FUNCTIONS[node.op](*args)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -71,6 +90,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "div": lambda x, y: x * _instruction("rcp.rn", 1)(y),
     "max": maximum,
     "min": minimum,
+    "abs": magnitude,
+    "exp": lambda x: _exp2(x * LOG2_E),
+    "tanh": tanh,
+    **dict.fromkeys(("store", "amax"), lambda x: x),
     "relu": relu,
     "relu2": lambda x: relu(x) * relu(x),
     "gelu": gelu,

@@ -12,31 +12,11 @@ from typing import Any, Protocol
 from cutlass import Int32, Int64
 
 from cutebuild.collectives import convert, ptx
-from cutebuild.collectives.contracts import Context, Work
-from cutebuild.spec.expression import Expr
+from cutebuild.collectives.epilogue.region import Region, Window
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import Port
 
 CACHE_LINE = 128
-
-
-@dataclass(frozen=True)
-class Region:
-    """A warp's share of a tile, in D. A lane's values lie at fixed offsets from its own corner."""
-
-    ctx: Context
-    work: Work
-    row: Int32
-    column: Int32
-    row_offsets: list[int]  # of its 8 x 8 squares
-    width: int
-
-    def start(self, node: Expr) -> Int64:
-        return self.ctx.args[node.name] + Int64(self.work.batch) * self.ctx.args[f"{node.name}_batch_pitch"]
-
-    def fetch(self, node: Expr, index: Int32, extent: Int32) -> Int32:
-        """One element of a vector. Past the end it is the last one: those results are never stored."""
-        offset = Int64(ptx.minimum(index, extent - 1)) * self.ctx.args[f"{node.name}_pitch"]
-        return ptx.load_global(self.start(node) + offset, FORMATS[node.dtype].bits // 8)[0]
 
 
 class Input(Protocol):
@@ -45,61 +25,64 @@ class Input(Protocol):
 
 
 @dataclass
-class AlongM:
-    """One value a row, or a single one."""
-
+class _Tensor:
     region: Region
-    node: Expr
+    port: Port
+    window: Window
+    values: dict[Any, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        region, node = self.region, self.node
-        first, rows = region.row + (region.ctx.lane >> 2), region.ctx.args["m"]
-        if node.axes:
-            self.words = {row: region.fetch(node, first + row, rows) for row in region.row_offsets}
-        else:
-            self.words = dict.fromkeys(region.row_offsets, region.fetch(node, Int32(0), rows))
+    @property
+    def size(self) -> int:
+        return FORMATS[self.port.dtype].bits // 8
 
-    def at(self, row: int, column: int) -> Any:
-        return convert.decode(self.words[row], self.node.dtype)
+    def fetch(self, index: Int32, extent: Int32) -> Int32:
+        """One element of a vector. Past the end it is the last one: those results are never stored."""
+        offset = Int64(ptx.minimum(index, extent - 1)) * self.window.pitch
+        return ptx.load_global(self.window.start + offset, self.size)[0]
 
 
 @dataclass
-class AlongN:
-    """One value a column. Each lane fetches every 32nd, and shuffles bring them where they are used."""
-
-    region: Region
-    node: Expr
-    values: dict[int, Any] = field(default_factory=dict)
+class AlongM(_Tensor):
+    """One value a row, or a single one."""
 
     def __post_init__(self) -> None:
-        region, ctx = self.region, self.region.ctx
-        starts = range(0, region.width, 32)
-        self.words = [region.fetch(self.node, region.column + ctx.lane + at, ctx.args["n"]) for at in starts]
+        region, first = self.region, self.region.row + (self.region.ctx.lane >> 2)
+        if self.port.axes:
+            self.words = {row: self.fetch(first + row, region.rows) for row in region.row_offsets}
+        else:
+            self.words = dict.fromkeys(region.row_offsets, ptx.load_global(self.window.start, self.size)[0])
+
+    def at(self, row: int, column: int) -> Any:
+        return convert.decode(self.words[row], self.port.dtype)
+
+
+@dataclass
+class AlongN(_Tensor):
+    """One value a column. Each lane fetches every 32nd, and shuffles bring them where they are used."""
+
+    def __post_init__(self) -> None:
+        region, first = self.region, self.region.column + self.region.ctx.lane
+        self.words = [self.fetch(first + at, region.columns) for at in range(0, region.width, 32)]
 
     def at(self, row: int, column: int) -> Any:
         if column not in self.values:
             word = ptx.shuffle(self.words[column // 32], 2 * (self.region.ctx.lane & 3) + column % 32)
-            self.values[column] = convert.decode(word, self.node.dtype)
+            self.values[column] = convert.decode(word, self.port.dtype)
         return self.values[column]
 
 
 @dataclass
-class Matrix:
-    """A full tensor in C's layout. It is pulled into L2 early, and read as its values are needed."""
-
-    region: Region
-    node: Expr
-    values: dict[tuple[int, int], Any] = field(default_factory=dict)
+class Matrix(_Tensor):
+    """A full tensor. It is pulled into L2 early, and read as its values are needed."""
 
     def __post_init__(self) -> None:
-        region, ctx = self.region, self.region.ctx
-        self.size = FORMATS[self.node.dtype].bits // 8
-        self.row_major = ctx.plan.layout_c == "row"
-        self.rows = ptx.select(ctx.args[self.node.name] == 0, 0, ctx.args["m"])
+        region, ctx, stride = self.region, self.region.ctx, self.size * self.window.step
+        self.row_major = self.port.layout == "row"
+        self.rows = ptx.select(ctx.args[self.port.name] == 0, 0, region.rows)
         if self.row_major:
             for row in region.row_offsets:
-                for byte in range(0, region.width * self.size, 4 * CACHE_LINE):
-                    column = (byte + (ctx.lane & 3) * CACHE_LINE) // self.size
+                for byte in range(0, region.width * stride, 4 * CACHE_LINE):
+                    column = (byte + (ctx.lane & 3) * CACHE_LINE) // stride
                     self.prefetch(region.row + (ctx.lane >> 2) + row, column)
         else:
             for row in region.row_offsets[::2]:
@@ -108,29 +91,30 @@ class Matrix:
 
     def offset(self, row: ptx.Int, column: ptx.Int) -> Int64:
         line, place = (row, column) if self.row_major else (column, row)
-        return Int64(line) * self.region.ctx.args[f"{self.node.name}_pitch"] + Int64(place) * self.size
+        return Int64(line) * self.window.pitch + Int64(place) * (self.size * self.window.step)
 
     def prefetch(self, row: Int32, offset: Int32) -> None:
         region = self.region
         column = region.column + offset
-        inside = (row < self.rows) & (offset < region.width) & (column < region.ctx.args["n"])
-        ptx.asm(
-            "prefetch.global.L2 [$0];", region.start(self.node) + self.offset(row, column), only_if=inside
-        )
+        inside = (row < self.rows) & (offset < region.width) & (column < region.columns)
+        ptx.asm("prefetch.global.L2 [$0];", self.window.start + self.offset(row, column), only_if=inside)
 
     def at(self, row: int, column: int) -> Any:
         if (row, column) not in self.values:
             first = column & ~1
             for i, word in enumerate(self.load_pair(row, first)):
-                self.values[row, first + i] = convert.decode(word, self.node.dtype)
+                self.values[row, first + i] = convert.decode(word, self.port.dtype)
         return self.values[row, column]
 
     def load_pair(self, row: int, column: int) -> list[Int32]:
-        region, ctx, size = self.region, self.region.ctx, self.size
-        my_row, my_column = region.row + (ctx.lane >> 2), region.column + 2 * (ctx.lane & 3)
-        address = region.start(self.node) + self.offset(my_row, my_column) + self.offset(row, column)
-        columns_left = ptx.select(self.rows - my_row > row, ctx.args["n"] - my_column, 0)
-        if not (self.row_major and ctx.plan.align_c % 2 == 0):
+        region, lane, size = self.region, self.region.ctx.lane, self.size
+        my_row, my_column = region.row + (lane >> 2), region.column + 2 * (lane & 3)
+        address = self.window.start + self.offset(my_row, my_column) + self.offset(row, column)
+        inside = self.rows - my_row > row
+        if region.first_row is not None:  # C may be D, whose earlier rows another group is writing
+            inside &= my_row + row >= region.first_row
+        columns_left = ptx.select(inside, region.columns - my_column, 0)
+        if not (self.row_major and self.window.paired):
             return [
                 ptx.load_global(address + self.offset(0, i), size, columns_left > column + i)[0]
                 for i in (0, 1)
@@ -140,7 +124,7 @@ class Matrix:
         return [both[0] | alone, both[1] if size == 4 else both[0] >> 8 * size]
 
 
-def open_input(region: Region, node: Expr) -> Input:
-    if node.axes == "mn":
-        return Matrix(region, node)
-    return AlongN(region, node) if node.axes == "n" else AlongM(region, node)
+def open_input(region: Region, name: str, side: int | None) -> Input:
+    port = region.port(name)
+    kinds = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
+    return kinds[port.axes](region, port, region.window(port, side))

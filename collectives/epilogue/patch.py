@@ -27,14 +27,23 @@ class Patch:
     place: Int32
     lines: Int32  # the size of the output
     places: Int32
+    first_line: Int32 | None = None  # where the output begins, if the patch can begin before that
+    unturned: bool = False  # the squares are in their transposed places, but each is still as it was
 
     def __iter__(self) -> Iterator[tuple[int, int, Pair]]:
         """Each square's first line and place in the patch, and the lane's pair."""
         return ((8 * i, 8 * j, pair) for i, row in enumerate(self.squares) for j, pair in enumerate(row))
 
-    def transposed(self) -> Patch:
-        squares = [[_transpose(*pair) for pair in column] for column in zip(*self.squares, strict=True)]
-        return Patch(squares, self.place, self.line, self.places, self.lines)
+    def holds(self, lane: Int32, line: int, place: int) -> Boolean:
+        """Whether the output has the lane's value at these offsets: of a square, and 0 or 1 places on."""
+        mine = self.line + (lane >> 2)
+        inside = (self.lines - mine > line) & (self.places - self.place - 2 * (lane & 3) > place)
+        return inside if self.first_line is None else inside & (self.first_line - mine <= line)
+
+    def transposed(self, lazily: bool = False) -> Patch:
+        columns = zip(*self.squares, strict=True)
+        squares = [[pair if lazily else _transpose(*pair) for pair in column] for column in columns]
+        return Patch(squares, self.place, self.line, self.places, self.lines, unturned=lazily)
 
 
 def _transpose(first: Any, second: Any) -> Pair:

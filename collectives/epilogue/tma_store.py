@@ -1,94 +1,155 @@
-"""The store through shared memory. Each warp stages and sends its own patches, and waits for no other."""
+"""The store through shared memory. Each warp stages and sends its own patches, and waits for no other.
+
+TMA clips a store only at the tensor's edges, and there only to whole units of 16 bytes. The warp itself
+copies out a patch in which a group ends, or a line ends within such a unit.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
-from cutebuild.collectives import convert, ptx, tensor_maps
-from cutebuild.collectives.contracts import Arguments, Context, Work
+from cutebuild.collectives import convert, flow, ptx, tensor_maps
+from cutebuild.collectives.contracts import Arguments, Context, has_ragged_rows
 from cutebuild.collectives.epilogue.patch import Patch, pieces
+from cutebuild.collectives.epilogue.region import Region
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
 
-
-def _box(plan: Plan) -> tuple[int, int, int]:
-    """A patch's lines, the bytes in each, and the bits that one step of the map's coordinates covers."""
-    lines, places = plan.patch if plan.layout_d == "row" else plan.patch[::-1]
-    bits = FORMATS[plan.d].bits
-    return lines, places * bits // 8, max(8, bits)
+_UNIT = 16  # bytes
 
 
-def _units(plan: Plan, places: Int32) -> Int32:
+def _shape(plan: Plan) -> tuple[int, int]:
+    """A patch's lines, and the places in each."""
+    return plan.patch if plan.layout_d == "row" else (plan.patch[1], plan.patch[0])
+
+
+def _span(plan: Plan) -> int:
+    return _shape(plan)[1] * FORMATS[plan.d].bits // 8
+
+
+def _coordinate(plan: Plan, places: Int32) -> Int32:
+    """The map counts elements, or the bytes that narrow ones fill."""
     bits = FORMATS[plan.d].bits
     return places if bits >= 8 else ptx.ceil_divide(places * (bits // 2), 4)
 
 
 @dataclass(frozen=True)
 class TmaStore:
-    ctx: Context
-
     @staticmethod
-    def tensor_maps(plan: Plan, args: Arguments) -> dict[str, Any]:
-        lines, line_bytes, unit = _box(plan)
-        places, extent = (args["n"], args["m"]) if plan.layout_d == "row" else (args["m"], args["n"])
+    def maps(plan: Plan, args: Arguments) -> dict[str, Any]:
+        unit, columns = max(8, FORMATS[plan.d].bits), args["n"] >> int(gating(plan.epilogue) is not None)
+        places, lines = (columns, args["m"]) if plan.layout_d == "row" else (args["m"], columns)
         map = tensor_maps.batched_map(
             args["d"],
             f"u{unit}",
-            (_units(plan, places), extent),
+            (_coordinate(plan, places), lines),
             (args["d_pitch"],),
-            (line_bytes * 8 // unit, lines),
+            (_span(plan) * 8 // unit, _shape(plan)[0]),
             (args["batches"], args["d_batch_pitch"]),
-            line_bytes,
+            _span(plan),
         )
         return {"d": map}
+
+    @staticmethod
+    def transposes(plan: Plan) -> bool:
+        """stmatrix does that for nothing."""
+        return FORMATS[plan.d].bits == 16
 
     def begin(self) -> Int32:
         return Int32(0)
 
-    def write(self, work: Work, patch: Patch, buffer: Int32) -> Int32:
-        ctx, plan = self.ctx, self.ctx.plan
+    def write(self, region: Region, patch: Patch, buffer: Int32) -> Int32:
+        ctx, plan = region.ctx, region.ctx.plan
         first = ctx.smem + geometry.smem_map(plan).staging
         staging = first + (ctx.warp * plan.store_buffers + buffer) * geometry.patch_bytes(plan)
         with cute.arch.elect_one():
             ptx.asm(f"cp.async.bulk.wait_group.read {plan.store_buffers - 1};")
         cute.arch.sync_warp()
-        (self.stage_matrices if FORMATS[plan.d].bits == 16 else self.stage_pieces)(patch, staging)
+        (_stage_matrices if FORMATS[plan.d].bits == 16 else _stage_pieces)(ctx, patch, staging)
         ptx.fence_async_shared()
         cute.arch.sync_warp()
+        whole = _suits_tma(plan, patch)
         with cute.arch.elect_one():
-            batch = tensor_maps.batch_coordinate(work.batch, ctx.args["d_batch_pitch"])
-            tensor_maps.store(ctx.maps["d"], (_units(plan, patch.place), patch.line, batch), staging)
+            batch = tensor_maps.batch_coordinate(region.work.batch, ctx.args["d_batch_pitch"])
+            at = (_coordinate(plan, patch.place), patch.line, batch)
+            tensor_maps.store(ctx.maps["d"], at, staging, only_if=whole)
             ptx.asm("cp.async.bulk.commit_group;")
-        return (
-            ptx.select(buffer == plan.store_buffers - 1, 0, buffer + 1) if plan.store_buffers > 1 else buffer
-        )
+        flow.when(whole, lambda: None, lambda: _copy_out(region, patch, staging))
+        last = plan.store_buffers - 1
+        return ptx.select(buffer == last, 0, buffer + 1) if last else buffer
 
     def end(self, _: Int32) -> None:
         with cute.arch.elect_one():
             ptx.asm("cp.async.bulk.wait_group.read 0;")
 
-    def stage_matrices(self, patch: Patch, staging: Int32) -> None:
-        """stmatrix takes up to four squares, and from each lane the address of one line of one."""
-        lane, span, element = self.ctx.lane, _box(self.ctx.plan)[1], self.ctx.plan.d
-        down, across = min(2, len(patch.squares)), min(2, len(patch.squares[0]))
-        right, lower = ptx.divide(lane >> 3 & down * across - 1, down)
-        for i in range(0, len(patch.squares), down):
-            for j in range(0, len(patch.squares[0]), across):
-                pairs = [patch.squares[i + di][j + dj] for dj in range(across) for di in range(down)]
-                ptx.asm(
-                    f"stmatrix.sync.aligned.m8n8.x{len(pairs)}.shared.b16 [$0+{8 * i * span}], "
-                    f"{ptx.vector('$', len(pairs), 1)};",
-                    staging + ptx.swizzled(8 * lower + (lane & 7), 16 * (j + right), span),
-                    *(convert.encode_pair(*pair, element)[0] for pair in pairs),
-                )
 
-    def stage_pieces(self, patch: Patch, staging: Int32) -> None:
-        lane, span, format = self.ctx.lane, _box(self.ctx.plan)[1], FORMATS[self.ctx.plan.d]
-        for line, place, pair in patch:
-            for piece in pieces(pair, format.element, lane):
-                offset = ptx.swizzled(lane >> 2, place * format.bits // 8 + piece.offset, span) + line * span
-                ptx.store("shared", staging + offset, piece.size, piece.words, piece.only_if)
+def _suits_tma(plan: Plan, patch: Patch) -> Boolean:
+    (height, width), ragged = _shape(plan), has_ragged_rows(plan)
+    suits = patch.places - patch.place >= width
+    if ragged and plan.layout_d == "col":
+        return suits
+    suits |= patch.places * FORMATS[plan.d].bits & 8 * _UNIT - 1 == 0
+    if patch.first_line is not None:
+        suits &= patch.line >= patch.first_line
+    return suits & (patch.lines - patch.line >= height) if ragged else suits
+
+
+def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
+    ctx, plan = region.ctx, region.ctx.plan
+    (height, width), span, bits = _shape(plan), _span(plan), FORMATS[plan.d].bits
+    window = region.window(region.port("d"))
+    lines = ptx.maximum(ptx.minimum(patch.lines - patch.line, height), 0)
+    line_bytes = ptx.maximum(ptx.minimum(patch.places - patch.place, width), 0) * bits + 7 >> 3
+
+    def copy_units(round: Int32, _: tuple[()]) -> tuple[()]:
+        line, byte = ptx.divide((32 * round + ctx.lane) * _UNIT, span)
+        inside = line < lines
+        if patch.first_line is not None:
+            inside &= patch.line + line >= patch.first_line
+        left = ptx.select(inside, line_bytes - byte, 0)
+        source = staging + ptx.swizzled(line, byte, span)
+        target = window.start + Int64(patch.line + line) * window.pitch
+        target += (Int64(patch.place) * bits >> 3) + Int64(byte)
+
+        def copy_byte(i: Int32, _: tuple[()]) -> tuple[()]:
+            ptx.store("global", target + Int64(i), 1, ptx.load_shared(source + i, 1))
+            return ()
+
+        flow.when(
+            left >= _UNIT,
+            lambda: ptx.store("global", target, _UNIT, ptx.load_shared(source, _UNIT)),
+            lambda: flow.repeat(0, left, (), copy_byte),
+        )
+        return ()
+
+    flow.repeat(0, ptx.ceil_divide(lines * span, 32 * _UNIT), (), copy_units)
+    cute.arch.sync_warp()
+
+
+def _stage_matrices(ctx: Context, patch: Patch, staging: Int32) -> None:
+    """stmatrix takes up to four squares, and from each lane the address of one line of one."""
+    lane, span = ctx.lane, _span(ctx.plan)
+    down, across = min(2, len(patch.squares)), min(2, len(patch.squares[0]))
+    right, lower = ptx.divide(lane >> 3 & down * across - 1, down)
+    for i in range(0, len(patch.squares), down):
+        for j in range(0, len(patch.squares[0]), across):
+            pairs = [patch.squares[i + di][j + dj] for dj in range(across) for di in range(down)]
+            ptx.asm(
+                f"stmatrix.sync.aligned.m8n8.x{len(pairs)}{'.trans' * patch.unturned}.shared.b16 "
+                f"[$0+{8 * i * span}], {ptx.vector('$', len(pairs), 1)};",
+                staging + ptx.swizzled(8 * lower + (lane & 7), 16 * (j + right), span),
+                *(convert.encode_pair(*pair, ctx.plan.d)[0] for pair in pairs),
+            )
+
+
+def _stage_pieces(ctx: Context, patch: Patch, staging: Int32) -> None:
+    lane, span, format = ctx.lane, _span(ctx.plan), FORMATS[ctx.plan.d]
+    for line, place, pair in patch:
+        for piece in pieces(pair, format.element, lane):
+            offset = ptx.swizzled(lane >> 2, place * format.bits // 8 + piece.offset, span) + line * span
+            ptx.store("shared", staging + offset, piece.size, piece.words, piece.only_if)

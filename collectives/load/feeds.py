@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, Protocol
 
 from cutlass import Int32, Int64
@@ -76,7 +77,8 @@ class OperandFeed:
 
     @property
     def _box_lines(self) -> int:
-        return 8 * _largest_divisor(self.tile.lines // self.slices // 8, 32)
+        lines = gcd(self.tile.lines // self.slices, self.tile.run if self.tile.k_major else 0)
+        return 8 * _largest_divisor(lines // 8, 32)
 
     @property
     def _unit_bits(self) -> int:
@@ -89,30 +91,50 @@ class OperandFeed:
         if tile.smem_bits != tile.bits:
             unit = f"unpack{tile.bits}"
         along, lines = (args["k"], _rows(args, name)) if tile.k_major else (_rows(args, name), args["k"])
+        address, pitch = args[name], args[f"{name}_pitch"]
+        batches = args["batches"], args[f"{name}_batch_pitch"]
+        if self.plan.group_by == "k":  # see `boxes`
+            address, lines, batches = address - tile.depth * pitch, tile.depth, (lines + 1, pitch)
         return tensor_maps.batched_map(
-            args[name],
+            address,
             unit,
             (ptx.ceil_divide(along, self._unit_bits // tile.smem_bits), lines),
-            (args[f"{name}_pitch"],),
+            (pitch,),
             (tile.span * 8 // self._unit_bits, self._box_lines),
-            (args["batches"], args[f"{name}_batch_pitch"]),
+            batches,
             tile.span,
             tile.wide_atoms,
         )
 
     def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
-        tile = self.tile
-        row = work.m if self.operand == "a" else work.n + (ctx.rank & self.plan.cta_group - 1) * tile.rows
+        tile, units = self.tile, self.tile.span * 8 // self._unit_bits
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.operand}_batch_pitch"])
-        along, first_line = (k * (tile.line_bytes * 8 // self._unit_bits), row)
-        if not tile.k_major:
-            along, first_line = row, k * tile.depth
+        first_k = k * (tile.panels * units if tile.k_major else tile.depth)
+        if self.plan.group_by == "k":
+            # The map is one stage of lines at every K. This takes the one that ends where the group's
+            # lines do, from as far into it as makes TMA fill the rest with zeros.
+            start = work.span[0] + first_k
+            lines = ptx.maximum(ptx.minimum(work.span[1] - start, tile.depth), 0)
+            first_k, batch = tile.depth - lines, start + lines
         slice_lines = tile.lines // self.slices
         for panel in range(tile.panels):
             for piece in range(0, slice_lines, self._box_lines):
                 line = slice * slice_lines + piece
-                at = (along + panel * tile.span * 8 // self._unit_bits, first_line + line, batch)
-                yield panel * tile.panel_bytes + line * tile.span, at
+                if tile.k_major:
+                    at = first_k + panel * units, self.row(ctx, work, line)
+                else:
+                    at = self.row(ctx, work, panel * units), first_k + line
+                yield panel * tile.panel_bytes + line * tile.span, (*at, batch)
+
+    def row(self, ctx: Context, work: Work, offset: ptx.Int) -> Int32:
+        """Where a row of this CTA's tile comes from."""
+        if self.operand == "a":
+            return work.m + offset
+        offset += (ctx.rank & self.plan.cta_group - 1) * self.tile.rows
+        if not self.tile.run:
+            return work.n + offset
+        run, within = ptx.divide(offset, self.tile.run)
+        return (run & 1) * (ctx.args["n"] >> 1) + (work.n >> 1) + (run >> 1) * self.tile.run + within
 
 
 @dataclass(frozen=True)
@@ -156,12 +178,16 @@ class ScaleFeed:
 
     def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
         tile = self.tile
-        first = ptx.divide(work.m if self.operand == "a" else work.n, geometry.SCALE_ATOM_ROWS)[0]
+        starts = [work.m if self.operand == "a" else work.n]
+        if geometry.in_halves(self.plan, self.operand):
+            starts = [work.n >> 1, work.n + ctx.args["n"] >> 1]
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
         k_atom = slice * (tile.k_atoms // self.slices)
         for row_atom in range(tile.row_atoms):
             offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
-            yield offset, (0, k * tile.k_atoms + k_atom, first + row_atom, batch)
+            run, within = divmod(row_atom, tile.row_atoms // len(starts))
+            first = ptx.divide(starts[run], geometry.SCALE_ATOM_ROWS)[0]
+            yield offset, (0, k * tile.k_atoms + k_atom, first + within, batch)
 
 
 def feeds(plan: Plan) -> list[Feed]:

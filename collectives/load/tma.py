@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx, tensor_maps
 from cutebuild.collectives.contracts import Context, Role, Work
-from cutebuild.collectives.load.feeds import Feed, sharers
+from cutebuild.collectives.load.feeds import Feed, feeds, sharers
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec.geometry import smem_map
+from cutebuild.spec.swap import as_run
 
 
 def multicast_mask(ctx: Context, operand: str) -> Int32:
@@ -18,7 +20,9 @@ def multicast_mask(ctx: Context, operand: str) -> Int32:
     plan, (cta_m, cta_n) = ctx.plan, ctx.cta
     step = plan.cluster[0] if operand == "a" else plan.cta_group
     first = cta_m if operand == "a" else cta_n * plan.cluster[0] + (cta_m & plan.cta_group - 1)
-    return Int32(sum(1 << i * step for i in range(sharers(plan, operand)))) << first
+    return (
+        Int32(sum(1 << i * step for i in range(sharers(plan, operand)))) << first + ctx.layer * ctx.layer_size
+    )
 
 
 def readers(ctx: Context) -> int:
@@ -29,14 +33,20 @@ def readers(ctx: Context) -> int:
 @dataclass(frozen=True)
 class Loader:
     ctx: Context
-    feeds: list[Feed]
     ring: Ring
 
+    @property
+    def feeds(self) -> list[Feed]:
+        """Those that the tensor maps were made for. In a fallback cluster each CTA takes several slices."""
+        return feeds(as_run(self.ctx.asked))
+
     def role(self, registers: int | None = None, idle_warps: int = 0) -> Role:
-        return Role(1, Ring.start, self.load_tile, self.wait_for_readers, registers, idle_warps)
+        end = self.ring.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
+        return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, leads=True)
 
     def load_tile(self, work: Work, slot: Slot) -> Slot:
-        return flow.repeat(work.k_begin, work.k_end, slot, lambda k, slot: self.load_stage(work, k, slot))
+        own = replace(self, ctx=self.ctx.within(work))
+        return flow.repeat(work.k_begin, work.k_end, slot, lambda k, slot: own.load_stage(work, k, slot))
 
     def load_stage(self, work: Work, k: Int32, slot: Slot) -> Slot:
         group = self.ctx.plan.cta_group
@@ -58,18 +68,11 @@ class Loader:
         stage = ctx.smem + getattr(smem_map(plan), feed.name) + slot.stage * feed.stage_bytes
         mask = multicast_mask(ctx, feed.operand) if count > 1 else None
 
-        def issue() -> None:
-            for offset, at in feed.boxes(ctx, work, k, mine):
+        def issue(slice: ptx.Int) -> None:
+            for offset, at in feed.boxes(ctx, work, k, slice):
                 tensor_maps.load(ctx.maps[feed.name], at, stage + offset, barrier, mask, plan.cta_group == 2)
 
-        flow.when(feed.slices == count or mine < feed.slices, issue)
-
-    def wait_for_readers(self, slot: Slot) -> None:
-        """Other CTAs signal this one's barriers, so it must outlive their last reads."""
-
-        def wait(_: Int32, slot: Slot) -> Slot:
-            self.ring.wait_empty(slot)
-            return self.ring.after(slot)
-
-        if self.ctx.cluster_size > 1:
-            flow.repeat(0, self.ring.stages, slot, wait)
+        for first in range(0, feed.slices, count):
+            flow.when(
+                first + count <= feed.slices or mine < feed.slices - first, partial(issue, first + mine)
+            )

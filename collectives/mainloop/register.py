@@ -12,10 +12,8 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32
 
 from cutebuild.collectives import flow, pipelines, ptx
-from cutebuild.collectives.contracts import Context, Role, State, Work
-from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
-from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.math.warp_mma import WarpMma
 from cutebuild.collectives.math.wgmma import Wgmma
 from cutebuild.collectives.pipelines import Ring, Slot
@@ -36,10 +34,10 @@ class RegisterMainloop:
         math = geometry.draining_warps(plan)
         return math + (4 if math > 4 else 1)
 
-    def __init__(self, ctx: Context, epilogue: Epilogue) -> None:
+    def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue = ctx, epilogue
-        team_warps = geometry.draining_warps(plan) // plan.teams
+        team_warps = geometry.team_warps(plan)
         self.team, member = ptx.divide(ctx.warp, team_warps)
         self.math = (Wgmma if plan.mma == "wgmma" else WarpMma).create(ctx, member)
         self.ring = Ring.create(ctx.barriers, plan.stages, 1, team_warps * tma.readers(ctx))
@@ -52,7 +50,7 @@ class RegisterMainloop:
         step = self.take_turn if plan.teams == 2 else self.compute
         return [
             Role(math, self.begin, step, lambda state: self.epilogue.end(state.epilogue), many),
-            tma.Loader(self.ctx, feeds(plan), self.ring).role(few, idle),
+            tma.Loader(self.ctx, self.ring).role(few, idle),
         ]
 
     def finish(self) -> None:
@@ -85,10 +83,10 @@ class RegisterMainloop:
         """Lane i tells the i-th CTA that loads for this one: those of its column, then of its row."""
         ctx, (along_m, _, _) = self.ctx, self.ctx.plan.cluster
         rank, signals = None, ctx.lane < tma.readers(ctx)
-        if ctx.cluster_size > 1:
+        if ctx.layer_size > 1:
             other_n = ctx.lane - along_m + Int32(ctx.lane - along_m >= ctx.cta[1])
             rank = ptx.select(
                 ctx.lane < along_m, ctx.lane + along_m * ctx.cta[1], ctx.cta[0] + along_m * other_n
             )
-            rank = ptx.select(signals, rank, 0)
+            rank = ptx.select(signals, rank, 0) + ctx.layer * ctx.layer_size
         pipelines.arrive(self.ring.empty(slot), signals if only_if is None else signals & only_if, rank)

@@ -10,10 +10,8 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx
-from cutebuild.collectives.contracts import Context, Place, Role, State, Work
-from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.contracts import Context, Place, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
-from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.math import tensor_memory, umma
 from cutebuild.collectives.math.ultra_umma import UltraUmma
 from cutebuild.collectives.pipelines import Ring, Slot
@@ -37,7 +35,7 @@ class TmemMainloop:
     def warps(plan: Plan) -> int:
         return DRAINING_WARPS + 2
 
-    def __init__(self, ctx: Context, epilogue: Epilogue) -> None:
+    def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
@@ -51,7 +49,7 @@ class TmemMainloop:
         return [
             Role(DRAINING_WARPS, self.begin_drain, self.drain, lambda turn: self.epilogue.end(turn.carried)),
             Role(1, self.begin_multiply, self.multiply, lambda _: None),
-            tma.Loader(self.ctx, feeds(self.ctx.plan), self.ring).role(),
+            tma.Loader(self.ctx, self.ring).role(),
         ]
 
     def attach(self, carried: State) -> Turn:

@@ -40,6 +40,9 @@ class RegisterTile:
     def clear(self) -> None:
         ptx.asm("\n".join(f"mov.b32 {name}, 0;" for name in self.names(0, 0, self.strips * self.columns)))
 
+    def fork(self) -> RegisterTile:
+        return self
+
     def read(self, strip: int, column: int, width: int) -> list[Any]:
         names = self.names(strip, column, width)
         words = ptx.asm(

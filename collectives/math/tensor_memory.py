@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,11 @@ class TmemTile:
                 self.load(strip, 0, min(tmem.overlap, tile.columns))
                 self.load(strip, tmem.second, tile.columns - tmem.second)
             self.let_go()
+
+    def fork(self) -> TmemTile:
+        twin = copy(self)
+        twin.blocks = dict(self.blocks)
+        return twin
 
     def read(self, strip: int, column: int, width: int) -> list[Any]:
         tile = geometry.warp_tile(self.plan)

@@ -73,8 +73,11 @@ class FragmentReader:
         ctx, is_a = self.ctx, self.operand == "a"
         tile = geometry.scale_tile(ctx.plan, self.operand)
         base = ctx.smem + getattr(geometry.smem_map(ctx.plan), f"{self.operand}_scales") + stage * tile.bytes
-        start = (work.m if is_a else work.n) & 127 if geometry.cta_tile(ctx.plan)[not is_a] % 128 else 0
-        first = start + self.first_row + (ctx.lane >> 2) + (8 * (ctx.lane & 1) if is_a else 0)
+        halved = int(geometry.in_halves(ctx.plan, self.operand))  # then each half has its own atoms
+        start = (work.m if is_a else work.n) >> halved & 127
+        if (geometry.cta_tile(ctx.plan)[not is_a] >> halved) % 128 == 0:
+            start = 0
+        first = start + (self.first_row >> halved) + (ctx.lane >> 2) + (8 * (ctx.lane & 1) if is_a else 0)
 
         def word(row: Int32) -> Int32:
             atom = (row >> 7) * tile.k_atoms + k_atom
@@ -82,7 +85,9 @@ class FragmentReader:
                 base + atom * geometry.SCALE_ATOM_BYTES + (row & 31) * 16 + (row >> 5 & 3) * 4
             )[0]
 
-        return tuple(word(first + row) for row in range(0, self.rows, 16 if is_a else 8))
+        halves = range(0, 128 * tile.row_atoms, 128 * tile.row_atoms >> halved)
+        rows = range(0, self.rows >> halved, 16 if is_a else 8)
+        return tuple(word(first + half + row) for half in halves for row in rows)
 
 
 Fragments = tuple[Fragment, Fragment]

@@ -1,63 +1,106 @@
-"""The order of tiles, which every scheduler shares: from a cluster tile's index to one CTA's work."""
+"""The order of one problem's tiles, which every scheduler shares: from a number to one CTA's work."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass import Int32, Int64, Uint64
 
 from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Arguments, Context, Work
-from cutebuild.spec.geometry import cta_tile, stage_depth
+from cutebuild.collectives.contracts import Arguments, Context, Cta, State, Work
+from cutebuild.spec import abi, geometry
 from cutebuild.spec.plan import Plan
 
 
 class Divisor(NamedTuple):
-    """A divisor with its reciprocal, which the host works out once so that the device only multiplies."""
+    """A divisor that the host knows comes with its reciprocal, so that the device only multiplies."""
 
     value: Int32
-    reciprocal: Uint64
+    reciprocal: tuple[Uint64, ...] = ()
 
     @staticmethod
-    def of(value: Int32) -> Divisor:
-        return Divisor(value, Uint64(2**64 - 1) // Uint64(value))
+    def of(value: Int32, on_host: bool) -> Divisor:
+        return Divisor(value, (Uint64(2**64 - 1) // Uint64(value),) if on_host else ())
 
     def divide(self, x: Int32) -> tuple[Int32, Int32]:
-        quotient = Int32(ptx.pure(Int64, "mul.hi.u64 #0, $0, $1;", Int64(x) + 1, self.reciprocal))
+        if not self.reciprocal:
+            return ptx.divide(x, self.value)
+        quotient = Int32(ptx.pure(Int64, "mul.hi.u64 #0, $0, $1;", Int64(x) + 1, *self.reciprocal))
         return quotient, x - quotient * self.value
 
 
-class TileOrder(NamedTuple):
-    """Tiles run down a band of rows, column after column, and the next band runs back the other way."""
+class Bands(NamedTuple):
+    """Tiles run across a band of lines, step after step along them, and the next band runs back."""
 
-    rows: Int32
-    columns: Int32
-    depth: Int32
-    per_batch: Divisor
+    lines: Int32
+    length: Int32
     per_band: Divisor
     band: Divisor
     last_band: Divisor
 
     @staticmethod
-    def of(plan: Plan, args: Arguments) -> TileOrder:
-        height, width = cta_tile(plan)
-        rows = ptx.ceil_divide(args["m"], height * plan.cluster[0])
-        columns = ptx.ceil_divide(args["n"], width * plan.cluster[1])
-        band = args["band"]
-        divisors = (rows * columns, band * columns, band, ptx.divide(rows - 1, band)[1] + 1)
-        return TileOrder(
-            rows, columns, ptx.ceil_divide(args["k"], stage_depth(plan)), *map(Divisor.of, divisors)
-        )
+    def of(plan: Plan, rows: Int32, columns: Int32, band: Int32, on_host: bool = False) -> Bands:
+        lines, length = (rows, columns) if plan.raster == "n" else (columns, rows)
+        divisors = (band * length, band, ptx.divide(lines - 1, band)[1] + 1)
+        return Bands(lines, length, *(Divisor.of(each, on_host) for each in divisors))
 
-    def tile(self, ctx: Context, index: Int32) -> Work:
-        (height, width), cluster = cta_tile(ctx.plan), ctx.plan.cluster
-        batch, in_batch = self.per_batch.divide(index)
-        band, in_band = self.per_band.divide(in_batch)
-        top = band * self.band.value
-        whole = top + self.band.value <= self.rows
-        tall = (ptx.select(whole, x, y, type(x)) for x, y in zip(self.band, self.last_band, strict=True))
-        column, row = Divisor(*tall).divide(in_band)
-        column = ptx.select(band & 1 == 1, self.columns - 1 - column, column)
-        m = ((top + row) * cluster[0] + ctx.cta[0]) * height
-        n = (column * cluster[1] + ctx.cta[1]) * width
-        return Work(m, n, batch, Int32(0), self.depth, batch < ctx.args["batches"])
+    def corner(self, ctx: Context, index: Int32, cta: Cta) -> tuple[Int32, Int32]:
+        """The first row and column of a CTA's tile."""
+        band, in_band = self.per_band.divide(index)
+        first = band * self.band.value
+        whole = first + self.band.value <= self.lines
+        reciprocals = zip(self.band.reciprocal, self.last_band.reciprocal, strict=True)
+        step, line = Divisor(
+            ptx.select(whole, self.band.value, self.last_band.value),
+            tuple(ptx.select(whole, x, y, Uint64) for x, y in reciprocals),
+        ).divide(in_band)
+        step = ptx.select(band & 1 == 1, self.length - 1 - step, step)
+        row, column = (first + line, step) if ctx.plan.raster == "n" else (step, first + line)
+        (height, width), cluster = geometry.cta_tile(ctx.plan), ctx.asked.cluster
+        return (row * cluster[0] + cta[0]) * height, (column * cluster[1] + cta[1]) * width
+
+
+def tile_counts(plan: Plan, args: Arguments) -> tuple[Int32, Int32, Int32]:
+    """The cluster tiles along M and N, and the stages along K."""
+    extents = zip("mnk", (*abi.cluster_tile(plan), geometry.stage_depth(plan)), strict=True)
+    rows, columns, depth = (ptx.ceil_divide(args[name], extent) for name, extent in extents)
+    return rows, columns, depth
+
+
+def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
+    """The cluster of the grid that a block is part of, and its place there. Fallback clusters tile that."""
+    index, within = ptx.divide(block, geometry.cluster_size(ctx.asked))
+    if ctx.plan.cluster == ctx.asked.cluster:
+        return index, ctx.cta
+    down, across, _ = ctx.plan.cluster
+    right, lower = ptx.divide(ptx.divide(within, down * across)[0], ctx.asked.cluster[0] // down)
+    return index, (lower * down + ctx.cta[0], right * across + ctx.cta[1])
+
+
+class Grid(NamedTuple):
+    depth: Int32
+    per_batch: Divisor
+    bands: Bands
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Equal problems, one after the other."""
+
+    ctx: Context
+    grid: Grid
+
+    @staticmethod
+    def parameters(plan: Plan, args: Arguments) -> Grid:
+        rows, columns, depth = tile_counts(plan, args)
+        bands = Bands.of(plan, rows, columns, args["band"], on_host=True)
+        return Grid(depth, Divisor.of(rows * columns, on_host=True), bands)
+
+    def begin(self) -> State:
+        return ()
+
+    def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
+        batch, in_batch = self.grid.per_batch.divide(index)
+        m, n = self.grid.bands.corner(self.ctx, in_batch, cta)
+        return Work(m, n, batch, Int32(0), self.grid.depth, batch < self.ctx.args["batches"]), cursor

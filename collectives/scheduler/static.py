@@ -7,22 +7,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass import Int32, cute
+from cutlass import cute
 
-from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.scheduler.order import TileOrder
+from cutebuild.collectives.contracts import Context, Order, State, Work
+from cutebuild.collectives.scheduler.order import locate
 
 
 @dataclass(frozen=True)
 class StaticScheduler:
     ctx: Context
-    order: TileOrder
+    order: Order
+    warps: int
 
-    def first(self) -> tuple[Work, Int32]:
-        index = ptx.divide(cute.arch.block_idx()[0], self.ctx.cluster_size)[0]
-        return self.order.tile(self.ctx, index), index
+    def first(self) -> tuple[Work, State]:
+        return self.next((locate(self.ctx, cute.arch.block_idx()[0])[0], self.order.begin()))
 
-    def next(self, position: Int32) -> tuple[Work, Int32]:
-        index = position + self.ctx.args["clusters"]
-        return self.order.tile(self.ctx, index), index
+    def next(self, position: State) -> tuple[Work, State]:
+        index, cursor = position
+        work, cursor = self.order.tile(index, locate(self.ctx, cute.arch.block_idx()[0])[1], cursor)
+        return work, (index + self.ctx.args["clusters"], cursor)
+
+    def look_ahead(self, position: State) -> None:
+        pass
+
+    def end(self, position: State) -> None:
+        pass

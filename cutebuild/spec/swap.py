@@ -6,6 +6,8 @@ operands, layouts and epilogue are always the caller's; its tile and cluster are
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from cutebuild.spec.plan import Plan, amend
@@ -31,6 +33,17 @@ def exchanged(x: Any) -> dict[str, Any]:
 def as_run(plan: Plan) -> Plan:
     """The plan with the operands as its kernel sees them."""
     return amend(plan, **exchanged(plan), swap_ab=False) if plan.swap_ab else plan
+
+
+def arguments_as_run(plan: Plan, names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
+    """The launch arguments under the kernel's names. The epilogue's keep theirs."""
+    other = dict(zip("abmn", "banm", strict=True)) if plan.swap_ab else {}
+
+    def rename(name: str) -> str:
+        is_operand = re.fullmatch(r"[mn]|[ab](_scales)?(_pitch|_batch_pitch|_format)?", name)
+        return other.get(name[0], name[0]) + name[1:] if is_operand else name
+
+    return dict(zip(map(rename, names), values, strict=True))
 
 
 def as_asked(plan: Plan) -> Plan:

@@ -1,0 +1,43 @@
+"""The two sides of a gated accumulator, each in the usual blocks of 16 x 8 and numbered as D's columns are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutlass import Float32, Int32
+
+from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.contracts import Accumulator, Context
+from cutebuild.spec import geometry
+from cutebuild.spec.fusion import gating
+
+
+def read_sides(ctx: Context, acc: Accumulator, strip: int, column: int, width: int) -> dict[Any, list[Any]]:
+    """The values under each `Step.side`."""
+    pairing = gating(ctx.plan.epilogue)
+    if pairing is None:
+        return {None: acc.read(strip, column, width)}
+    if pairing == "halves":  # B's feed has put the halves next to each other, warp by warp
+        return {
+            side: acc.read(strip, column + side * geometry.output_columns(ctx.plan), width) for side in (0, 1)
+        }
+    values = acc.read(strip, 2 * column, 2 * width)
+    return {
+        side: [
+            value
+            for first in range(side, len(values), 8)
+            for half in (0, 2)
+            for value in _neighbours(ctx.lane, values[first + half], values[first + half + 4])
+        ]
+        for side in (0, 1)
+    }
+
+
+def _neighbours(lane: Int32, low: Any, high: Any) -> tuple[Any, Any]:
+    """Lane t of four has columns t and 4 + t, and gets columns 2t and 2t + 1."""
+    low, high = (convert.bits_of(Float32(x)) for x in (low, high))
+    even, left = lane & 1 == 0, lane & 2 == 0
+    source = lane & 28 | (lane & 1) << 1 | lane >> 1 & 1
+    one = ptx.shuffle(ptx.select(even, low, high), source)
+    other = ptx.shuffle(ptx.select(even, high, low), source ^ 1)
+    return ptx.select(left, one, other).bitcast(Float32), ptx.select(left, other, one).bitcast(Float32)

@@ -1,0 +1,77 @@
+"""What an epilogue writes besides D: other matrices, straight from registers, and largest magnitudes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Protocol
+
+from cutlass import Int32, Int64
+
+from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.epilogue.direct import store_patch
+from cutebuild.collectives.epilogue.patch import Patch
+from cutebuild.collectives.epilogue.region import Region, Window
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import Port
+
+
+class Output(Protocol):
+    def take(self, patch: Patch, row: int, column: int) -> None:
+        """A patch whose lines are rows, and its offsets in the region."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    region: Region
+    port: Port
+    window: Window
+
+    def take(self, patch: Patch, row: int, column: int) -> None:
+        lined_up = patch if self.port.layout == "row" else patch.transposed()
+        store_patch(self.region.ctx.lane, self.window, FORMATS[self.port.dtype], lined_up)
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Largest:
+    """Magnitudes compare as their bits do, which puts NaN on top, so an integer atomic merges the warps'."""
+
+    region: Region
+    port: Port
+    window: Window
+    lines: dict[int, Int32] = field(default_factory=dict)
+
+    def take(self, patch: Patch, row: int, column: int) -> None:
+        lane, by_column = self.region.ctx.lane, self.port.axes == "n"
+        for line, place, pair in patch:
+            for i, value in enumerate(pair):
+                size = ptx.select(patch.holds(lane, line, place + i), convert.bits_of(value) & 0x7FFFFFFF, 0)
+                at = column + place + i if by_column else row + line
+                self.lines[at] = ptx.maximum(self.lines[at], size) if at in self.lines else size
+
+    def close(self) -> None:
+        region, lane = self.region, self.region.ctx.lane
+        lines, first, distances = {
+            "": ({0: reduce(ptx.maximum, self.lines.values())}, Int32(0), (1, 2, 4, 8, 16)),
+            "m": (self.lines, region.row + (lane >> 2), (1, 2)),
+            "n": (self.lines, region.column + 2 * (lane & 3), (4, 8, 16)),
+        }[self.port.axes]
+        for offset, size in lines.items():
+            for distance in distances:
+                size = ptx.maximum(size, ptx.shuffle(size, distance, "bfly"))
+            ptx.asm(
+                "red.relaxed.gpu.global.max.u32 [$0], $1;",
+                self.window.start + Int64(first + offset) * self.window.pitch,
+                size,
+                only_if=(lane & sum(distances) == 0) & (size != 0),  # a line outside D has nothing but zeros
+            )
+
+
+def open_output(region: Region, name: str, side: int | None) -> Output:
+    port = region.port(name)
+    return (Stored if port.op == "store" else Largest)(region, port, region.window(port, side))

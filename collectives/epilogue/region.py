@@ -1,0 +1,81 @@
+"""A warp's share of a tile, and how it lies in each of the epilogue's tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cutlass import Int32, Int64
+
+from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import Port, gating, ports
+
+_OTHER = {"m": "n", "n": "m", "row": "col", "col": "row"}
+
+
+class Window(NamedTuple):
+    """A tensor, or one side of a gated one, as lines of places that are numbered as D's are.
+
+    A vector has a line for each value.
+    """
+
+    start: Int64
+    pitch: Int64
+    step: int  # elements from one place to the next
+    paired: bool  # whether two neighbouring places can be accessed as one
+
+
+@dataclass(frozen=True)
+class Region:
+    """Everything here counts D's rows and columns. A lane's values lie at fixed offsets from its own corner."""
+
+    ctx: Context  # within the work's group
+    work: Work
+    row: Int32
+    column: Int32
+    row_offsets: list[int]  # of its 8 x 8 squares
+    width: int
+    rows: Int32  # where D ends
+    columns: Int32
+    first_row: Int32 | None  # where its group begins, if a tile can begin before that
+
+    @staticmethod
+    def of(ctx: Context, work: Work, place: Place) -> Region:
+        ctx, plan, tile = ctx.within(work), ctx.plan, geometry.warp_tile(ctx.plan)
+        halved = int(gating(plan.epilogue) is not None)
+        return Region(
+            ctx,
+            work,
+            work.m + place.row,
+            work.n + place.column >> halved,
+            [strip * tile.strip_step + half for strip in range(tile.strips) for half in (0, 8)],
+            geometry.output_columns(plan),
+            ctx.args["m"],
+            ctx.args["n"] >> halved,
+            work.span[0] if plan.group_by == "m" and FORMATS[plan.a].scale else None,
+        )
+
+    def port(self, name: str) -> Port:
+        """One of the epilogue's tensors, with its axes as the kernel runs."""
+        plan = self.ctx.plan
+        if name == "d":
+            return Port("store", name, plan.d, "mn", False, plan.layout_d, plan.align_d)
+        port = ports(self.ctx.asked)[name]
+        if self.ctx.asked.swap_ab:
+            return replace(port, axes=_OTHER.get(port.axes, port.axes), layout=_OTHER[port.layout])
+        return port
+
+    def window(self, port: Port, side: int | None = None) -> Window:
+        args, size = self.ctx.args, FORMATS[port.dtype].bits // 8
+        start = args[port.name] + Int64(self.work.batch) * args[f"{port.name}_batch_pitch"]
+        pitch = args[f"{port.name}_pitch"]
+        if side is None or not port.wide:
+            return Window(start, pitch, 1, port.alignment % 2 == 0)
+        along_lines = port.axes == "mn" and port.layout == "row"
+        column_bytes = size if along_lines else pitch
+        if gating(self.ctx.plan.epilogue) == "halves":
+            return Window(start + side * Int64(self.columns) * column_bytes, pitch, 1, False)
+        start += side * column_bytes
+        return Window(start, pitch, 2, False) if along_lines else Window(start, 2 * pitch, 1, False)

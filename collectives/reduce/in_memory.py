@@ -1,0 +1,93 @@
+"""The reduction through global memory. Of the warps that hold the same values, the last to finish sums them.
+
+Nobody waits, so it cannot hang however few CTAs are resident. The sum runs in the order of K whoever is
+last, so it repeats bit for bit. That warp also clears the counter for the next launch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from cutebuild.collectives import flow, ptx
+from cutebuild.collectives.contracts import Accumulator, Context, Drain, Place, Share, Sink, State, Work
+from cutebuild.collectives.reduce import partials
+from cutebuild.spec import geometry
+
+
+@dataclass(frozen=True)
+class GlobalReduction:
+    ctx: Context
+    epilogue: Sink
+
+    def begin(self) -> State:
+        return self.epilogue.begin()
+
+    def end(self, state: State) -> None:
+        self.epilogue.end(state)
+
+    def prepare(self, work: Work, place: Place) -> Drain:
+        share, drain = Share(*work.share), self.epilogue.prepare(work, place)
+
+        def reduce(acc: Accumulator, state: State) -> State:
+            counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.counter)
+            peek = "ld.acquire.gpu.global.u32 #0, [$0];"
+            # A warp that finds all the others done keeps its own values where they are.
+            kept = self.is_last(share, counter, peek, share.count > 1)
+            last = flow.either(kept, kept, lambda x: x, lambda _: self.hand_in(share, counter, acc.fork()))
+
+            def finish(state: State) -> State:
+                clears = (self.ctx.lane == 0) & (share.count > 1)
+                ptx.asm("st.relaxed.gpu.global.u32 [$0], 0;", counter, only_if=clears)
+                return drain(partials.Sum(acc.fork(), lambda *run: self.total(share, kept, *run)), state)
+
+            return flow.either(last, state, finish, lambda state: state)
+
+        return reduce
+
+    def of_this_warp(self, slot: Int32) -> Int64:
+        warps = geometry.team_warps(self.ctx.plan)
+        return Int64(slot) * warps + Int64(ptx.divide(self.ctx.warp, warps)[1])
+
+    def address(self, share: Share, piece: Int32) -> Int64:
+        ctx, cluster = self.ctx, self.ctx.asked.cluster
+        slot = self.of_this_warp(share.first_slot + piece * (cluster[0] * cluster[1]))
+        lane = Int64(ctx.lane * partials.LANE_BYTES)
+        return ctx.args["partials"] + slot * geometry.partial_bytes(ctx.plan) + lane
+
+    def is_last(self, share: Share, counter: Int64, access: str, only_if: Boolean | bool = True) -> Boolean:
+        """One lane reads the count of finished pieces, and the warp's barriers extend its ordering to all."""
+        cute.arch.sync_warp()
+        done = ptx.asm(f"mov.b32 #0, 0;\n@$1 {access}", counter, (self.ctx.lane == 0) & only_if, out=[Int32])[
+            0
+        ]
+        cute.arch.sync_warp()
+        return ptx.shuffle(done, 0) == share.count - 1
+
+    def hand_in(self, share: Share, counter: Int64, acc: Accumulator) -> Boolean:
+        address = self.address(share, share.piece)
+        for offset, words in partials.blocks(self.ctx.plan, acc):
+            ptx.store("global", address + offset, partials.LANE_BYTES, words)
+        return self.is_last(share, counter, "atom.acq_rel.gpu.global.add.u32 #0, [$0], 1;")
+
+    def total(
+        self, share: Share, kept: Boolean, acc: Accumulator, strip: int, column: int, width: int
+    ) -> list[Any]:
+        plan = self.ctx.plan
+        zeros = (partials.value(plan, Int32(0)),) * (width // 2)
+        own = flow.either(kept, zeros, lambda _: tuple(acc.read(strip, column, width)), lambda x: x)
+
+        def add(piece: Int32, total: tuple[Any, ...]) -> tuple[Any, ...]:
+            def load(_: State) -> tuple[Any, ...]:
+                address, offsets = self.address(share, piece), partials.offsets(plan, strip, column, width)
+                loads = (ptx.load_global(address + offset, partials.LANE_BYTES) for offset in offsets)
+                return tuple(partials.value(plan, word) for words in loads for word in words)
+
+            terms = flow.either(kept & (piece == share.piece), own, lambda x: x, load)
+            return tuple(x + y for x, y in zip(total, terms, strict=True))
+
+        return list(
+            flow.either(share.count == 1, own, lambda x: x, lambda _: flow.repeat(0, share.count, zeros, add))
+        )

@@ -1,0 +1,60 @@
+"""Stream-K: whole waves of tiles are dealt as they are, and the last wave's K tiles in equal runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Int32, cute
+
+from cutebuild.collectives import ptx
+from cutebuild.collectives.contracts import Work
+from cutebuild.collectives.scheduler.order import Batches, locate
+from cutebuild.collectives.scheduler.split_k import share
+from cutebuild.collectives.scheduler.static import StaticScheduler
+from cutebuild.spec.geometry import STREAM_K_PIECES
+
+_DEEPEST = 1 << 22  # K tiles; past this, a wave of them would not count in 32 bits
+
+
+class Position(NamedTuple):
+    index: Int32
+    whole_tiles: Int32
+    run: Int32  # the length of each cluster's
+    at: Int32
+    end: Int32
+
+
+@dataclass(frozen=True)
+class StreamKScheduler(StaticScheduler):
+    order: Batches
+
+    def first(self) -> tuple[Work, Position]:
+        args, grid = self.ctx.args, self.order.grid
+        cluster, tiles = locate(self.ctx, cute.arch.block_idx()[0])[0], grid.per_batch.value * args["batches"]
+        left = ptx.select(grid.depth < _DEEPEST, ptx.divide(tiles, args["clusters"])[1], 0)
+        fair = ptx.ceil_divide(left * grid.depth, args["clusters"])
+        run = ptx.maximum(fair, ptx.ceil_divide(ptx.minimum(grid.depth, _DEEPEST), STREAM_K_PIECES))
+        end = ptx.minimum((cluster + 1) * run, left * grid.depth)
+        return self.next(Position(cluster, tiles - left, run, cluster * run, end))
+
+    def next(self, position: Position) -> tuple[Work, Position]:
+        ctx, depth, (index, whole_tiles, run, at, end) = self.ctx, self.order.grid.depth, position
+        cluster, cta = locate(ctx, cute.arch.block_idx()[0])
+        whole = index < whole_tiles
+        tile, begin = ptx.divide(at, depth)
+        length = ptx.minimum(depth - begin, end - at)
+        first, last = (ptx.divide(tile * depth + k, run)[0] for k in (0, depth - 1))
+        work = self.order.tile(ptx.select(whole, index, whole_tiles + tile), cta, ())[0]._replace(
+            k_begin=ptx.select(whole, 0, begin),
+            k_end=ptx.select(whole, depth, begin + length),
+            valid=whole | (at < end),
+            # Tiles and clusters both rise from one piece to the next, so their sum numbers the pieces.
+            share=share(
+                ctx, cta, tile, tile + first, cluster - first, ptx.select(whole, 1, last - first + 1)
+            ),
+        )
+        return work, position._replace(
+            index=ptx.select(whole, index + ctx.args["clusters"], index),
+            at=ptx.select(whole, at, at + length),
+        )
