@@ -1,88 +1,22 @@
 """Problems for any plan, and the float64 answers that its kernel must give.
 
-Operands lie on a coarse grid, so that every sum is exact in any order. A linear epilogue must then give
-the very bits of the answer rounded once, on silicon and in the simulator alike.
+Every sum is exact, so a linear epilogue must give the very bits of the answer rounded once, on silicon and
+in the simulator alike.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
+from operands import DTYPES, POISON, framed, grid_values, matrix, operand
+from rounding import assert_quantises_to, assert_rounds_to
 
 import cutebuild as cb
-from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, LARGEST
-from cutebuild.spec.fusion import is_integral
-from cutebuild.spec.geometry import cta_tile, operand_tile, round_up
-
-DTYPES = {
-    "f32": torch.float32,
-    "tf32": torch.float32,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "s8": torch.int8,
-    "u8": torch.uint8,
-    "s32": torch.int32,
-}
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x) ** 2,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-}
-GRID = (0, 0.5, 1, 1.5, 2)
-# Between them these set every bit of the narrow elements.
-RICH_GRIDS = {"e2m1": (*GRID, 3, 4, 6), "e2m3": (*GRID, 0.125, 1.25, 5.5), "e3m2": (*GRID, 0.25, 0.75, 3.5)}
-POISON = 0x7F  # as bytes: NaN in e4m3 and f16, and far out of any answer's range in the others
-
-
-def draw(values, shape, device):
-    values = torch.tensor(values, dtype=torch.float64, device=device)
-    return values[torch.randint(len(values), shape, device=device)]
-
-
-def grid_values(element, shape, device, rich=True):
-    if element in ("s8", "u8", "s32"):
-        return draw((0, 1, 3, 130, 255) if element == "u8" else (-128, -3, -1, 0, 1, 2, 127), shape, device)
-    grid = RICH_GRIDS.get(element, GRID) if rich else GRID
-    return draw([*grid, *(-x for x in grid)], shape, device)
-
-
-def framed(shape, dtype, layout, device, alignment=16):
-    """(view, buffer): a matrix in a poisoned buffer that has a margin beside and below it."""
-    *batch, lines, places = shape if layout == "row" else (*shape[:-2], shape[-1], shape[-2])
-    pitch = round_up(places + 1, alignment)
-    buffer = torch.full((*batch, lines + 1, pitch * dtype.itemsize), POISON, dtype=torch.uint8, device=device)
-    view = buffer.view(dtype)[..., :lines, :places]
-    return (view if layout == "row" else view.mT), buffer
-
-
-def matrix(values, element, layout, alignment=16):
-    return framed(values.shape, DTYPES[element], layout, values.device, alignment)[0].copy_(values)
-
-
-def operand(name, shape, k_major, device, rich=True):
-    """(what the kernel takes, its float64 values), as [..., rows, K]."""
-    format = FORMATS[name]
-    element = random.choice(DYNAMIC_ELEMENTS.get(format.element, (format.element,)))
-    values = grid_values(element, shape, device, rich)
-    if element in DTYPES and not format.scale:
-        return matrix(values, element, "row" if k_major else "col"), values
-    result = cb.quantize(values.float().cpu(), element)
-    if format.scale:
-        concrete = next(f for f in FORMATS.values() if (f.element, f.scale, f.block) == (element, format.scale, format.block))
-        choices = (0.5, 1, 2) if format.scale == "ue8m0" else (0.5, 0.75, 1, 1.5, 2)
-        scales = draw(choices, (*shape[:-1], -(-shape[-1] // format.block)), "cpu")
-        stored = scales.to(torch.float8_e8m0fnu if format.scale == "ue8m0" else torch.float8_e4m3fn)
-        overall = draw((0.5, 1, 2), shape[:-1], "cpu") if format.has_global_scale else None
-        result = cb.Quantized(result.data, stored, concrete.name, scale_layout="linear", global_scale=overall)
-        factors = scales.repeat_interleave(format.block, -1)[..., : shape[-1]]
-        values = values * (factors if overall is None else factors * overall[..., None]).to(device)
-    return (result.contiguous() if k_major else result.T.contiguous().T).to(device), values
+from cutebuild import epilogue
+from cutebuild.spec import abi, geometry
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating, is_integral, ports
+from cutebuild.spec.geometry import round_up
 
 
 @dataclass(frozen=True)
@@ -90,99 +24,207 @@ class Size:
     m: int
     n: int
     k: int
-    batch: tuple = ()
+    batch: tuple = ()  # or the number of groups
+
+
+def legal_size(plan, size):
+    """The next size up that the plan's formats and its gate allow."""
+    steps = dict.fromkeys("mnk", 1)
+    for name, rows, k_major in (("a", "m", plan.layout_a == "row"), ("b", "n", plan.layout_b == "col")):
+        bits, along = FORMATS[getattr(plan, name)].bits, "k" if k_major else rows
+        steps[along] = max(steps[along], 1 if bits >= 8 else 128 if plan.kind.endswith("f8f6f4") else 2)
+    if FORMATS[plan.d].bits < 8:
+        along = "n" if plan.layout_d == "row" else "m"
+        steps[along] = max(steps[along], 4)
+    if gating(plan.epilogue) == "halves":
+        steps["n"] = max(steps["n"], 128 if FORMATS[plan.b].scale else 16 if plan.layout_b == "row" else 1)
+    steps["n"] *= 2 if gating(plan.epilogue) else 1
+    return replace(size, **{axis: round_up(getattr(size, axis), step) for axis, step in steps.items()})
 
 
 def ragged_size(plan, large=False):
     """A few cluster tiles each way with ragged edges, or with `large`, enough to keep a real GPU looping."""
-    height, width = (extent * ctas for extent, ctas in zip(cta_tile(plan), plan.cluster, strict=False))
-    several = 1 if plan.cluster[0] * plan.cluster[1] > 4 else 2
-    m, n = (11 * height, 9 * width) if large else (height, width)
-    size = {"m": m + random.randrange(1, height), "n": n + random.randrange(1, width)}
-    size["k"] = (5 if large else 2 if plan.tile[2] < 512 else 1) * plan.tile[2] + random.randrange(1, plan.tile[2])
-    for name, rows in ("am", "bn"):
-        tile = operand_tile(plan, name)
-        along = "k" if tile.k_major else rows
-        size[along] = round_up(size[along], 128 if tile.bits != tile.smem_bits else 2 if tile.bits < 8 else 1)
-    if FORMATS[plan.d].bits < 8:
-        along = "n" if plan.layout_d == "row" else "m"
-        size[along] = round_up(size[along], 4)
-    return Size(**size, batch=(3 if large else several,))
+    height, width = abi.cluster_tile(plan)[:: -1 if plan.swap_ab else 1]
+    depth = plan.tile[2]
+    m, n, k = (
+        (11 * height, 9 * width, 5 * depth) if large else (height, width, depth * (2 if depth < 512 else 1))
+    )
+    batches = 3 if large else 1 if geometry.cluster_size(plan) > 4 else 2
+    if plan.group_by:
+        batches = 40 if large and plan.group_by == "m" else 3
+    size = Size(
+        *(x + random.randrange(1, step) for x, step in ((m, height), (n, width), (k, depth))), (batches,)
+    )
+    return legal_size(plan, size)
 
 
-def rounded(values, element):
-    if element in ("s8", "u8", "s32"):
-        limits = torch.iinfo(DTYPES[element])
-        return values.round().clamp(limits.min, limits.max)
-    if element in LARGEST:
-        values = values.clamp(-LARGEST[element], LARGEST[element])
-    if element in DTYPES:
-        return values.to(DTYPES[element]).double()
-    return cb.quantize(F.pad(values.float().cpu(), (0, -values.shape[-1] % 4)), element).dequantize(torch.float64)[..., : values.shape[-1]].to(values.device)
+def random_offsets(groups, total):
+    """End offsets with an empty group among them. The last may stop short."""
+    ends = sorted(random.randint(0, total) for _ in range(groups - 1))
+    return sorted([*ends[:-1], random.choice([0, *ends[:-1]]), random.choice([total, *ends[-1:]])])[-groups:]
 
 
-def assert_rounds_to(got, want, element, slack=0.0):
-    """`got` is `want`, give or take `slack`, rounded to the element."""
-    got = got.double()
-    nearest = got.nan_to_num(0.0, torch.inf, -torch.inf).clamp(rounded(want - slack, element), rounded(want + slack, element))
-    torch.testing.assert_close(got, nearest, rtol=0, atol=0)
+class Trial:
+    """One problem, with all the inputs and outputs that the plan declares."""
+
+    def __init__(self, plan, size, device):
+        self.plan, self.size, self.device = plan, size, device
+        self.keywords, self.frames = {}, {}
+        self.result_batch = () if plan.group_by == "m" else size.batch
+        self.written = torch.ones((*size.batch, size.m, 1), dtype=torch.bool, device=device)
+        self.linear = self.product()
+        if plan.valid_rows:
+            counts = [random.randint(0, size.m + 9) for _ in range(size.batch[0] if size.batch else 1)]
+            counts = self.keywords["valid_rows"] = self.integers(counts).reshape(size.batch)
+            self.written = torch.arange(size.m, device=device)[:, None] < counts[..., None, None]
+        self.inputs = {port.name: self.input(port) for port in self.ports("load")}
+        self.keywords["alpha"] = 3 if is_integral(plan) else 2.0**-12 if plan.acc == "s32" else 0.125
+        self.linear = self.keywords["alpha"] * self.linear
+        if plan.c:
+            self.keywords["beta"] = -2
+            self.linear = self.linear - 2 * self.inputs["c"]
+        if plan.bias:
+            self.linear = self.linear + self.inputs["bias"]
+        if isinstance(plan.epilogue, epilogue.Expr):
+            scalars = {node.name: 0.75 for node in plan.epilogue.find("scalar")}
+            self.keywords |= scalars
+            self.inputs |= scalars
+        for port in self.ports("store"):
+            self.output(port.name, port.dtype, port.wide, port.alignment)
+        for port in self.ports("amax"):
+            self.keywords[port.name] = torch.zeros(
+                (*self.result_batch, size.m) if port.axes else size.batch, device=device
+            )
+        if plan.d in DTYPES:
+            self.output("out", plan.d, False, plan.align_d)
+        elif FORMATS[plan.d].has_global_scale:
+            self.keywords["out_global_scale"] = 0.25
+
+    def ports(self, op):
+        return [x for x in ports(self.plan).values() if x.op == op and not x.name.endswith("_global_scale")]
+
+    def integers(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def product(self):
+        """With groups of rows, that of every row with every group's B: `written` says which count."""
+        plan, size, rich = self.plan, self.size, self.plan.acc != "f16"
+        a_batch, b_batch = (
+            () if plan.group_by in ("m", "k") else size.batch,
+            () if plan.group_by == "k" else size.batch,
+        )
+        a, a_values = operand(plan.a, (*a_batch, size.m, size.k), plan.layout_a == "row", self.device, rich)
+        b, b_values = operand(plan.b, (*b_batch, size.n, size.k), plan.layout_b == "col", self.device, rich)
+        self.keywords |= {"a": a, "b": b.mT}
+        if plan.group_by in ("m", "k"):
+            total = getattr(size, plan.group_by)
+            ends = self.integers([0, *random_offsets(*size.batch, total)])
+            self.keywords["offs"], at = ends[1:], torch.arange(total, device=self.device)
+            inside = (ends[:-1, None] <= at) & (at < ends[1:, None])
+            if plan.group_by == "m":
+                self.written = inside[..., None]
+            else:
+                a_values = a_values * inside[:, None]
+        return a_values @ b_values.mT
+
+    def columns(self, wide):
+        return self.size.n // 2 if gating(self.plan.epilogue) and not wide else self.size.n
+
+    def input(self, port):
+        """The values as they broadcast against the product."""
+        size, columns = self.size, self.columns(port.wide)
+        each_group = size.batch if self.plan.group_by else ()
+        shape = {
+            "mn": (*self.result_batch, size.m, columns),
+            "m": (*self.result_batch, size.m),
+            "n": (*each_group, 1, columns) if each_group else (columns,),
+            "": (*size.batch, 1, 1),
+        }[port.axes]
+        values = grid_values(port.dtype, shape, self.device)
+        is_matrix = port.axes == "mn"
+        self.keywords[port.name] = (
+            matrix(values, port.dtype, port.layout, port.alignment)
+            if is_matrix
+            else values.to(DTYPES[port.dtype])
+        )
+        return values
+
+    def output(self, name, element, wide, alignment):
+        shape = (*self.result_batch, self.size.m, self.columns(wide))
+        self.keywords[name], buffer = framed(
+            shape, DTYPES[element], self.plan.layout_d, self.device, alignment
+        )
+        self.frames[name] = element, buffer
+
+    def verify(self, result):
+        plan = self.plan
+        linear = plan.epilogue in (None, "relu") and (is_integral(plan) or plan.acc != "s32")
+        answers = self.answers()
+        # A function's small error is multiplied by whatever comes after it.
+        reach = (
+            0
+            if plan.epilogue in (None, "relu", "relu2", "gelu", "gelu_tanh", "silu")
+            else self.linear.abs().max()
+        )
+        slack = {name: 0.0 if linear else 4e-6 * (1 + x.abs() + reach) for name, x in answers.items()}
+        written = self.written.any(0) if plan.group_by == "m" else self.written
+        for name, (element, buffer) in self.frames.items():
+            got, key = self.keywords[name], "d" if name == "out" else name
+            assert_rounds_to(got.double().where(written, 0), answers[key], element, slack[key])
+            as_bytes = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[got.dtype.itemsize]
+            got.view(as_bytes).masked_fill_(written, int.from_bytes([POISON] * got.dtype.itemsize))
+            assert torch.equal(buffer, torch.full_like(buffer, POISON)), f"the kernel wrote outside {name}"
+        for port in self.ports("amax"):
+            want = answers[port.name] if port.axes else answers[port.name].amax(-1)
+            torch.testing.assert_close(self.keywords[port.name].double(), want, rtol=1e-5, atol=1e-4)
+        if plan.d in DTYPES:
+            assert result is self.keywords["out"]
+        elif FORMATS[plan.d].scale:
+            assert_quantises_to(result, answers["d"], plan.d, self.keywords.get("out_global_scale"), written)
+        else:
+            assert_rounds_to(
+                result.dequantize(torch.float64).where(written, 0), answers["d"], plan.d, slack["d"]
+            )
+
+    def answers(self):
+        """Zero in the rows that are not written. Matrices are not yet rounded, and each amax is row by row."""
+        expression = self.plan.epilogue or epilogue.acc
+        if isinstance(expression, epilogue.Expr):
+            for node in expression.find("store", "amax")[::-1]:
+                exact = replace(node, dtype="f32", axes="m" if node.op == "amax" else "mn")
+                expression = expression.replace(node, exact)
+        answers = epilogue.evaluate(expression, self.linear, **self.inputs)
+        amax = {port.name: port.axes for port in self.ports("amax")}
+        for name, values in answers.items():
+            values = values.where(self.written[..., 0] if name in amax else self.written, 0)
+            answers[name] = values.sum(0) if self.plan.group_by == "m" and amax.get(name) != "" else values
+        return answers
 
 
-def assert_quantises_to(got, want, name, overall):
-    """As near as `quantize` gets, but for the rare block whose scale lies on a rounding boundary."""
-    if got.block_axis == -2:
-        got, want = got.T, want.mT
-    want, block = want.cpu(), FORMATS[name].block
-    ideal = cb.quantize(want.float(), name, **({"global_scale": overall} if overall else {})).dequantize(torch.float64)
-    largest = F.max_pool1d(want.abs().flatten(0, -2), block, ceil_mode=True).repeat_interleave(block, -1)
-    largest = largest[:, : want.shape[-1]].view_as(want)
-    excess = ((got.dequantize(torch.float64).cpu() - want).abs() - (ideal - want).abs()).clamp(min=0) - 1e-5
-    assert torch.allclose((excess > 1e-3 * largest).double().mean(), torch.zeros(()).double(), atol=2e-3)
-    assert torch.equal(excess <= 0.3 * largest, torch.ones_like(want, dtype=torch.bool))
-
-
-def check(gemm, device, size=None, seed=0):
-    """Run the kernel on one problem, with all the inputs that its plan declares, and compare."""
+def check(gemm, device, size=None, seed=0, **keywords):
+    """Run the kernel on one problem, or on a list of them, and compare."""
     plan = gemm.plan
     random.seed(seed)
     torch.manual_seed(seed)
     size = size or ragged_size(plan, large=device == "cuda")
-    shape, rich = (*size.batch, size.m, size.n), plan.acc != "f16"
-    a, a_values = operand(plan.a, (*size.batch, size.m, size.k), plan.layout_a == "row", device, rich)
-    b, b_values = operand(plan.b, (*size.batch, size.n, size.k), plan.layout_b == "col", device, rich)
-    integers = plan.acc == "s32"
-    inputs = {"alpha": 3 if is_integral(plan) else 2.0**-12 if integers else 0.125}
-    want = inputs["alpha"] * a_values @ b_values.mT
-    if plan.c:
-        values = grid_values(plan.c, shape, device)
-        inputs |= {"c": matrix(values, plan.c, plan.layout_c, plan.align_c), "beta": -2}
-        want = want - 2 * values
-    if plan.bias:
-        values = grid_values(plan.bias, (size.n,), device)
-        inputs["bias"] = values.to(DTYPES[plan.bias])
-        want = want + values
-    want = ACTIVATIONS[plan.epilogue](want)
-    exact = plan.epilogue in (None, "relu") and (is_integral(plan) or not integers)
-    slack = 0.0 if exact else 4e-6 * (1 + want.abs())
-
-    if plan.d in DTYPES:
-        out, buffer = framed(shape, DTYPES[plan.d], plan.layout_d, device, plan.align_d)
-        assert gemm(a, b.mT, out=out, **inputs) is out
-        assert_rounds_to(out, want, plan.d, slack)
-        out.copy_(torch.full_like(buffer, POISON).view(out.dtype).as_strided(out.shape, out.stride()))
-        assert torch.equal(buffer, torch.full_like(buffer, POISON)), "the kernel wrote outside D"
-    elif FORMATS[plan.d].scale:
-        overall = 0.25 if FORMATS[plan.d].has_global_scale else None
-        got = gemm(a, b.mT, **inputs, **({"out_global_scale": overall} if overall else {}))
-        assert_quantises_to(got, want, plan.d, overall)
-    else:
-        assert_rounds_to(gemm(a, b.mT, **inputs).dequantize(torch.float64), want, plan.d, slack)
+    if plan.group_by != "list":
+        trial = Trial(plan, size, device)
+        trial.verify(gemm(**trial.keywords, **keywords))
+        return
+    smaller = [
+        Size(*(random.randint(1, x) for x in (size.m, size.n, size.k))) for _ in range(size.batch[0] - 1)
+    ]
+    trials = [Trial(plan, legal_size(plan, each), device) for each in (*smaller, replace(size, batch=()))]
+    results = gemm(**{name: [x.keywords[name] for x in trials] for name in trials[0].keywords}, **keywords)
+    for trial, result in zip(trials, results, strict=True):
+        trial.verify(result)
 
 
 def prove(chip, request, size=None, seed=0):
-    """Build a request and check it, on silicon if that is here, and else on two simulated clusters."""
+    """Build a request and check it, on silicon if that is here, and else on a few simulated clusters."""
     plan = cb.select(**request)
-    with chip(plan.arch, sms=2 * plan.cluster[0] * plan.cluster[1], seed=seed) as device:
+    clusters = 3 if plan.scheduler == "stream_k" else 2  # so that there is a last wave to split
+    with chip(plan.arch, sms=clusters * geometry.cluster_size(plan), seed=seed) as device:
         gemm = cb.build_gemm(**request)
         check(gemm, device, size, seed)
     return gemm
@@ -190,6 +232,9 @@ def prove(chip, request, size=None, seed=0):
 
 def label(request):
     def text(value):
+        if isinstance(value, epilogue.Expr):
+            return f"{value.op}{value.size}"
         return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
-    return "-".join(text(value).replace("KernelTmaWarpSpecialized", "") for value in request.values())
+    words = (key if value is True else text(value) for key, value in request.items())
+    return "-".join(word.replace("KernelTmaWarpSpecialized", "") for word in words)
