@@ -1,4 +1,4 @@
-"""The quantiser's two kernels: the conversion, and the search for NVFP4's global scale that may precede it."""
+"""The quantiser's kernels: the conversion, and the search for NVFP4's global scale that may precede it."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -83,7 +83,7 @@ class Quantized:
 
     @classmethod
     def from_torchao(cls, tensor: Any) -> Quantized:
-        """The same values as an `NVFP4Tensor` or an `MXTensor`, in the same memory where the kernels allow."""
+        """The same values as an `NVFP4Tensor` or an `MXTensor`, in the same memory where that can be."""
         kind = type(tensor).__name__
         if kind not in ("NVFP4Tensor", "MXTensor"):
             raise TypeError(f"expected torchao's NVFP4Tensor or MXTensor, not {kind}")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
+from cutebuild.runtime.problem import MAX_EXTENT
 from cutebuild.runtime.tensors import View
-
-MAX_EXTENT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Batching:
         ]
 
 
-def arrange(batch: tuple[int, ...], m: int, views: dict[str, View]) -> Batching:
+def arrange(batch: tuple[int, ...], m: int, views: dict[str, View], may_fold: bool) -> Batching:
     axes = [
         Axis(size, {name: view.batch_steps[i] for name, view in views.items()})
         for i, size in enumerate(batch)
@@ -46,7 +45,7 @@ def arrange(batch: tuple[int, ...], m: int, views: dict[str, View]) -> Batching:
         if merged and all(merged[-1].steps[name] == axis.size * step for name, step in axis.steps.items()):
             axis = Axis(merged.pop().size * axis.size, axis.steps)
         merged.append(axis)
-    if merged and (folded := _fold(merged[-1], m, views)):
+    if may_fold and merged and (folded := _fold(merged[-1], m, views)):
         m, views = m * merged.pop().size, folded
     kernel = max(merged, key=lambda axis: axis.size, default=Axis(1, dict.fromkeys(views, 0)))
     return Batching(m, views, kernel, [axis for axis in merged if axis is not kernel])

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import allocate, batches, machine, overlap, tensors
+from cutebuild.runtime import allocate, batches, grid, machine, overlap, ports, tensors, workspace
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu, Machine
+from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Demand, Operand, View
 from cutebuild.spec import abi
-from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS, Format
-from cutebuild.spec.fusion import fusion
-from cutebuild.spec.geometry import ceil_div, cta_tile
+from cutebuild.spec.fusion import gating
+from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
 from cutebuild.spec.plan import Plan
 
 _EMPTY_K = 128  # K = 0 runs on zeros of this depth, which every format can load
@@ -43,6 +42,19 @@ class Call:
     constants: list[float] = field(default_factory=list)
     hazards: list[tuple[int, int, int, int]] = field(default_factory=list)  # a written tensor, another; spans
     later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # slots and byte offsets
+    written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
+    resident: int = 0  # clusters
+    workspace: abi.Workspace | None = None
+
+    def new_workspace(self, size: abi.Workspace) -> list[torch.Tensor]:
+        return workspace.allocate(size, self.machine, self.gpu, self.device)
+
+
+def label(name: str) -> str:
+    """The caller's name for one of the kernel's tensors."""
+    return {"d": "out", "d_scales": "out.scales", "a_scales": "a.scales", "b_scales": "b.scales"}.get(
+        name, name
+    )
 
 
 def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
@@ -54,98 +66,83 @@ def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
     return {key: tensor for key, tensor in found.items() if tensor is not None}
 
 
-@dataclass(frozen=True)
-class Problem:
-    m: int
-    n: int
-    k: int
-    batch: tuple[int, ...]
-    squeezed: tuple[int, ...]  # the result's axes that a 1-D operand removes
-
-    @classmethod
-    def of(cls, a: tuple[int, ...], b: tuple[int, ...]) -> Problem:
-        if not a or not b:
-            raise ValueError(f"a has shape {a} and b has shape {b}: each needs at least one dimension")
-        *a_batch, m, k = a if len(a) > 1 else (1, *a)
-        *b_batch, depth, n = b if len(b) > 1 else (*b, 1)
-        if k != depth:
-            hint = ": for a weight stored as [N, K], pass its .T" if n == k else ""
-            raise ValueError(f"a has shape {a} and b has shape {b}, so K is both {k} and {depth}{hint}")
-        try:
-            batch = tuple(torch.broadcast_tensors(_shaped(a_batch), _shaped(b_batch))[0].shape)
-        except RuntimeError:
-            raise ValueError(f"a has shape {a} and b has shape {b}, whose batches do not broadcast") from None
-        for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
-            _check_extent(name, size)
-        return cls(m, n, k, batch, (-2,) * (len(a) == 1) + (-1,) * (len(b) == 1))
-
-    @property
-    def result(self) -> tuple[int, ...]:
-        kept = (size for axis, size in ((-2, self.m), (-1, self.n)) if axis not in self.squeezed)
-        return (*self.batch, *kept)
-
-    def as_matrix(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor of the result's shape, with the axes that 1-D operands removed."""
-        for axis in sorted(self.squeezed, reverse=True):
-            tensor = tensor.unsqueeze(axis)
-        return tensor
-
-
-def _check_extent(name: str, size: int) -> None:
-    if size > batches.MAX_EXTENT:
-        raise ValueError(f"{name} is {size}, and the limit is 2**31 - 1: split the problem")
-
-
-def _shaped(shape: list[int]) -> torch.Tensor:
-    return torch.empty((), device="cpu").expand(shape)  # torch.broadcast_shapes would import sympy
-
-
-def prepare(plan: Plan, kernel: Kernel, slots: Mapping[str, int], given: Mapping[str, Operand]) -> Call:
+def prepare(
+    plan: Plan, kernel: Kernel, slots: Mapping[str, int], given: Mapping[str, Operand], max_sms: int | None
+) -> Call:
     """Raises ValueError or TypeError for operands that the kernel cannot take."""
-    loads = {node.name: node for node in fusion(plan).find("load")}
-    flat = _flatten(given, loads)
+    extras = ports.ports(plan)
+    flat = _flatten(given, extras)
     gpu = _common_gpu(plan, flat)
-    declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: load.dtype for name, load in loads.items()}
+    declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: port.dtype for name, port in extras.items()}
     formats = {name: tensors.format_of(name, x, FORMATS[declared[name]]) for name, x in given.items()}
     operands = {name: tensors.as_quantized(x, formats[name]) for name, x in given.items()}
-    problem = Problem.of(tuple(operands["a"].shape), tuple(operands["b"].shape))
+    absent = {name: ports.absent_value(port) for name, port in extras.items() if name not in (*flat, "c")}
+    problem = _problem(plan, operands)
     device = flat["a"].device
     call = Call(machine.current, gpu, device, any(tensor.requires_grad for tensor in flat.values()), None)
 
     output = Demand.of(plan, "d", "out")
     if "out" not in operands:
-        shape = (*problem.batch, problem.m, problem.n)
+        shape = (*problem.result_batch, problem.m, problem.columns)
         call.allocate = allocate.allocator(output, shape, device, problem.squeezed)
         operands["out"] = call.allocate()
         flat |= parts("out", operands["out"])
-    _check_output(output, operands["out"], problem, flat)
-    if 0 in problem.result:
+    writes = {"d": "store", "d_scales": "store"} | {
+        x: port.op for x, port in extras.items() if port.op != "load"
+    }
+    _check_outputs(output, operands["out"], problem, flat, writes)
+    if 0 in (*problem.result, *problem.batch):
         return call
     if problem.k == 0:
         call.zero_operands = _zero_operands(plan, operands, formats, device)
         return call
 
     views = _operand_views(plan, operands, problem)
-    for name, load in loads.items():
-        if name in flat:
-            views[name] = _load_view(plan, load, flat[name], problem)
-        elif name != "c":
-            call.constants.append(_absent_value(name))
-            views[name] = View(4, 0, (0,) * len(problem.batch), load.axes.upper(), False)
-    call.names = [*flat, *(name for name in views if name not in flat)]
+    views |= {name: ports.view(port, flat[name], problem) for name, port in extras.items() if name in flat}
+    views |= {
+        name: View(4, 0, (0,) * len(problem.batch), extras[name].axes.upper(), False) for name in absent
+    }
+    call.constants, call.names = list(absent.values()), [*flat, *absent]
     call.pointers = [(slots[name], views[name].alignment - 1) for name in call.names]
-    if call.allocate is None:
-        call.hazards = _hazards(flat)
+    call.written = {i: writes[name] for i, name in enumerate(flat) if name in writes}
+    call.hazards = _hazards(flat, call.written, ("d", "d_scales") if call.allocate else ())
 
-    batching = batches.arrange(problem.batch, problem.m, views)
-    values = _sizes(plan, kernel, gpu, problem, batching)
+    batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
+    call.resident = grid.resident_clusters(plan, kernel, gpu, max_sms)
+    values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
+    values |= {"m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
+    for name, view in batching.views.items():
+        step = batching.kernel.steps[name]
+        values |= {f"{name}_pitch": step if name in ports.COUNTS else view.pitch, f"{name}_batch_pitch": step}
     values |= {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
     call.arguments = [values.get(name, 0) for name in slots]
     call.later_launches = [[(slots[x], offset) for x, offset in at.items()] for at in batching.offsets()[1:]]
     return call
 
 
-def _flatten(given: Mapping[str, Operand], loads: Mapping[str, Expr]) -> dict[str, torch.Tensor]:
+def _problem(plan: Plan, operands: Mapping[str, Operand]) -> Problem:
+    a, b = (tuple(operands[name].shape) for name in "ab")
+    offs = tuple(operands["offs"].shape) if "offs" in operands else (0,)
+    if len(offs) != 1:
+        raise ValueError(f"offs has shape {offs}: it must be a vector of the places where the groups end")
+    problem = Problem.of(a, b, bool(gating(plan.epilogue)), plan.group_by, offs[0])
+    if gating(plan.epilogue) == "halves" and problem.columns % (unit := halves_unit(plan)):
+        raise ValueError(
+            f"b's gate and up halves have {problem.columns} columns each, and in this layout and format they "
+            f"must be multiples of {unit}: pad each to {round_up(problem.columns, unit)}, or interleave them"
+        )
+    return problem
+
+
+def halves_unit(plan: Plan) -> int:
+    """The columns of B at whose multiples its second half may start."""
+    demand = Demand.of(plan, "b")
+    if demand.format.scale:
+        return SCALE_ATOM_ROWS
+    return max(demand.granule, 128 // demand.format.bits) if demand.layout == "row" else 1
+
+
+def _flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, torch.Tensor]:
     flat: dict[str, torch.Tensor] = {}
     for name, operand in given.items():
         if name not in ("a", "b", "out", *loads) or name in ("a_global_scale", "b_global_scale"):
@@ -190,14 +187,17 @@ def _common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
     return gpu
 
 
-def _check_output(demand: Demand, out: Operand, problem: Problem, flat: Mapping[str, torch.Tensor]) -> None:
+def _check_outputs(
+    demand: Demand, out: Operand, problem: Problem, flat: Mapping[str, torch.Tensor], writes: Collection[str]
+) -> None:
     if tuple(out.shape) != problem.result:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
-    if flat["d"].numel() and overlap.overlaps_itself(flat["d"]):
-        raise ValueError(
-            f"out has strides {flat['d'].stride()}, so some of its elements share memory, as in an expanded "
-            "tensor: pass one with memory for each element"
-        )
+    for name, tensor in flat.items():
+        if name in writes and tensor.numel() and overlap.overlaps_itself(tensor):
+            raise ValueError(
+                f"{label(name)} has strides {tensor.stride()}, so some of its elements share memory, as in an "
+                "expanded tensor: pass one with memory for each element"
+            )
     scale = flat.get("out_global_scale")
     if scale is not None and scale.numel() > 1 and demand.layout == "col":
         raise ValueError(
@@ -216,8 +216,12 @@ def _zero_operands(
 
 def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem) -> dict[str, View]:
     m, n, k, views = problem.m, problem.n, problem.k, {}
-    for keyword, label, extents in (("a", "a", (m, k)), ("b", "b", (k, n)), ("d", "out", (m, n))):
-        demand, operand = Demand.of(plan, keyword, label), operands[label]
+    for keyword, name, extents in (
+        ("a", "a", (m, k)),
+        ("b", "b", (k, n)),
+        ("d", "out", (m, problem.columns)),
+    ):
+        demand, operand = Demand.of(plan, keyword, name), operands[name]
         data = operand.data if isinstance(operand, Quantized) else operand
         if keyword == "d":
             data = problem.as_matrix(data)
@@ -231,49 +235,9 @@ def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem
     return views
 
 
-def _load_view(plan: Plan, load: Expr, tensor: torch.Tensor, problem: Problem) -> View:
-    """Like torch.addmm's input, whatever the epilogue loads may be broadcast."""
-    extents = {"": (1,), "m": (problem.m,), "n": (problem.n,)}
-    wanted = problem.result if load.axes == "mn" else (*problem.batch, *extents[load.axes])
-    given = tuple(tensor.shape)
-    if load.axes == "n" and tensor.ndim > 1:  # lined up with the result, [..., 1, N]
-        wanted = (*problem.batch, 1, problem.n)
-    try:
-        tensor = tensor.expand(wanted)
-    except RuntimeError:
-        raise ValueError(f"{load.name} has shape {given}, which does not broadcast to {wanted}") from None
-    if load.axes == "mn":
-        demand = Demand.of(plan, "c", load.name, load.dtype)
-        return tensors.matrix_view(demand, problem.as_matrix(tensor), (problem.m, problem.n), problem.batch)
-    if tensor.ndim > len(problem.batch) + 1:
-        tensor = tensor.squeeze(-2)
-    return tensors.vector_view(tensor, load.axes.upper(), problem.batch)
-
-
-def _absent_value(name: str) -> float:
-    if name in ("a_global_scale", "b_global_scale", "out_global_scale"):
-        return 1.0
-    if name == "bias":
-        return 0.0
-    raise TypeError(f"this kernel's epilogue reads {name}: pass {name}=<a tensor>")
-
-
-def _hazards(flat: Mapping[str, torch.Tensor]) -> list[tuple[int, int, int, int]]:
-    spans = [overlap.span(tensor) for tensor in flat.values()]
-    written = [i for i, name in enumerate(flat) if name in ("d", "d_scales")]
-    return [(i, j, spans[i], spans[j]) for i in written for j in range(len(flat)) if j not in written]
-
-
-def _sizes(
-    plan: Plan, kernel: Kernel, gpu: Gpu, problem: Problem, batching: batches.Batching
-) -> dict[str, int]:
-    values = {"m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
-    rows, columns = cta_tile(plan)
-    ctas = math.prod(plan.cluster)
-    tiles = ceil_div(batching.m, rows) * ceil_div(problem.n, columns) * batching.kernel.size
-    _check_extent("the number of tiles", tiles * ctas)
-    resident = machine.current.max_clusters(kernel, gpu, ctas)
-    values |= abi.tile_order(plan, batching.m, problem.n, batching.kernel.size, resident)
-    for name, view in batching.views.items():
-        values |= {f"{name}_pitch": view.pitch, f"{name}_batch_pitch": batching.kernel.steps[name]}
-    return values
+def _hazards(
+    flat: Mapping[str, torch.Tensor], written: Collection[int], new: Collection[str]
+) -> list[tuple[int, int, int, int]]:
+    spans = {i: overlap.span(tensor) for i, (name, tensor) in enumerate(flat.items()) if name not in new}
+    pairs = [(i, j) for i in spans if i in written for j in spans if j not in written or j > i]
+    return [(i, j, spans[i], spans[j]) for i, j in pairs]

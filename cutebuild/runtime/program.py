@@ -6,6 +6,7 @@ from typing import Any
 
 from cutebuild.collectives.quantize.job import Job
 from cutebuild.runtime.cache import source_digest
+from cutebuild.spec.expression import Expr
 from cutebuild.spec.plan import Plan
 
 
@@ -26,6 +27,12 @@ class GemmProgram:
     def trace(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutebuild.collectives.assemble import entry
 
+        if isinstance(epilogue := self.plan.epilogue, Expr):
+            if lost := [node for node in epilogue.find("function") if node.function is None]:
+                raise ValueError(
+                    f"the epilogue calls {lost[0]}, whose code a saved plan does not hold: build from the "
+                    "expression itself, or load an export"
+                )
         return entry(self.plan)
 
 

@@ -15,8 +15,8 @@ from cutebuild.spec.plan import Plan
 Operand = torch.Tensor | Quantized
 
 MAX_PITCH = 1 << 40  # TMA's limit on a stride, in bytes
-_FORMAT_OF = {dtype: name for name, dtype in STORAGE.items() if name in FORMATS and FORMATS[name].bits >= 8}
-_FORMAT_OF |= {torch.float32: "f32", torch.float4_e2m1fn_x2: "e2m1"}
+FORMAT_OF = {dtype: name for name, dtype in STORAGE.items() if name in FORMATS and FORMATS[name].bits >= 8}
+FORMAT_OF |= {torch.float32: "f32", torch.float4_e2m1fn_x2: "e2m1"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def format_of(label: str, operand: Operand, declared: Format) -> Format:
     if isinstance(operand, Quantized):
         name, found = operand.format, f"a Quantized of {operand.format}"
     else:
-        name, found = _FORMAT_OF.get(operand.dtype, ""), f"a tensor of {operand.dtype}"
+        name, found = FORMAT_OF.get(operand.dtype, ""), f"a tensor of {operand.dtype}"
         if name == "u8" and declared.bits == 4:
             name = "e2m1"
     elements = DYNAMIC_ELEMENTS.get(declared.element, (declared.element.replace("tf32", "f32"),))

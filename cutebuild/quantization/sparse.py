@@ -1,0 +1,282 @@
+"""`prune` and `compress`: structured-sparse operands, in plain torch on any device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from cutebuild.quantization import elements
+from cutebuild.quantization.parts import padded
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.schedules.select import select
+from cutebuild.schedules.type_names import format_name
+from cutebuild.spec import local, sparsity
+from cutebuild.spec.formats import DOUBLED, FORMATS, HALVED, Format
+from cutebuild.spec.geometry import ceil_div, round_up
+from cutebuild.spec.spelling import UnknownName
+
+Dense = torch.Tensor | Quantized
+
+_KEPT_SLOTS = (0x4, 0xE, 0x8, 0xC, 0x9, 0xD)  # the first two are the only ones that TF32 has
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compressed:
+    """What `compress` makes: the kept half of a sparse [..., rows, K], and where each kept value belongs."""
+
+    values: Dense  # [..., rows, K / 2]; a block's scale is for half as many of these
+    metadata: torch.Tensor  # uint8 [..., atoms along K, rows padded to 128, 16], the same for every chip
+    format: str
+    pattern: str
+    depth: int  # K
+    transposed: bool = False
+
+    @property
+    def shape(self) -> torch.Size:
+        *batch, rows, _ = self.values.shape
+        return torch.Size((*batch, self.depth, rows) if self.transposed else (*batch, rows, self.depth))
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
+    def device(self) -> torch.device:
+        return self.metadata.device
+
+    @property
+    def T(self) -> Compressed:
+        """A view with the last two axes swapped."""
+        return replace(self, transposed=not self.transposed)
+
+    @property
+    def mT(self) -> Compressed:
+        return self.T
+
+    def to(self, device: torch.device | str | int) -> Compressed:
+        if isinstance(device, torch.dtype):
+            raise TypeError(
+                f"Compressed.to takes a device: for {device}, convert the tensor and compress that"
+            )
+        values = self.values.to(device)
+        if isinstance(values, torch.Tensor) and values is not self.values:
+            values = _laid_like(self.values, values)
+        return replace(self, values=values, metadata=self.metadata.to(device))
+
+    def decompress(self) -> Dense:
+        """The tensor or `Quantized` that was compressed."""
+        kept = _slots(self.values, self.pattern, 2)
+        nibbles = _from_lines(self.metadata, FORMATS[self.format])[..., : kept.shape[-3], : kept.shape[-2]]
+        slots = kept.new_zeros((*kept.shape[:-1], 4)).scatter_(-1, _indices(nibbles), kept)
+        dense = _rebuilt(self.values, slots, self.pattern, self.format, self.depth)
+        return dense.mT if self.transposed else dense
+
+    def __repr__(self) -> str:
+        return f"Compressed({self.format}, {self.pattern}, shape={tuple(self.shape)}, device={self.device})"
+
+
+def prune(w: Dense, pattern: str | None = None) -> Dense:
+    """A copy of `w` in which each group along the last axis keeps only its largest half.
+
+    The pattern is by default its type's: "1:2" for f32, "4:8" in pairs for block-scaled FP4, and else "2:4".
+    Name it to prune a tensor that will be converted or quantised afterwards.
+    """
+    _check_dense(w, least_ndim=1)
+    pattern = _pattern(w, pattern)
+    group, sizes = sparsity.GROUPS[pattern], _magnitudes(w)
+    parts = min(group, 4)
+    scores = _grouped(sizes, group).unflatten(-1, (parts, -1)).sum(-1)
+    smaller = scores.argsort(dim=-1, descending=True, stable=True)[..., parts // 2 :]
+    dropped = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, smaller, True)
+    dropped = dropped.repeat_interleave(group // parts, -1).flatten(-2)[..., : w.shape[-1]]
+    if isinstance(w, Quantized):
+        return _with_codes(w, w._codes().masked_fill(dropped, 0), w.format)
+    result = w.clone()
+    (result.view(torch.uint8) if w.itemsize == 1 else result).masked_fill_(dropped, 0)
+    return result
+
+
+def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compressed:
+    """Pack [..., rows, K], which is sparse along K, as a sparse kernel's A or as a weight for `linear`.
+
+    Raises `IllegalConfig` if `arch`, by default the local GPU, has no sparse MMA for the type. FP4 for an
+    Mxf8f6f4 schedule needs `pattern="2:4"`. A column-major `w` gives column-major values.
+    """
+    _check_dense(w, least_ndim=2)
+    format, pattern = _format(w), _pattern(w, pattern)
+    patterns = ["1:2"] if format.bits == 32 else ["4:8"] * _packs(format) + ["2:4"] * (format.block != 32)
+    if pattern not in patterns:
+        raise ValueError(
+            f"sparse MMAs take {format.name} in the pattern {' or '.join(patterns)}, not {pattern}"
+        )
+    if arch := arch or local.probe():
+        select(arch=arch, a=format.name, sparse=True)
+    depth = round_up(w.shape[-1], sparsity.padding(format.bits, pattern))
+    slots = _slots(w, pattern, 4, depth)
+    nibbles = _nibbles(w, pattern, depth, patterns)
+    values = _rebuilt(w, slots.gather(-1, _indices(nibbles)), pattern, _stored(format), depth // 2)
+    return Compressed(values, _to_lines(nibbles, format), format.name, pattern, w.shape[-1])
+
+
+def _check_dense(w: Dense, least_ndim: int) -> None:
+    if not isinstance(w, Quantized) and (not isinstance(w, torch.Tensor) or w.layout != torch.strided):
+        raise TypeError(f"w must be a dense torch.Tensor or a Quantized, not {type(w).__name__}")
+    if isinstance(w, torch.Tensor) and (w.is_complex() or w.dtype == torch.float4_e2m1fn_x2):
+        raise TypeError(f"w has type {w.dtype}: pass real numbers, and packed FP4 wrapped in a Quantized")
+    if w.ndim < least_ndim:
+        raise ValueError(f"w has shape {tuple(w.shape)}, and must be [..., rows, K]")
+    if isinstance(w, Quantized) and w.block_axis != -1 and not (w.scales is w.global_scale is None):
+        raise ValueError("w is a transpose, and its scales must run along its last axis, K: pass its .T")
+
+
+def _format(w: Dense) -> Format:
+    if isinstance(w, Quantized):
+        format = FORMATS[w.format]
+        if format.scale and format.name not in HALVED:
+            raise ValueError(
+                f"w is {w.format}, with a scale for {format.block} elements, and a sparse MMA has one for "
+                f"{2 * format.block}: quantise both operands as {DOUBLED[w.format]!r}"
+            )
+        return format
+    known = {dtype for name, dtype in elements.STORAGE.items() if name in FORMATS and name != "s32"}
+    if w.dtype not in known:
+        raise TypeError(
+            f"w has type {w.dtype}, which tensor cores do not multiply: convert it, say to bfloat16"
+        )
+    return FORMATS[format_name(w.dtype)]
+
+
+def _stored(format: Format) -> str:
+    return HALVED.get(format.name, format.name)
+
+
+def _packs(format: Format) -> bool:
+    return format.bits == 4 and bool(format.scale)
+
+
+def _pattern(w: Dense, pattern: str | None) -> str:
+    if pattern is None and isinstance(w, Quantized):
+        return "4:8" if _packs(FORMATS[w.format]) else "2:4"
+    if pattern is None:
+        return "1:2" if w.dtype == torch.float32 else "2:4"  # type: ignore[union-attr]
+    if pattern not in tuple(sparsity.GROUPS):
+        raise UnknownName("a pattern", pattern, sparsity.GROUPS)
+    return pattern
+
+
+def _magnitudes(w: Dense) -> torch.Tensor:
+    """Within a group they share a scale, so the elements alone decide. NaN counts as the largest."""
+    if isinstance(w, Quantized):
+        w = elements.decode(w._codes(), FORMATS[w.format].element)
+    wide = w.detach() if w.dtype == torch.float64 else w.detach().float()
+    return wide.abs().nan_to_num(torch.inf, torch.inf)
+
+
+def _grouped(x: torch.Tensor, group: int, depth: int | None = None) -> torch.Tensor:
+    depth = depth or round_up(x.shape[-1], group)
+    return F.pad(x, (0, depth - x.shape[-1])).reshape(*x.shape[:-1], depth // group, group)
+
+
+def _slots(w: Dense, pattern: str, count: int, depth: int | None = None) -> torch.Tensor:
+    """The bits as [..., rows, groups, count], with zeros up to `depth` elements."""
+    words = w._codes() if isinstance(w, Quantized) else w.detach().view(_WORDS[w.itemsize])
+    groups = _grouped(words, sparsity.GROUPS[pattern] * count // 4, depth)
+    if pattern == "1:2":
+        return groups.unsqueeze(-1).contiguous().view(torch.int16).flatten(-2)
+    return elements.pack(groups, 4) if pattern == "4:8" else groups
+
+
+def _rebuilt(like: Dense, slots: torch.Tensor, pattern: str, format: str, depth: int) -> Dense:
+    """The inverse of `_slots`, with the scales, the type and the layout of `like`."""
+    words = (slots.view(torch.int32) if pattern == "1:2" else slots).flatten(-2)
+    if isinstance(like, Quantized):
+        codes = elements.unpack(words, 4, 2 * words.shape[-1]) if pattern == "4:8" else words
+        return _with_codes(like, codes[..., :depth], format)
+    return _laid_like(like, words.view(like.dtype)[..., :depth])
+
+
+def _with_codes(like: Quantized, codes: torch.Tensor, format: str) -> Quantized:
+    bits, by_columns = FORMATS[format].bits, _is_column_major(like.data)
+    data = padded(elements.pack(codes.mT if by_columns else codes, bits)).view(like.data.dtype)
+    facts = {
+        "format": format,
+        "shape": codes.shape,
+        "block_axis": -1,
+        "packed_axis": -2 if by_columns else -1,
+    }
+    return like._with(data=data.mT if by_columns else data, **facts)
+
+
+def _is_column_major(x: torch.Tensor) -> bool:
+    return x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1
+
+
+def _laid_like(like: Any, x: torch.Tensor) -> torch.Tensor:
+    return padded(x.mT).mT if _is_column_major(like) else padded(x)
+
+
+def _occupied(w: Dense, pattern: str, depth: int | None = None) -> torch.Tensor:
+    """For each group, a bit for each of its slots that is not zero."""
+    groups = _grouped((_magnitudes(w) != 0).to(torch.uint8), sparsity.GROUPS[pattern], depth)
+    slots = groups.repeat_interleave(2, -1) if pattern == "1:2" else groups.unflatten(-1, (4, -1)).amax(-1)
+    return slots[..., 0] | slots[..., 1] << 1 | slots[..., 2] << 2 | slots[..., 3] << 3
+
+
+def _choices(occupied: torch.Tensor) -> torch.Tensor:
+    """The metadata that keeps all of a group's occupied slots, or 0 if there are more than two."""
+    masks = {nibble: 1 << (nibble & 3) | 1 << (nibble >> 2) for nibble in _KEPT_SLOTS}
+    table = [next((nibble for nibble, mask in masks.items() if not bits & ~mask), 0) for bits in range(16)]
+    return torch.tensor(table, dtype=torch.uint8, device=occupied.device)[occupied.int()]
+
+
+def _nibbles(w: Dense, pattern: str, depth: int, patterns: list[str]) -> torch.Tensor:
+    nibbles = _choices(_occupied(w, pattern, depth))
+    if nibbles.all():
+        return nibbles
+    *row, group = map(int, torch.unravel_index((nibbles == 0).flatten().byte().argmax(), nibbles.shape))
+    size = sparsity.GROUPS[pattern]
+    place = ", ".join([*map(str, row), f"{group * size}:{min((group + 1) * size, w.shape[-1])}"])
+    allowed = "two of its four pairs" if pattern == "4:8" else f"{size // 2} of its {size} elements"
+    advice = "call cutebuild.prune on it first"
+    if pattern != "2:4" and _choices(_occupied(w, "2:4")).all():
+        how = "pass pattern='2:4'" if "2:4" in patterns else "convert it to a 16- or 8-bit type"
+        advice = f"it is 2:4, so {how}"
+    raise ValueError(
+        f"w is not {pattern} sparse along its last axis: w[{place}] uses more than {allowed}; {advice}"
+    )
+
+
+def _indices(nibbles: torch.Tensor) -> torch.Tensor:
+    return torch.stack((nibbles & 3, nibbles >> 2), -1).long()
+
+
+def _interleaved(lines: torch.Tensor, format: Format) -> torch.Tensor:
+    """For wide elements, a word has 16 bits of each of two rows 8 apart. This is its own inverse."""
+    if format.bits < 16:
+        return lines
+    *lead, rows, _ = lines.shape
+    return (
+        lines.reshape(*lead, rows // sparsity.STRIP_ROWS, 2, 8, 4, 2, 2)
+        .transpose(-5, -2)
+        .reshape(lines.shape)
+    )
+
+
+def _to_lines(nibbles: torch.Tensor, format: Format) -> torch.Tensor:
+    *batch, rows, groups = nibbles.shape
+    atoms, height = ceil_div(groups, sparsity.LINE_GROUPS), round_up(rows, sparsity.ATOM_ROWS)
+    whole = F.pad(nibbles, (0, atoms * sparsity.LINE_GROUPS - groups, 0, height - rows), value=_KEPT_SLOTS[0])
+    lines = elements.pack(whole, 4).reshape(*batch, height, atoms, sparsity.LINE_BYTES).transpose(-3, -2)
+    return _interleaved(lines, format).contiguous()
+
+
+def _from_lines(metadata: torch.Tensor, format: Format) -> torch.Tensor:
+    rows = _interleaved(metadata, format).transpose(-3, -2).flatten(-2)
+    return elements.unpack(rows, 4, 2 * rows.shape[-1])
+
+
+torch.serialization.add_safe_globals([Compressed])

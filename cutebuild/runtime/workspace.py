@@ -1,0 +1,49 @@
+"""The memory through which the parts of a split K meet.
+
+Partial sums live for one call, so torch's allocator keeps them safe across streams and graphs. Counters
+must be zero at a launch, and a kernel leaves them so: each stream keeps its own. A graph being captured gets
+new ones from its own pool, zeroed inside the graph, so nothing that happens later can move or spoil them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from cutebuild.runtime.machine import Gpu, Machine
+from cutebuild.spec.abi import Workspace
+
+_LEAST_COUNTERS = 4096
+
+
+class _Counters(NamedTuple):
+    machine: Machine
+    capture: int | None
+    zeros: torch.Tensor
+
+
+_by_stream: dict[tuple[int, int, bool], _Counters] = {}
+
+
+def allocate(size: Workspace, machine: Machine, gpu: Gpu, device: torch.device) -> list[torch.Tensor]:
+    """The partial sums and the counters for one launch on the current stream."""
+    stream = machine.stream(gpu)
+    capture = _capture_id(stream) if device.type == "cuda" and stream else None
+    key = gpu.index, stream, capture is None
+    kept = _by_stream.get(key)
+    if not (
+        kept and kept.machine is machine and kept.capture == capture and kept.zeros.numel() >= size.counters
+    ):
+        zeros = torch.zeros(max(2 * size.counters, _LEAST_COUNTERS), dtype=torch.int32, device=device)
+        kept = _by_stream[key] = _Counters(machine, capture, zeros)
+    return [torch.empty(size.partial_bytes, dtype=torch.uint8, device=device), kept.zeros]
+
+
+def _capture_id(stream: int) -> int | None:
+    from cuda.bindings import driver
+
+    error, status, capture, *_ = driver.cuStreamGetCaptureInfo(stream)
+    if error != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver gave {error.name} when asked whether a stream is being captured")
+    return None if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE else int(capture)
