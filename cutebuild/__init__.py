@@ -18,13 +18,22 @@ _HOMES = {
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
     "Quantized": "cutebuild.quantization.quantized",
-    "quantize": "cutebuild.runtime.quantize",
+    "quantize": "cutebuild.ops.functional",
+    "matmul": "cutebuild.ops.functional",
+    "linear": "cutebuild.ops.functional",
+    "grouped_matmul": "cutebuild.ops.functional",
+    "Linear": "cutebuild.ops.modules",
+    "swap_linear_layers": "cutebuild.ops.modules",
+    "Compressed": "cutebuild.quantization.sparse",
+    "compress": "cutebuild.quantization.sparse",
+    "prune": "cutebuild.quantization.sparse",
 }
+_MODULES = ("epilogue", "rules", "schedules")
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("rules", "schedules"):
+    if name in _MODULES:
         return importlib.import_module(f"cutebuild.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'cutebuild' has no attribute {name!r}")
@@ -33,4 +42,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "rules", "schedules"]
+    return [*__all__, *_MODULES]

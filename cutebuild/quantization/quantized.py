@@ -9,9 +9,11 @@ import torch
 
 from cutebuild.quantization import elements
 from cutebuild.quantization import scales as layouts
+from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.parts import as_global_scale, padded, scale_shape, wrap_data, wrap_scales
-from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.geometry import round_up
 
 _TORCHAO_MX = {
     torch.float4_e2m1fn_x2: "mxfp4",
@@ -80,6 +82,19 @@ class Quantized:
         """What a quantiser has just written."""
         facts = {"format": format, "shape": shape, "block_axis": -1, "packed_axis": -1}
         return cls._of(data=data, scales=scales, global_scale=global_scale, **facts)
+
+    @classmethod
+    def _empty(cls, kind: Format, shape: torch.Size, device: torch.device) -> Quantized:
+        """For a quantiser to fill. Rows start on 16-byte boundaries, and have room for whole runs of 16."""
+        length, room = (elements.packed_bytes(x, kind.bits) for x in (shape[-1], round_up(shape[-1], 16)))
+        data = torch.empty((*shape[:-1], round_up(room, 16)), dtype=STORAGE[kind.element], device=device)
+        scales = None
+        if kind.scale:
+            stored = layouts.stored_shape(scale_shape(shape, kind), cls.scale_layout)
+            scales = torch.empty(stored, dtype=STORAGE[kind.scale], device=device)
+        return cls._along_rows(
+            data if length == data.shape[-1] else data[..., :length], scales, None, kind.name, shape
+        )
 
     @classmethod
     def from_torchao(cls, tensor: Any) -> Quantized:
@@ -175,6 +190,9 @@ class Quantized:
 
     @property
     def mT(self) -> Quantized:
+        return self.T
+
+    def t(self) -> Quantized:
         return self.T
 
     def to(self, device: torch.device | str | int) -> Quantized:

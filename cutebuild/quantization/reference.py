@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from cutebuild.quantization import elements
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
-from cutebuild.quantization.parts import padded_rows, scale_shape
+from cutebuild.quantization.parts import scale_shape
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.spec import scaling
 from cutebuild.spec.formats import LARGEST, Format
 
 
 def quantize(x: torch.Tensor, kind: Format, rounding: str, global_scale: torch.Tensor | None) -> Quantized:
-    values, scales = x.detach().float(), None
+    values, result = x.detach().float(), Quantized._empty(kind, x.shape, x.device)
     if kind.has_global_scale and global_scale is None:
         finite = values.nan_to_num(0.0, 0.0, 0.0).abs()
         largest = finite.amax() if finite.numel() else finite.new_zeros(())
@@ -30,10 +30,10 @@ def quantize(x: torch.Tensor, kind: Format, rounding: str, global_scale: torch.T
             codes, factor = _ue8m0_scales(amax, kind, rounding)
         scaled = (blocks * factor.unsqueeze(-1)).masked_fill(amax.isnan().unsqueeze(-1), 0.0)
         values = scaled.flatten(-2)[..., : x.shape[-1]].reshape(x.shape)
-        scales = layouts.arrange(codes, "128x4").view(STORAGE[kind.scale])
-    data = elements.pack(elements.encode(values, kind.element), kind.bits)
-    data = padded_rows(data.shape, torch.uint8, x.device).copy_(data).view(STORAGE[kind.element])
-    return Quantized._along_rows(data, scales, global_scale, kind.name, x.shape)
+        result.scales = layouts.arrange(codes, "128x4").view(STORAGE[kind.scale])
+    result.data.view(torch.uint8).copy_(elements.pack(elements.encode(values, kind.element), kind.bits))
+    result.global_scale = global_scale
+    return result
 
 
 def _ue4m3_scales(amax: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -60,17 +60,22 @@ def allocator(
     return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
 
 
-def zeros(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
-    """An A or a B of zeros. It may be a vector."""
+def empty(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
+    """It may be a vector."""
     if len(shape) > 1:
-        operand = allocator(demand, shape, device)()
-    else:
-        row = replace(demand, keyword="a", layout="row")
-        operand = allocator(row, (1, *shape), device, squeezed=(-2,))()
+        return allocator(demand, shape, device)()
+    return allocator(replace(demand, keyword="a", layout="row"), (1, *shape), device, squeezed=(-2,))()
+
+
+def zeroed(operand: Operand) -> Operand:
     for part in (operand.data, operand.scales) if isinstance(operand, Quantized) else (operand,):
         if part is not None:
             part.view(torch.uint8 if part.itemsize == 1 else part.dtype).zero_()
     return operand
+
+
+def zeros(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
+    return zeroed(empty(demand, shape, device))
 
 
 _constants: dict[tuple[torch.device, float], torch.Tensor] = {}

@@ -10,7 +10,8 @@ import sys
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -65,18 +66,11 @@ class Kernel:
     def write(self, path: Path, description: Mapping[str, Any]) -> None:
         """Store the kernel and a JSON description of its program. Readers see all of the file or none."""
         manifest = {"version": FILE_VERSION, "resources": asdict(self.resources), "program": description}
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-                archive.writestr("cutebuild.json", json.dumps(manifest, indent=1))
-                archive.writestr("kernel.ptx", self.ptx)
-                archive.writestr("kernel.cubin", self.cubin)
-                archive.writestr("kernel.o", self.host_object)
-            os.replace(partial, path)
-        except OSError as error:
-            raise type(error)(error.errno, error.strerror, str(path)) from None
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("cutebuild.json", json.dumps(manifest, indent=1))
+            archive.writestr("kernel.ptx", self.ptx)
+            archive.writestr("kernel.cubin", self.cubin)
+            archive.writestr("kernel.o", self.host_object)
 
     @classmethod
     def read(cls, path: Path, program_of: Callable[[dict[str, Any]], Program]) -> Kernel:
@@ -114,6 +108,19 @@ class Kernel:
 
 class DamagedKernel(ValueError):
     """A file that does not hold a kernel which this release can read."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the path's place in one step if the block succeeds."""
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def runtime_library() -> str:

@@ -22,12 +22,6 @@ def quantize(
     rounding: str | None = None,
     global_scale: torch.Tensor | float | None = None,
 ) -> Quantized:
-    """Quantise in blocks along the last axis, which must end up as a product's K.
-
-    `rounding` is how an MX scale follows from its block's largest magnitude: "floor" (the default, and the
-    OCP's), "rceil" (which never clips), "ceil" or "even". `global_scale` is NVFP4's, a scalar or one value a
-    row; by default it is the largest finite magnitude over 2688.
-    """
     kind = narrow_format(format)
     if (
         not isinstance(x, torch.Tensor)

@@ -16,9 +16,6 @@ from cutebuild.collectives.quantize.job import (
     WARPS_DOWN,
     Job,
 )
-from cutebuild.quantization import scales as layouts
-from cutebuild.quantization.elements import STORAGE, packed_bytes
-from cutebuild.quantization.parts import scale_shape
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import machine
@@ -28,7 +25,7 @@ from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.program import QuantizeProgram
 from cutebuild.spec import scaling
 from cutebuild.spec.formats import Format
-from cutebuild.spec.geometry import ceil_div, round_up
+from cutebuild.spec.geometry import ceil_div
 
 SOURCES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _MAX_EXTENT = 2**31 - 2**20  # indices are 32-bit, and the last warps run a little past the end
@@ -50,21 +47,20 @@ def quantize(
     batch_pitch, pitch, step = _pitches(x)
     aligned = step == x.itemsize and not (columns % RUN or (x.data_ptr() | pitch | batch_pitch) % 16)
 
-    data_pitch = round_up(packed_bytes(round_up(columns, RUN), kind.bits), 16)
-    data = torch.empty((*shape[:-1], data_pitch), dtype=STORAGE[kind.element], device=device)
+    result = Quantized._empty(kind, shape, device)
+    data, scales, data_pitch = result.data, result.scales, result.data.stride(-2) if len(shape) > 1 else 0
     values = dict.fromkeys(ARGUMENTS, 0) | {"rows": rows, "columns": columns, "shares": shares}
     values |= {"x": x.data_ptr(), "x_step": step, "x_pitch": pitch, "x_batch_pitch": batch_pitch}
     values |= {"data": data.data_ptr(), "data_pitch": data_pitch, "data_batch_pitch": rows * data_pitch}
-    tensors, scales = [x, data], None
+    tensors = [x, data if data.is_contiguous() and not columns % RUN else _whole(data)]
 
     def launch(format: str | None, warps: int) -> None:
         kernel = _kernel(Job(CHIPS[gpu.arch].target, SOURCES[x.dtype], aligned, format))
         values["ctas"] = ceil_div(warps, WARPS)
         machine.current.launch(kernel, gpu, list(values.values()), tensors)
 
-    if kind.scale:
-        stored = layouts.stored_shape(scale_shape(shape, kind), "128x4")
-        tensors.append(scales := torch.empty(stored, dtype=STORAGE[kind.scale], device=device))
+    if scales is not None:
+        tensors.append(scales)
         values |= {"scales": scales.data_ptr(), "carry": scaling.carry(kind.element, rounding)}
     if kind.has_global_scale:
         search = global_scale is None
@@ -79,9 +75,13 @@ def quantize(
         if search:
             launch(None, min(shares, gpu.sms * RESIDENT_CTAS * WARPS))
     launch(kind.name, shares)
-    if (length := packed_bytes(columns, kind.bits)) != data_pitch:
-        data = data[..., :length]
-    return Quantized._along_rows(data, scales, global_scale, kind.name, shape)
+    result.global_scale = global_scale
+    return result
+
+
+def _whole(data: torch.Tensor) -> torch.Tensor:
+    """With the padding of its rows, where a ragged last run ends."""
+    return data.as_strided((data.untyped_storage().nbytes(),), (1,))
 
 
 def _pitches(x: torch.Tensor) -> list[int]:

@@ -1,0 +1,1 @@
+"""`matmul`, `linear` and `grouped_matmul`: products that choose their own kernel, as torch operators."""

@@ -1,0 +1,120 @@
+"""The operators that take or give a `Quantized`, which crosses them as a list of tensors and a few facts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutebuild.ops.library import present
+from cutebuild.ops.product import product
+from cutebuild.ops.request import Options, problem_of, result_format
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.runtime import allocate
+from cutebuild.runtime import quantize as quantizer
+from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.spec.formats import FORMATS
+
+_NAMES = ("bias", "scale_a", "scale_b", "offs", "out_global_scale")
+
+
+def _taken_apart(x: Operand) -> tuple[list[Tensor | None], str | None, list[int]]:
+    if isinstance(x, Tensor):
+        return [x], None, []
+    return [x.data, x.scales, x.global_scale], x.format, [x.block_axis, x.packed_axis, *x.shape]
+
+
+def _put_together(parts: Sequence[Tensor | None], format: str | None, facts: Sequence[int]) -> Any:
+    if format is None:
+        return parts[0]
+    tensors = dict(zip(("data", "scales", "global_scale"), parts, strict=True))
+    axes = {"block_axis": int(facts[0]), "packed_axis": int(facts[1])}
+    return Quantized._of(**tensors, **axes, format=format, shape=torch.Size(facts[2:]))
+
+
+def _tensors_of(x: Operand) -> list[Tensor]:
+    return [x] if isinstance(x, Tensor) else [part for part in (x.data, x.scales) if part is not None]
+
+
+def blank(format: str, shape: Sequence[int], device: torch.device) -> Operand:
+    """A result as the kernels lay it out: contiguous, but for narrow rows that end off a 16-byte boundary."""
+    kind = FORMATS[format]
+    alignment = 16 if kind.scale or kind.bits < 8 else kind.bits // 8
+    if not shape:
+        return blank(format, (1,), device)[0]
+    return allocate.empty(Demand("out", "d", "MN", kind, "row", alignment, 1), tuple(shape), device)
+
+
+@torch.library.custom_op("cutebuild::quantized_matmul", mutates_args=())
+def _matmul(
+    a: Sequence[Tensor | None],
+    a_format: str | None,
+    a_facts: Sequence[int],
+    b: Sequence[Tensor | None],
+    b_format: str | None,
+    b_facts: Sequence[int],
+    others: Sequence[Tensor | None],
+    activation: str | None,
+    d: str,
+    fast_accum: bool,
+    batch_invariant: bool,
+    zero_rest: bool,
+) -> list[Tensor]:
+    given = {"a": _put_together(a, a_format, a_facts), "b": _put_together(b, b_format, b_facts)}
+    given |= present(**dict(zip(_NAMES, others, strict=True)))
+    if zero_rest:
+        given["out"] = zeros(given, Options(activation, d))
+    with torch.no_grad():
+        return _tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant)))
+
+
+@_matmul.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    a, b, (others, activation, d) = (
+        _put_together(*arguments[:3]),
+        _put_together(*arguments[3:6]),
+        arguments[6:9],
+    )
+    return _tensors_of(blank(d, problem_of(a, b, activation, others[_NAMES.index("offs")]).result, a.device))
+
+
+def zeros(given: dict[str, Any], options: Options) -> Operand:
+    a = given["a"]
+    shape = problem_of(a, given["b"], options.activation, given.get("offs")).result
+    format = result_format(a, options, "scale_a" in given or "scale_b" in given)
+    return allocate.zeroed(blank(format, shape, a.device))
+
+
+def matmul(given: dict[str, Any], options: Options, zero_rest: bool) -> Operand:
+    a, b = given["a"], given["b"]
+    kind = FORMATS[result_format(a, options, "scale_a" in given or "scale_b" in given)]
+    others = [given.get(name) for name in _NAMES]
+    flags = options.fast_accum, options.batch_invariant, zero_rest
+    parts = _matmul(*_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags)
+    if not kind.scale and kind.bits >= 8:
+        return parts[0]
+    shape = torch.Size((*parts[0].shape[:-1], b.shape[-1] // (2 if options.is_gated else 1)))
+    return Quantized._along_rows(parts[0], parts[1] if kind.scale else None, others[-1], kind.name, shape)
+
+
+@torch.library.custom_op("cutebuild::quantize", mutates_args=())
+def _quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
+    result = quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
+    found = result.global_scale if global_scale is None else None
+    return _tensors_of(result) + ([] if found is None else [found])
+
+
+@_quantize.register_fake
+def _(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
+    kind = FORMATS[format]
+    found = [x.new_empty((), dtype=torch.float32)] * (kind.has_global_scale and global_scale is None)
+    return _tensors_of(Quantized._empty(kind, x.shape, x.device)) + found
+
+
+def quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> Quantized:
+    kind, parts = FORMATS[format], _quantize(x.detach(), format, rounding, global_scale)
+    if kind.has_global_scale and global_scale is None:
+        global_scale = parts[2]
+    return Quantized._along_rows(parts[0], parts[1] if kind.scale else None, global_scale, format, x.shape)

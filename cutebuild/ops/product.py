@@ -1,0 +1,118 @@
+"""One product, from tensors as they come to a launch. All that depends only on their form is done once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from cutebuild.ops import choice, operands
+from cutebuild.ops.request import Options, infer, problem_of, typical_size
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.runtime import machine
+from cutebuild.runtime.gemm import Gemm
+from cutebuild.runtime.machine import Gpu, Machine
+from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.spec.geometry import round_up
+
+_REMEMBERED_ROUTES = 4096
+
+
+@dataclass(frozen=True)
+class Route:
+    machine: Machine
+    edition: int  # of the tuning results
+    gemm: Gemm
+    copiers: Mapping[str, Callable[[Operand], Operand]]
+    fills_out: bool  # the caller's `out` is one that the kernel can write
+
+
+_routes: dict[tuple[Any, ...], Route] = {}
+
+
+def product(given: dict[str, Any], options: Options) -> Any:
+    """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
+    key: list[Any] = [options]
+    for name, x in given.items():
+        if isinstance(x, Quantized):
+            key += x.format, x.shape, x.block_axis, x.packed_axis
+            x = x.data
+        key += name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31
+    signature = tuple(key)
+    route = _routes.get(signature)
+    if route is None or route.machine is not machine.current or route.edition != choice.edition:
+        if len(_routes) >= _REMEMBERED_ROUTES:
+            _routes.clear()
+        route = _routes[signature] = _route(given, options)
+    if route.gemm.plan.a == "f32":
+        _require_tf32()
+    for name, copy in route.copiers.items():
+        given[name] = copy(given[name])
+    if choice.watchers:
+        choice.watchers[-1](route.gemm, given)
+    if route.fills_out:
+        return route.gemm(**given)
+    return given.pop("out").copy_(route.gemm(**given))
+
+
+def _route(given: Mapping[str, Any], options: Options) -> Route:
+    a, b = given["a"], given["b"]
+    gpu, problem = _gpu_of(a), problem_of(a, b, options.activation, given.get("offs"))
+    if a.__class__ is not Quantized and a.dtype == torch.float32:
+        _require_tf32()
+    request = infer(gpu.arch, given, problem, options)
+    gemm = choice.gemm_for(gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1))
+    fills_out = True
+    if (out := given.get("out")) is not None:
+        if tuple(out.shape) != problem.result:
+            raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
+        fills_out = not problem.squeezed and operands.fits(Demand.of(gemm.plan, "d"), out)
+    return Route(machine.current, choice.edition, gemm, _copiers(gemm, given, problem.k), fills_out)
+
+
+def _copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
+    demands = {name: Demand.of(gemm.plan, name) for name in "ab"}
+    runs = (demand.granule for name, demand in demands.items() if demand.layout == operands.K_MAJOR[name])
+    k = round_up(k, math.lcm(*runs))
+    return {
+        name: copy for name, demand in demands.items() if (copy := operands.copier(demand, given[name], k))
+    }
+
+
+def list_product(
+    a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], options: Options
+) -> list[torch.Tensor]:
+    """Matrices of different sizes. The largest decides the layouts, and others are copied if theirs differ."""
+    pairs = [{"a": x, "b": y} for x, y in zip(a, b, strict=True)]
+    problems = [
+        replace(problem_of(x, y, options.activation, None), group_by="list")
+        for x, y in zip(a, b, strict=True)
+    ]
+    pair, largest = max(zip(pairs, problems, strict=True), key=lambda each: each[1].m * each[1].n * each[1].k)
+    gpu = _gpu_of(a[0])
+    if a[0].dtype == torch.float32:
+        _require_tf32()
+    common = replace(largest, columns=math.gcd(*(problem.columns for problem in problems)))
+    size = typical_size(replace(largest, batch=(len(a),)), shares_b=False)
+    gemm = choice.gemm_for(gpu, infer(gpu.arch, pair, common, options), size)
+    for pair, problem in zip(pairs, problems, strict=True):
+        pair.update({name: copy(pair[name]) for name, copy in _copiers(gemm, pair, problem.k).items()})
+    return gemm([pair["a"] for pair in pairs], [pair["b"] for pair in pairs])
+
+
+def _gpu_of(a: Operand) -> Gpu:
+    gpu = machine.current.gpu_of(a.data if isinstance(a, Quantized) else a)
+    if gpu is None:
+        raise ValueError(f"a is on {a.device}, and kernels run only on a GPU: use .to('cuda')")
+    return gpu
+
+
+def _require_tf32() -> None:
+    if torch.backends.cuda.matmul.fp32_precision != "tf32":
+        raise TypeError(
+            "tensor cores multiply f32 as TF32, with 10 bits of mantissa: allow that with "
+            "torch.set_float32_matmul_precision('high'), or convert the operands to bf16 or f16"
+        )

@@ -1,0 +1,101 @@
+"""The request that a call's tensors imply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from cutebuild.ops import operands
+from cutebuild.runtime.problem import Problem
+from cutebuild.runtime.tensors import Operand
+from cutebuild.schedules.select import explain
+from cutebuild.spec.expression import ACC, ACTIVATIONS, GATED_ACTIVATIONS, Expr, named
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.spelling import UnknownName
+
+_TILE_ROWS = 128
+
+
+class Options(NamedTuple):
+    activation: str | None = None
+    d: str | None = None
+    fast_accum: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in GATED_ACTIVATIONS
+
+
+def problem_of(a: Operand, b: Operand, activation: str | None, offs: torch.Tensor | None) -> Problem:
+    if activation not in (None, *ACTIVATIONS, *GATED_ACTIVATIONS):
+        raise UnknownName("an activation", activation, (*ACTIVATIONS, *GATED_ACTIVATIONS))
+    if offs is not None and offs.ndim != 1:
+        raise ValueError(
+            f"offs has shape {tuple(offs.shape)}: it must be a vector of the places where groups end"
+        )
+    grouping = () if offs is None else ("m" if b.ndim == 3 else "k", offs.shape[0])
+    return Problem.of(tuple(a.shape), tuple(b.shape), activation in GATED_ACTIVATIONS, *grouping)
+
+
+def result_format(a: Operand, options: Options, scaled: bool) -> str:
+    kind = FORMATS[operands.format_name("a", a)]
+    if kind.is_integer and not (scaled or options.activation):
+        return options.d or "s32"
+    return options.d or (kind.name if kind.bits >= 16 else "bf16")
+
+
+def infer(arch: str, given: Mapping[str, Any], problem: Problem, options: Options) -> dict[str, Any]:
+    """Every keyword but `problem`. `given` has a, b and whichever of bias, scale_a and scale_b there are."""
+    scaled = "scale_a" in given or "scale_b" in given
+    d = FORMATS[result_format(given["a"], options, scaled)]
+    request: dict[str, Any] = {x: operands.format_name(x, given[x]) for x in "ab"}
+    request |= {"arch": arch, "d": d.name, "group_by": problem.group_by, "epilogue": options.activation}
+    request |= {"fast_accum": options.fast_accum, "batch_invariant": options.batch_invariant}
+    bias = operands.format_name("bias", given["bias"]) if "bias" in given else None
+    request |= {"epilogue": _scaled(given, bias, options.activation)} if scaled else {"bias": bias}
+    if not d.scale and d.bits >= 8 and problem.columns * d.bits % 128:
+        request["align_d"] = math.gcd(problem.columns, 2)  # the result is contiguous, as torch's is
+    request = {keyword: value for keyword, value in request.items() if value}
+    return request | _layouts(request, given, problem)
+
+
+def _scaled(given: Mapping[str, Any], bias: str | None, activation: str | None) -> Expr:
+    value = ACC
+    for name, axis in (("scale_a", "m"), ("scale_b", "n")):
+        if name in given:
+            axes = "" if given[name].numel() == 1 else axis
+            value *= Expr("load", name=name, dtype=operands.format_name(name, given[name]), axes=axes)
+    if bias:
+        value += Expr("load", name="bias", dtype=bias, axes="n")
+    return named(activation).replace(ACC, value) if activation else value
+
+
+def _layouts(request: Mapping[str, Any], given: Mapping[str, Any], problem: Problem) -> dict[str, str]:
+    """The operands' own, as far as the chip takes them."""
+    if problem.group_by == "k":
+        return {"layout_a": "col", "layout_b": "row"}
+    own = {x: operands.own_layout(x, given[x]) for x in "ab"}
+    if problem.group_by == "m":
+        own["a"] = "row"
+    if problem.columns != problem.n and problem.columns % 128:
+        own["b"] = "col"  # its second half might start where TMA cannot
+    kept = {f"layout_{x}": layout for x, layout in own.items() if layout != operands.K_MAJOR[x]}
+    return {
+        keyword: layout for keyword, layout in kept.items() if explain(**request, **{keyword: layout}).legal
+    }
+
+
+def typical_size(problem: Problem, shares_b: bool) -> tuple[int, int, int]:
+    """One M, N and K with about as many tiles as all the batches or groups, and tiles as full."""
+    m, n, k, count = problem.m, problem.n, problem.k, max(math.prod(problem.batch), 1)
+    if problem.group_by == "m":
+        m = -(-m // count)
+    elif problem.group_by == "k":
+        k = -(-k // count)
+    size = (m * count, n, k) if m >= _TILE_ROWS or (shares_b and not problem.group_by) else (m, n * count, k)
+    m, n, k = (min(max(extent, 1), 2**31 - 1) for extent in size)
+    return m, n, k
