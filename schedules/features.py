@@ -10,7 +10,7 @@ from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.catalog import Tag
 from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
-from cutebuild.schedules.traits import grouped_counterpart, plain_counterpart, store_of, traits
+from cutebuild.schedules.traits import counterpart, plain_counterpart, store_of, traits
 from cutebuild.spec import local
 
 _LACKS = {
@@ -48,7 +48,7 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
     """The request, with the automatic tag in place of one that cannot be built."""
     schedule, wanted = request.schedule, traits(request.schedule)
     same_types = {"a": wanted.format} if wanted.format and not request.a else {}
-    automatic = {"schedule": None, **same_types, **({"grouped": True} if wanted.grouped else {})}
+    automatic = {"schedule": None, **same_types}
     before = len(report.violations)
     base = schedule.__bases__[0]
     if schedule.template and isinstance(base, Tag) and not wanted.lacks:
@@ -69,8 +69,10 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
         message = f"{schedule} runs on {one_of(wanted.chips)}; {arch} {reason}"
         report.refuse("schedule_arch", message, automatic, {"arch": wanted.chips[0]})
     if len(report.violations) > before:
-        grouped = request.grouped or wanted.grouped or None
-        request = replace(request, schedule=AUTO, a=request.a or wanted.format, grouped=grouped)
+        grouped, sparse = request.grouped or wanted.grouped or None, request.sparse or wanted.sparse or None
+        request = replace(
+            request, schedule=AUTO, a=request.a or wanted.format, grouped=grouped, sparse=sparse
+        )
     return (
         request
         if _epilogue_tag_fits(request, arch, report)
@@ -120,24 +122,41 @@ def check_mma(request: Request, arch: str, report: Report) -> Request:
     return request
 
 
+def _has_form(request: Request, key: str, form: str, implying: dict[str, object], report: Report) -> bool:
+    """Whether the request is `grouped`, or `sparse`, by its own keyword or by those in `implying`."""
+    schedule, said = request.schedule, getattr(request, key)
+    if said is False and implying:
+        others = " and ".join(f"{other}={value!r}" for other, value in implying.items())
+        report.refuse(
+            "schedule_form", f"{key}=False, but {others} is {key}", {key: True}, _without(request, implying)
+        )
+    elif (said or implying) and traits(schedule).concrete and (twin := counterpart(schedule, form)):
+        message = f"this request is {key}, and {schedule} is for one dense problem; its twin is {twin}"
+        report.refuse("schedule_form", message, {"schedule": twin})
+    return bool(said or implying)
+
+
 def check_form(request: Request, report: Report) -> Request:
     """The request, with `sparse` and `grouped` as its tags imply."""
-    schedule, wanted = request.schedule, traits(request.schedule)
-    tags = {"schedule": schedule, "epilogue_schedule": request.epilogue_schedule}
+    wanted = traits(request.schedule)
+    tags = {"schedule": request.schedule, "epilogue_schedule": request.epilogue_schedule}
     implying: dict[str, object] = {key: tag for key, tag in tags.items() if traits(tag).grouped}
     implying |= {"group_by": request.group_by} if request.group_by else {}
-    grouped = bool(request.grouped or implying)
-    if request.grouped is False and implying:
-        message = (
-            f"grouped=False, but {' and '.join(f'{k}={v!r}' for k, v in implying.items())} is for groups"
+    grouped = _has_form(request, "grouped", "PtrArray", implying, report)
+    sparse = _has_form(
+        request, "sparse", "Sparse", {"schedule": request.schedule} if wanted.sparse else {}, report
+    )
+    if sparse and grouped:
+        dense = {"sparse": False, **(_without(request, ["schedule"]) if wanted.sparse else {})}
+        single = _without(request, [*implying, "grouped"])
+        report.refuse(
+            "no_kernel", "there is no kernel yet for a GEMM that is both sparse and grouped", dense, single
         )
-        report.refuse("schedule_form", message, {"grouped": True}, _without(request, implying))
-    elif grouped and wanted.concrete and (twin := grouped_counterpart(schedule)):
-        message = f"{schedule} is for one problem, and this request is for groups, as {twin} is"
-        report.refuse("schedule_form", message, {"schedule": twin})
-    if request.sparse:
-        report.refuse("no_kernel", "sparse: there is no kernel yet for sparse GEMMs", {"sparse": None})
-    return replace(request, grouped=True) if grouped else request
+    elif sparse and wanted.ultra:
+        message = f"{request.schedule} has no sparse form: the sparse FP4 MMA has K = 128"
+        report.refuse("schedule_form", message, _without(request, ["schedule"]), {"sparse": False})
+        request = replace(request, schedule=AUTO, a=request.a or wanted.format)
+    return replace(request, grouped=grouped, sparse=sparse) if grouped or sparse else request
 
 
 def _without(request: Request, keys: Iterable[str]) -> dict[str, Any]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cutebuild.schedules.report import Report
+from cutebuild.schedules.request import parse
 from cutebuild.schedules.resolve import resolve
+from cutebuild.schedules.traits import traits
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.plan import KEYWORDS, Plan
@@ -13,6 +16,7 @@ from cutebuild.spec.plan import KEYWORDS, Plan
 Fix = dict[str, Any]
 
 MOST_FIXES = 3
+_KEPT = ("a", "b", "sparse", "grouped")  # a fix changes these only by saying so
 _ATTEMPTS = 40  # for each way to mend the first violation
 
 
@@ -28,11 +32,23 @@ def _shown(value: object) -> str:
     return "" if isinstance(value, int) and value.bit_length() > 64 else repr(value)
 
 
+def _keeping_form(request: Mapping[str, Any], fix: Fix) -> Fix:
+    """A fix that leaves the schedule to the builder still asks for a sparse or a grouped one."""
+    if fix.get("schedule", True) is not None:
+        return fix
+    wanted = traits(parse({"schedule": request.get("schedule")}, Report()).schedule)
+    return fix | {
+        key: True
+        for key in ("sparse", "grouped")
+        if getattr(wanted, key) and request.get(key) is None and key not in fix
+    }
+
+
 def _complete(request: Mapping[str, Any], first: Fix, seen: set[frozenset]) -> tuple[Fix, Plan] | None:
     """Depth first from one repair, always mending the first rule that is still broken."""
     pending, attempts = [first], 0
     while pending and attempts < _ATTEMPTS:
-        fix = pending.pop()
+        fix = _keeping_form(request, pending.pop())
         if (state := _state(request, fix)) in seen:
             continue
         seen.add(state)
@@ -60,7 +76,7 @@ def _tidy(request: Mapping[str, Any], fix: Fix, plan: Plan) -> Fix:
 
     def keeps_types(trial: Fix) -> bool:
         outcome = resolve({**request, **trial})
-        return isinstance(outcome, Plan) and (outcome.a, outcome.b) == (plan.a, plan.b)
+        return isinstance(outcome, Plan) and all(getattr(outcome, key) == getattr(plan, key) for key in _KEPT)
 
     spelt = {key: getattr(plan, key) if key in KEYWORDS else None for key in fix}
     if keeps_types(spelt):

@@ -11,9 +11,9 @@ from cutebuild.rules.tags import Tag
 from cutebuild.schedules.epilogues import PLAIN_TYPES
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import AUTO, Request
-from cutebuild.schedules.traits import sm100_equivalent, traits
+from cutebuild.schedules.traits import sm100_equivalent, sparse_equivalent, traits
 from cutebuild.schedules.type_names import CPP_NAMES, cpp_pair
-from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
+from cutebuild.spec.formats import DOUBLED, DYNAMIC_ELEMENTS, FORMATS, HALVED, Format
 from cutebuild.spec.geometry import ULTRA_K, round_up
 from cutebuild.spec.plan import Plan
 
@@ -21,7 +21,7 @@ CPP_LAYOUTS = {"row": "RowMajor", "col": "ColumnMajor"}
 ULTRA_TILE_K = 768
 ULTRA_TILE_N = (128, 192, 256)
 
-_PLAIN_F8F6F4 = "KernelScheduleF8f6f4Sm120"
+_PLAIN_F8F6F4 = ("KernelScheduleF8f6f4Sm120", "KernelScheduleSparseF8f6f4Sm120")
 _K_MAJOR = {"layout_a": "row", "layout_b": "col"}
 
 
@@ -87,7 +87,7 @@ def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> T
         needs, types = "operands without block scales", {"a": a.element, "b": b.element}
     elif wanted.ultra and max(a.bits, b.bits) > 4:
         needs, types = "FP4 operands", _both(wanted.format or "nvfp4")
-    elif (wanted.fast_accum or schedule.__name__ == _PLAIN_F8F6F4) and not is_f8f6f4:
+    elif (wanted.fast_accum or schedule.__name__ in _PLAIN_F8F6F4) and not is_f8f6f4:
         needs, types = "FP8 operands" if wanted.fast_accum else "FP8, FP6 or FP4 operands", _both("e4m3")
     elif wanted.ultra:
         return sm100_equivalent(schedule, a)
@@ -107,6 +107,8 @@ def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Repor
     )
     if traits(tag).chips == ("sm90",):
         tag = AUTO
+    open_tag = sparse_equivalent(AUTO) if request.sparse else AUTO
+    tag = sparse_equivalent(tag) if request.sparse else tag
     try:
         rules.check_input_datatypes(tag, *pairs, "K", "K")
     except rules.StaticAssertError as error:
@@ -116,15 +118,16 @@ def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Repor
         else:
             fitting = _both(traits(tag).format or _with_scales(a))
             report.refuse("schedule_types", message, automatic, fitting)
-        tag, pairs = AUTO, (pairs[0], pairs[0]) if error.check.endswith("differ") else pairs
+        tag, pairs = open_tag, (pairs[0], pairs[0]) if error.check.endswith("differ") else pairs
     try:
         rules.check_input_datatypes(tag, *pairs, *majors)
+        instruction = rules.select_instr(*pairs, "float", *majors, tag)
     except rules.StaticAssertError as error:
         report.refuse("operand_layout", f"{a.name} x {b.name}: {error}", _K_MAJOR, automatic)
-        majors = (rules.Major.K, rules.Major.K)
-    if rules.select_instr(*pairs, "float", *majors, tag) is rules.BlockScaledInstr.MXF4F6F8:
+        instruction = rules.BlockScaledInstr.MXF4_NVF4
+    if instruction is rules.BlockScaledInstr.MXF4F6F8:
         return "mxf8f6f4"
-    return "mxf4nvf4" if a.block == 16 else "mxf4"
+    return "mxf4nvf4" if a.block == (32 if request.sparse else 16) else "mxf4"
 
 
 def _check_layouts(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> None:
@@ -139,27 +142,40 @@ def _check_layouts(request: Request, a: Format, b: Format, chip: Chip, report: R
             report.refuse("operand_layout", message, {key: wanted})
 
 
+def _is_aligned(element: str, given: int, kind: str, layout: str | None) -> bool:
+    """`layout` is that of a sparse A, and None for a dense operand."""
+    # By the instruction's own tag: under an automatic one the C++ passes what TMA cannot unpack.
+    family = f"KernelSchedule{'Sparse' * bool(layout)}{'Mxf8f6f4' if kind == 'mxf8f6f4' else 'MxNvf4'}Sm100"
+    if layout:
+        scaled, plain = rules.sm1xx_blockscaled_sparse_gemm_is_aligned, rules.sm1xx_sparse_gemm_is_aligned
+        check = scaled if kind.startswith("mx") else plain
+        return check(element, given, CPP_LAYOUTS[layout], element, given, family)
+    if kind.startswith("mx"):
+        return rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
+    return rules.sm1xx_gemm_is_aligned(element, given, element, given)
+
+
 def _alignment(request: Request, key: str, operand: Format, kind: str, report: Report) -> int:
     element, unpacks = CPP_NAMES[operand.element], kind.endswith("f8f6f4")
+    sparse_layout = request.layout_a if request.sparse and key == "align_a" else None
     least = lcm(rules.get_input_alignment_bits(element, unpacks), operand.bits) // operand.bits
+    least *= 2 if sparse_layout == "row" else 1
     given = getattr(request, key) or least
-    if kind.startswith("mx"):
-        # By the instruction's own tag: under an automatic one the C++ passes what TMA cannot unpack.
-        family = "KernelScheduleMxf8f6f4Sm100" if unpacks else "KernelScheduleMxNvf4Sm100"
-        aligned = rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
-    else:
-        aligned = rules.sm1xx_gemm_is_aligned(element, given, element, given)
-    if not aligned:
+    if not _is_aligned(element, given, kind, sparse_layout):
         reason = "needs addresses and pitches that are multiples of 16 bytes"
         if unpacks and operand.bits < 8:
             reason = f"widens {operand.bits}-bit elements for the {kind} MMA only in runs of 128"
         message = f"{key}={given}: TMA {reason}, so {operand.name} needs a multiple of {least} elements"
+        message += ", half of which are stored" * (sparse_layout == "row")
         report.refuse(key, message, {key: round_up(given, least)})
     return given
 
 
-def _accumulator(request: Request, kind: str, a: Format, report: Report) -> str:
+def _accumulator(request: Request, kind: str, a: Format, chip: Chip, report: Report) -> str:
     legal = accumulators(kind, a)
+    is_warp = request.mma == "warp" or (request.tile and request.tile[0] < 64)
+    if request.sparse and kind == "f8f6f4" and is_warp and not chip.is_blackwell:
+        legal = ("f32",)  # Hopper's sparse warp MMA has no other for FP8
     if request.acc not in (None, *legal):
         message = f"acc={request.acc!r}: the tensor cores accumulate {a.name} in {one_of(legal)}"
         report.refuse("accumulator_type", message, {"acc": legal[0]})
@@ -200,24 +216,35 @@ def _choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Rep
         kind = _scaled_kind(request, tag, a, b, report)
         if kind != "mxf8f6f4":
             return kind, f"packed FP4 with one {a.scale} scale for {a.block} elements, at twice FP8's rate"
-        return kind, "FP8, FP6 and FP4 in any pairing, with one ue8m0 scale for 32 elements"
+        return kind, f"FP8, FP6 and FP4 in any pairing, with one ue8m0 scale for {a.block} elements"
     kind = unscaled_kind(a) or "i8"
-    on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ != _PLAIN_F8F6F4
+    on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ not in _PLAIN_F8F6F4
     if kind == "f8f6f4" and on_geforce and a.bits == b.bits == 8 and request.acc in (None, "f32"):
         return (
             "mxf8f6f4",
-            f"unit scales, reported to be faster than plain FP8 here ({_PLAIN_F8F6F4} opts out)",
+            f"unit scales, reported to be faster than plain FP8 here ({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)",
         )
     if "f32" in (a.name, b.name):
         return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"
     return kind, f"the MMA for {a.name} x {b.name}"
 
 
+def _operands(request: Request, report: Report) -> tuple[Format, Format]:
+    """The formats of A and B, with blocks as long as the MMA has them."""
+    a = request.a or traits(request.schedule).format or "bf16"
+    names = a, request.b or a
+    a, b = ((DOUBLED if request.sparse else HALVED).get(name, name) for name in names)
+    if not request.sparse and (a, b) != names:
+        message = f"{' x '.join(names)}: only a sparse MMA has blocks of this doubled length"
+        report.refuse("scale_formats", message, {"sparse": True}, {"a": a, "b": b})
+    return FORMATS[a], FORMATS[b]
+
+
 def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
     """A plan with everything settled that does not depend on the tile, and the reason for its instruction."""
     chip, wanted = CHIPS[arch], traits(request.schedule)
-    a = FORMATS[request.a or wanted.format or "bf16"]
-    b = given_b = FORMATS[request.b or a.name]
+    a, b = _operands(request, report)
+    given_b = b
     _check_chip(a, b, chip, report)
     _check_layouts(request, a, b, chip, report)
     if not _check_pair(a, b, report):
@@ -229,7 +256,12 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         message = f"fast_accum=False, but {request.schedule} never promotes its partial sums"
         report.refuse("fast_accum", message, {"fast_accum": True}, {"schedule": None})
     packed = kind.startswith("mxf4")
-    ultra = packed and (wanted.ultra or (request.schedule is AUTO and _suits_ultra(request, arch)))
+    step = INSTRUCTION_K_BITS // (4 if packed else max(a.bits, 8)) * (2 if request.sparse else 1)
+    ultra = (
+        packed
+        and not request.sparse
+        and (wanted.ultra or (request.schedule is AUTO and _suits_ultra(request, arch)))
+    )
     if ultra:
         reason = (
             f"packed FP4 with one {a.scale} scale for {a.block} elements, and half as much K again as SM100's"
@@ -242,7 +274,7 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         b=b.name,
         c=_addend("c", request.c, report),
         d=_output(request, a, chip, report),
-        acc=_accumulator(request, kind, a, report),
+        acc=_accumulator(request, kind, a, chip, report),
         fast_accum=bool(request.fast_accum or wanted.fast_accum),
         layout_a=request.layout_a,
         layout_b=request.layout_b,
@@ -263,7 +295,9 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         mainloop="",
         instruction="",
         kind=kind,
-        instruction_k=ULTRA_K if ultra else INSTRUCTION_K_BITS // (4 if packed else max(a.bits, 8)),
+        instruction_k=ULTRA_K if ultra else step,
+        sparse=bool(request.sparse),
+        metadata="smem" if request.sparse else None,
         warp_grid=(4, 1),
         store="direct",
     )

@@ -143,7 +143,7 @@ def _arch(value: Any) -> str:
 
 
 def _format(value: Any, schedule: Tag = AUTO, optional: bool = False) -> str | None:
-    name = format_name(value, AUTO if "Sparse" in schedule.__name__ else schedule)
+    name = format_name(value, schedule)
     if name in PLANNED:
         raise NoKernel(name, PLANNED[name])
     if name == VOID and not optional:

@@ -12,9 +12,9 @@ from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request, parse
 from cutebuild.schedules.traits import schedule_name, traits
-from cutebuild.spec import geometry, swap
+from cutebuild.spec import geometry, sparsity, swap
 from cutebuild.spec.errors import Violation
-from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.formats import FORMATS, HALVED
 from cutebuild.spec.plan import Plan, amend
 
 _READING_ORDER = (
@@ -70,8 +70,8 @@ def _search(request: Request, first: Draft) -> tuple[Draft, Plan, Report]:
     made, failures = {own: first}, []
     for tiling in heuristic.tilings(first.request, first.plan):
         key = own[0] if tiling.swap_ab is None else tiling.swap_ab, tiling.mma or own[1]
-        if key != own and first.violations:
-            continue
+        if key != own and (first.violations or (request.sparse and key[0] != own[0])):
+            continue  # a swap would also change which operand is the sparse one
         if key not in made:
             made[key] = drafts.draft(replace(request, swap_ab=key[0], mma=key[1]), first.plan.arch)
         if key != own and made[key].violations:
@@ -86,20 +86,20 @@ def _search(request: Request, first: Draft) -> tuple[Draft, Plan, Report]:
 
 
 def _instruction(plan: Plan) -> str:
-    k, operand = plan.instruction_k, FORMATS[plan.a]
+    k, operand, sp = plan.instruction_k, FORMATS[HALVED.get(plan.a, plan.a)], ".sp" * plan.sparse
     scaling = f".block_scale.block{operand.block if operand.scale else 32}" * plan.kind.startswith("mx")
     if plan.mma == "tcgen05":
         shape = f"m{plan.tile[0]}n{plan.tile[1]}k{k}"
-        return f"tcgen05.mma.cta_group::{plan.cta_group}.kind::{plan.kind}{scaling} {shape}"
+        return f"tcgen05.mma{sp}.cta_group::{plan.cta_group}.kind::{plan.kind}{scaling} {shape}"
     types = ".".join("tf32" if name == "f32" else FORMATS[name].element for name in (plan.a, plan.b))
     if plan.mma == "wgmma":
-        return f"wgmma.mma_async.m64n{geometry.warp_tile(plan).columns}k{k}.{plan.acc}.{types}"
+        return f"wgmma.mma_async{sp}.m64n{geometry.warp_tile(plan).columns}k{k}.{plan.acc}.{types}"
     kind = f".kind::{plan.kind}" * bool(scaling or min(operand.bits, FORMATS[plan.b].bits) < 8)
-    return f"mma.sync.m16n8k{k}{kind}{scaling}.{plan.acc}.{types}"
+    return f"mma{sp}.sync.m16n8k{k}{kind}{scaling}.{plan.acc}.{types}"
 
 
 def _mainloop(plan: Plan) -> tuple[str, str]:
-    scaled = "_block_scaled" * bool(FORMATS[plan.a].scale)
+    scaled = "_block_scaled" * bool(FORMATS[plan.a].scale) + "_sparse" * plan.sparse
     if plan.mma == "tcgen05":
         who = (
             "a pair of CTAs shares each MMA and its B"
@@ -136,6 +136,14 @@ def _finish(draft: Draft, plan: Plan, report: Report) -> Plan:
     if plan.mma != "tcgen05":
         registers = f"{warps.accumulator_registers(plan)} accumulator registers a thread"
         report.note("warps", by_x(plan.warp_grid), f"the {plan.warp_policy} partition, {registers}")
+    if plan.sparse:
+        route = (
+            "with each stage" if plan.metadata == "smem" else "from L2, as two stages leave no room for it"
+        )
+        pattern = sparsity.pattern_of(plan.kind)
+        report.note(
+            "sparse", pattern, f"{'B' if request.swap_ab else 'A'} is compressed; its metadata comes {route}"
+        )
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
     scheduling.note_scheduling(request, plan, chosen, report)

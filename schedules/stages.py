@@ -81,7 +81,8 @@ def _refuse_patches(plan: Plan, report: Report) -> None:
 
 def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> tuple[Plan, str]:
     """The plan with its leanest store and its most stages, and the reason for that store."""
-    asked = store_of(request.epilogue_schedule)
+    # CUTLASS has one epilogue tag for SM120's sparse kernels, and uses it where no TMA store can work too.
+    asked = None if "Sparse" in request.epilogue_schedule.__name__ else store_of(request.epilogue_schedule)
     tma_alignment, reason = elements_in(128, plan.d), ASKED
     tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
     if asked == "tma" and not tma_aligned:
@@ -134,6 +135,9 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
 
 def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> Plan:
     """The plan with its store, its stages and its shared memory. Left open, stages stop at `enough`."""
+    if plan.sparse and plan.mma == "warp" and request.tile:
+        crowded = _choose_store(request, plan, False, Report())[0].stages < MIN_STAGES
+        plan = amend(plan, metadata="global" if crowded else "smem")
     plan, reason = _choose_store(request, plan, not report.violations, report)
     if request.stages == 1:
         message = (
@@ -152,7 +156,11 @@ def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> 
     staging = (
         f"{plan.store_buffers} x {by_x(plan.patch)} a warp" if plan.store == "tma" else "no shared memory"
     )
-    name = plan.epilogue_schedule if store_of(request.epilogue_schedule) else epilogue_name(plan, plan.store)
+    name = (
+        plan.epilogue_schedule
+        if store_of(request.epilogue_schedule) == plan.store
+        else epilogue_name(plan, plan.store)
+    )
     report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
     each = f"{geometry.stage_bytes(plan):,} bytes each"
     report.note("stages", stages, f"{ASKED if request.stages else why}, {each}")

@@ -11,7 +11,7 @@ from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
 from cutebuild.schedules.operands import CPP_LAYOUTS, ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_NAMES
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -56,14 +56,16 @@ def _multiples(step: int, most: int) -> range:
 def _check_mn(plan: Plan, report: Report) -> None:
     if plan.mma == "tcgen05":
         ctas = plan.cta_group
-        reason = f"a {ctas}SM {plan.kind} MMA has no other"
-        _require(plan, 0, tcgen05_m(plan.kind, ctas), reason, report, {"schedule": None, "a": plan.a})
+        reason = f"a {ctas}SM {'sparse ' * plan.sparse}{plan.kind} kernel has no other"
+        _require(
+            plan, 0, tcgen05_m(plan.kind, ctas, plan.sparse), reason, report, {"schedule": None, "a": plan.a}
+        )
         if plan.instruction_k == geometry.ULTRA_K:
             _require(
                 plan, 1, ULTRA_TILE_N, "the MMA with K = 96 takes B's scales in units of 128 rows", report
             )
         else:
-            _require(plan, 1, tcgen05_n(plan.kind, ctas), reason, report)
+            _require(plan, 1, tcgen05_n(plan.kind, ctas, plan.sparse), reason, report)
     elif plan.mma == "wgmma":
         _require(plan, 0, _multiples(64, MAX_TILE_M), "a wgmma has 64 rows", report, {"mma": "warp"})
         _require(plan, 1, _multiples(8, TMA_BOX), "a wgmma has no other N", report)
@@ -83,7 +85,14 @@ def _check_k(plan: Plan, report: Report) -> None:
         step, reason = 4 * operand.block, f"scales travel in fours, each for {operand.block} elements"
     if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
-    _require(plan, 2, _multiples(step, most), reason, report)
+    legal: Sequence[int] = _multiples(step, most)
+    if plan.sparse:
+        atom = sparsity.atom_depth(sparsity.pattern_of(plan.kind))
+        legal = [depth for depth in legal if depth % atom == 0 or 2 * depth == atom]
+        reason = (
+            f"{reason}, and a stage takes whole atoms of metadata, each for {atom} elements, or half of one"
+        )
+    _require(plan, 2, legal, reason, report)
 
 
 def _check_lines(plan: Plan, operand: str, report: Report) -> None:
@@ -100,7 +109,8 @@ def _check_lines(plan: Plan, operand: str, report: Report) -> None:
         ):
             reason = f"TMA widens each CTA's {format.name} {operand.upper()} only in contiguous runs of 128"
             if tile.k_major:
-                _require(plan, 2, _multiples(UNPACK_ELEMENTS, 1024), reason, report, rule="tile_unpacking")
+                run = UNPACK_ELEMENTS * (2 if plan.sparse and operand == "a" else 1)
+                _require(plan, 2, _multiples(run, 1024), reason, report, rule="tile_unpacking")
             else:
                 legal = _multiples(UNPACK_ELEMENTS * ctas, 256)
                 _require(plan, axis, legal, reason, report, k_major, rule="tile_unpacking")

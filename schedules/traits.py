@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,8 +15,6 @@ from cutebuild.spec.plan import Plan
 
 _TMA = "KernelTmaWarpSpecialized"
 _NO_KERNEL = {
-    "Sparse": "sparse GEMMs",
-    "Acc2x4": "sparse GEMMs",
     "Blockwise": "FP8 with f32 block scales",
     "Complex": "complex GEMMs",
     "FastF": "f32 emulated in bf16",
@@ -39,6 +38,7 @@ class Traits:
     scaled: bool | None
     format: str | None  # the operands', where it has only one
     grouped: bool
+    sparse: bool
     ultra: bool  # SM103's K = 96 instruction
     fast_accum: bool
     lacks: str | None  # what it would need a kernel for
@@ -68,16 +68,19 @@ def traits(tag: Tag) -> Traits:
     fp4 = "nvfp4" if "Vs16" in name or ("Nvf4" in name and not ultra) else "mxfp4"
     one_warpgroup = tag.derives_from(_TMA)
     teams = 2 if "Pingpong" in lineage else 1 if "Cooperative" in lineage or one_warpgroup else None
+    sparse = tag.kind == "kernel" and ("Sparse" in name or "Acc2x4" in name)
+    unscaled = "DenseGemm" in lineage or "SparseGemm" in lineage
     lacks = next((what for part, what in _NO_KERNEL.items() if part in name), None)
     return Traits(
         chips=chips,
         names_chip=len(chips) <= 2,
         ctas=1 if "1Sm" in name else 2 if "2Sm" in name else None,
-        teams=1 if name == "KernelScheduleF8f6f4Sm120" else teams,
+        teams=teams or (1 if tag.final and "Sm120" in name else None),
         one_warpgroup=one_warpgroup,
-        scaled=True if ultra or "BlockScaled" in lineage else False if "DenseGemm" in lineage else None,
+        scaled=True if ultra or "BlockScaled" in lineage else False if unscaled else None,
         format=fp4 if has_one_format else None,
         grouped="PtrArray" in name,
+        sparse=sparse,
         ultra=ultra,
         fast_accum="FastAccum" in name,
         lacks="mainloops without warp specialisation" if name == "KernelTma" else lacks,
@@ -91,8 +94,9 @@ def plain_counterpart(tag: Tag) -> str | None:
     return name if name in TAGS and name != tag.__name__ else None
 
 
-def grouped_counterpart(tag: Tag) -> str | None:
-    name = tag.__name__.replace("Kernel", "KernelPtrArray")
+def counterpart(tag: Tag, form: str) -> str | None:
+    """The tag's "PtrArray" or "Sparse" twin, if CUTLASS has one."""
+    name = re.sub("^Kernel(Schedule)?", rf"\g<0>{form}", tag.__name__)
     return name if name in TAGS else None
 
 
@@ -102,6 +106,9 @@ def schedule_name(plan: Plan) -> str:
     scaling = {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.scale else ""
     if plan.instruction_k == ULTRA_K:
         return str(TAGS[f"{stem}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
+    if plan.sparse and (plan.mma == "tcgen05" or (scaling and plan.teams == 1)):
+        stem = "KernelSparseTmaWarpSpecialized"  # for the others, CUTLASS uses the dense kernel's tag
+        return f"{stem}{plan.cta_group}Sm{scaling}Sm100" if plan.mma == "tcgen05" else f"{stem}{scaling}Sm120"
     if plan.mma == "tcgen05":
         return f"{stem}{plan.cta_group}Sm{scaling}Sm100"
     # SM120's grouped tags leave the instruction open, so they cannot say that FP4 is to be unpacked.
@@ -129,3 +136,13 @@ def sm100_equivalent(tag: Tag, operand: Format) -> Tag:
     """CUTLASS's type checks know no SM103 tag, but each takes the operands of an SM100 one."""
     block = rules.find_vector_size(tag) if tag.final else operand.block
     return TAGS[f"{_TMA}1Sm{'Nvf4' if block == 16 else 'Mxf4'}Sm100"]
+
+
+def sparse_equivalent(tag: Tag) -> Tag:
+    """The tag that CUTLASS's type checks need to see, to take a request for sparse."""
+    if traits(tag).sparse and traits(tag).scaled:
+        return tag
+    leaf = next((leaf for leaf in ("Mxf8f6f4", "Mxf4", "Nvf4") if leaf in tag.__name__), None)
+    if leaf and (tag.final or leaf == "Mxf8f6f4"):
+        return TAGS[f"KernelSparseTmaWarpSpecialized1Sm{leaf}Sm100"]
+    return TAGS["KernelScheduleBlockScaledSparseGemmSm100"]

@@ -53,7 +53,7 @@ def cpp_pair(format: Format) -> tuple[str, str, int]:
     return CPP_NAMES[format.element], CPP_NAMES[str(format.scale)], format.block
 
 
-_BY_PAIR = {cpp_pair(format): name for name, format in FORMATS.items() if format.scale}
+_BY_PAIR = {cpp_pair(format): name for name, format in reversed(FORMATS.items()) if format.scale}
 
 
 def format_name(value: object, schedule: Tag | str = "KernelScheduleAuto") -> str:
@@ -70,6 +70,7 @@ def format_name(value: object, schedule: Tag | str = "KernelScheduleAuto") -> st
     if (data, scale, block) not in _BY_PAIR:
         raise ValueError(
             f"no MMA takes {data} with one {scale} scale for {block} elements: MX formats have a ue8m0 scale "
-            f"for 32, and FP4 may have a ue4m3 or ue8m0 scale for 16"
+            f"for 32, and FP4 may have a ue4m3 or ue8m0 scale for 16; sparse MMAs double both"
         )
-    return _BY_PAIR[data, scale, block]
+    name = _BY_PAIR[data, scale, block]
+    return "mxfp4_32" if name == "mxfp4" and re.search("Sparse.*Nvf4Sm", str(schedule)) else name

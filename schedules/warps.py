@@ -34,7 +34,7 @@ def accumulator_registers(plan: Plan) -> int:
 
 def register_budget(plan: Plan) -> int:
     if plan.mma == "warp":
-        return WARP_MMA_ACCUMULATOR_REGISTERS
+        return WARP_MMA_ACCUMULATOR_REGISTERS - 32 * plan.sparse  # B's fragments are twice the size
     return geometry.register_limits(plan)[1] - WGMMA_OTHER_REGISTERS
 
 
@@ -44,7 +44,7 @@ def _warp_counts(request: Request, plan: Plan) -> tuple[int, ...]:
     if plan.teams == 2 or traits(request.schedule).one_warpgroup:
         return (4,)
     if plan.mma == "warp":
-        return (8, 4)
+        return (8,) if "Acc2x4" in request.schedule.__name__ else (8, 4)
     if rows == 64:
         return (4, 8) if request.warp_policy in (None, "full_row") else (8, 4)
     return (12, 8, 4) if rows % 192 == 0 and rows % 128 else (8, 12, 4)
@@ -81,7 +81,9 @@ def divide(request: Request, draft: Plan, report: Report) -> Plan:
                 misfits.append(error.message)
                 continue
             plan = amend(draft, warp_grid=grid, warp_policy=policy)
-            if misfit := _misfit(plan, warps):
+            if "Acc2x4" in request.schedule.__name__ and grid != (2, 4):
+                misfits.append(f"{request.schedule} has its warps as 2x4, and {policy} gives {by_x(grid)}")
+            elif misfit := _misfit(plan, warps):
                 misfits.append(misfit)
             elif accumulator_registers(plan) <= register_budget(plan) and geometry.patches(plan):
                 return plan

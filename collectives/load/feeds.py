@@ -11,6 +11,7 @@ from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Work
+from cutebuild.collectives.load.metadata import MetadataFeed, stored_depth
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
@@ -90,7 +91,8 @@ class OperandFeed:
         unit = {32: "tf32", 16: "u16"}.get(tile.bits, "u8")
         if tile.smem_bits != tile.bits:
             unit = f"unpack{tile.bits}"
-        along, lines = (args["k"], _rows(args, name)) if tile.k_major else (_rows(args, name), args["k"])
+        depth = stored_depth(self.plan, args) if self.plan.sparse and name == "a" else args["k"]
+        along, lines = (depth, _rows(args, name)) if tile.k_major else (_rows(args, name), depth)
         address, pitch = args[name], args[f"{name}_pitch"]
         batches = args["batches"], args[f"{name}_batch_pitch"]
         if self.plan.group_by == "k":  # see `boxes`
@@ -192,4 +194,5 @@ class ScaleFeed:
 
 def feeds(plan: Plan) -> list[Feed]:
     scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].scale]
-    return [*(OperandFeed(plan, x) for x in "ab"), *(ScaleFeed(plan, x) for x in scaled)]
+    metadata = [MetadataFeed(plan, sharers(plan, "a"))] * (plan.metadata == "smem")
+    return [*(OperandFeed(plan, x) for x in "ab"), *(ScaleFeed(plan, x) for x in scaled), *metadata]

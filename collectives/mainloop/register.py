@@ -14,11 +14,20 @@ from cutlass import Boolean, Int32
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
+from cutebuild.collectives.math import sparse_wgmma
+from cutebuild.collectives.math.sparse_warp_mma import SparseWarpMma
 from cutebuild.collectives.math.warp_mma import WarpMma
 from cutebuild.collectives.math.wgmma import Wgmma
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
+
+MATHS: dict[tuple[str, bool], Callable[[Context, Int32], Wgmma | WarpMma]] = {
+    ("wgmma", False): Wgmma.create,
+    ("wgmma", True): sparse_wgmma.create,
+    ("warp", False): WarpMma.create,
+    ("warp", True): SparseWarpMma.create,
+}
 
 
 class MathState(NamedTuple):
@@ -39,7 +48,7 @@ class RegisterMainloop:
         self.ctx, self.epilogue = ctx, epilogue
         team_warps = geometry.team_warps(plan)
         self.team, member = ptx.divide(ctx.warp, team_warps)
-        self.math = (Wgmma if plan.mma == "wgmma" else WarpMma).create(ctx, member)
+        self.math = MATHS[plan.mma, plan.sparse](ctx, member)
         self.ring = Ring.create(ctx.barriers, plan.stages, 1, team_warps * tma.readers(ctx))
         self.turns = ctx.barriers.add(2, team_warps) if plan.teams == 2 else None
 

@@ -13,6 +13,7 @@ from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Place, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.math import tensor_memory, umma
+from cutebuild.collectives.math.sparse_umma import SparseUmma
 from cutebuild.collectives.math.ultra_umma import UltraUmma
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
@@ -38,6 +39,8 @@ class TmemMainloop:
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
+        dense = UltraUmma if plan.instruction_k == geometry.ULTRA_K else umma.Umma
+        self.math = SparseUmma if plan.sparse else dense
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
         self.ring = Ring.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
         # Accumulators that overlap are handed back one at a time, as soon as the shared part is saved.
@@ -80,7 +83,7 @@ class TmemMainloop:
 
     def multiply_tile(self, work: Work, turn: Turn) -> Turn:
         ctx = self.ctx
-        math = (UltraUmma if ctx.plan.instruction_k == geometry.ULTRA_K else umma.Umma).create(ctx, turn.tmem)
+        math = self.math.create(ctx, turn.tmem)
         pair = 2 * ctx.plan.cta_group - 1  # times a mask of leaders, it adds their peers
         loaders = (tma.multicast_mask(ctx, "a") | tma.multicast_mask(ctx, "b")) * pair
 

@@ -82,19 +82,19 @@ class Umma:
             ring.wait_full(slot)
             tensor_memory.fence_after_sync()
             with cute.arch.elect_one():
-                self.multiply_stage(work, slot.stage, acc, k != work.k_begin)
+                self.multiply_stage(work, k, slot.stage, acc)
                 release(slot)
             return ring.after(slot)
 
         return flow.repeat(first, work.k_end, slot, stage)
 
-    def multiply_stage(self, work: Work, stage: Int32, acc: Int32, keep: Boolean) -> None:
+    def multiply_stage(self, work: Work, k: Int32, stage: Int32, acc: Int32) -> None:
         """The tensor core runs copies and MMAs in order, so one set of scale columns serves every stage."""
         for k_atom in range(geometry.scale_tile(self.ctx.plan, "a").k_atoms):
             self.copy_scales(stage, k_atom, k_atom)
         for depth in range(0, self.a.tile.depth, STEP_BITS // self.a.tile.smem_bits):
             operands = self.a.at(stage, depth), self.b.at(stage, depth)
-            self.issue(work, acc, operands, depth, True if depth else keep)
+            self.issue(work, acc, operands, depth, True if depth else k != work.k_begin)
 
     def copy_scales(self, stage: Int32, k_atom: int, place: int) -> None:
         """One of a stage's atoms along K, of both operands, to that place among their columns."""
@@ -123,23 +123,27 @@ class Umma:
         depth: int,
         keep: Boolean | bool,
         flags: int = 0,
+        metadata: Int32 | None = None,
     ) -> None:
         """`depth` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
         plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
-        opcode = f"tcgen05.mma.cta_group::{plan.cta_group}.kind::{plan.kind}"
+        opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.kind}"
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
         if format.scale:
             k_atom, byte = divmod(depth // format.block, 4)
             # A tile of 64 or 192 columns may start in the middle of an atom, 32 rows to a column.
             skipped = (work.n & 127) >> 5 if plan.tile[1] % 128 else 0
             scales = [self.scale_columns("a", k_atom), self.scale_columns("b", k_atom) + skipped]
-            opcode, where = f"{opcode}.block_scale.block{format.block}", "[$5], [$6], "
+            opcode, where = f"{opcode}.block_scale.block{format.block >> plan.sparse}", "[$5], [$6], "
             shape |= byte << 29 | byte << 4
+        sparsity = f"[${5 + len(scales)}], " * plan.sparse
         ptx.asm(
-            f"{{\n.reg .pred keep;\nsetp.ne.b32 keep, $4, 0;\n{opcode} [$0], $1, $2, $3, {where}keep;\n}}",
+            "{\n.reg .pred keep;\nsetp.ne.b32 keep, $4, 0;\n"
+            f"{opcode} [$0], $1, $2, {sparsity}$3, {where}keep;\n}}",
             acc,
             *operands,
             shape,
             Int32(keep),
             *scales,
+            *[metadata] * plan.sparse,
         )

@@ -10,6 +10,7 @@ from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.collectives.math.metadata import steps_per_half
 from cutebuild.collectives.math.registers import RegisterTile
 from cutebuild.collectives.math.wgmma import Release, mma_element
 from cutebuild.collectives.pipelines import Ring, Slot
@@ -24,6 +25,7 @@ class Fragment(NamedTuple):
 
     registers: tuple[Int32, ...]
     scales: tuple[Int32, ...]
+    metadata: tuple[Int32, ...] = ()  # of a sparse A
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class FragmentReader:
     first_row: Int32
     rows: int
 
-    def read(self, work: Work, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
+    def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
         registers = tuple(x for row in range(0, self.rows, 16) for x in self.matrices(stage, step, row))
         format = FORMATS[getattr(self.ctx.plan, self.operand)]
         atom, byte = divmod(step * self.ctx.plan.instruction_k // format.block, 4)
@@ -100,28 +102,29 @@ class WarpMma:
     ctx: Context
     acc: RegisterTile
     place: Place
+    readers = FragmentReader, FragmentReader
 
-    @staticmethod
-    def create(ctx: Context, warp: Int32) -> WarpMma:
+    @classmethod
+    def create(cls, ctx: Context, warp: Int32) -> WarpMma:
         tile = geometry.warp_tile(ctx.plan)
         warp_n, warp_m = ptx.divide(warp, ctx.plan.warp_grid[0])
         acc = RegisterTile("acc", tile.strips, tile.columns, ctx.plan.acc).declare()
-        return WarpMma(ctx, acc, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
+        return cls(ctx, acc, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
 
     def multiply(
         self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
     ) -> Slot:
         steps = self.ctx.plan.tile[2] // self.ctx.plan.instruction_k
-        a = FragmentReader(self.ctx, "a", self.place.row, 16 * self.acc.strips)
-        b = FragmentReader(self.ctx, "b", self.place.column, self.acc.columns)
+        a = self.readers[0](self.ctx, "a", self.place.row, 16 * self.acc.strips)
+        b = self.readers[1](self.ctx, "b", self.place.column, self.acc.columns)
 
-        def first_step(slot: Slot) -> Fragments:
+        def first_step(k: Int32, slot: Slot) -> Fragments:
             ring.wait_full(slot)
-            return a.read(work, slot.stage, 0, None), b.read(work, slot.stage, 0, None)
+            return a.read(work, k, slot.stage, 0, None), b.read(work, k, slot.stage, 0, None)
 
-        def all_but_last_step(slot: Slot, now: Fragments) -> Fragments:
+        def all_but_last_step(k: Int32, slot: Slot, now: Fragments) -> Fragments:
             for step in range(1, steps):
-                ahead = a.read(work, slot.stage, step, now[0]), b.read(work, slot.stage, step, now[1])
+                ahead = a.read(work, k, slot.stage, step, now[0]), b.read(work, k, slot.stage, step, now[1])
                 self.issue(step - 1, *now)
                 now = ahead
             ptx.fence_async_shared()  # the reads must be over before TMA writes the stage again
@@ -129,35 +132,40 @@ class WarpMma:
             release(slot, None)
             return now
 
-        def stage(_: Int32, state: tuple[Slot, Fragments]) -> tuple[Slot, Fragments]:
-            last = all_but_last_step(*state)
+        def stage(k: Int32, state: tuple[Slot, Fragments]) -> tuple[Slot, Fragments]:
+            last = all_but_last_step(k - 1, *state)
             slot = ring.after(state[0])
-            ahead = first_step(slot)
+            ahead = first_step(k, slot)
             self.issue(steps - 1, *last)
             return slot, ahead
 
         self.acc.clear()
-        slot, fragments = flow.repeat(work.k_begin + 1, work.k_end, (slot, first_step(slot)), stage)
+        first = first_step(work.k_begin, slot)
+        slot, fragments = flow.repeat(work.k_begin + 1, work.k_end, (slot, first), stage)
         issued()
-        self.issue(steps - 1, *all_but_last_step(slot, fragments))
+        self.issue(steps - 1, *all_but_last_step(work.k_end - 1, slot, fragments))
         return ring.after(slot)
 
     def issue(self, step: int, a: Fragment, b: Fragment) -> None:
         plan, blocks = self.ctx.plan, self.acc.columns // 8
         byte = step * plan.instruction_k // FORMATS[plan.a].block % 4 if a.scales else 0
-        scaling = (
-            f", {{ $6 }}, {{ {byte}, 0 }}, {{ $7 }}, {{ {byte}, 0 }}" if plan.kind.startswith("mx") else ""
-        )
+        depth = len(b.registers) // blocks  # B's registers in one MMA
+        rest = f", $8, {step % steps_per_half(plan)}" if plan.sparse else ""
+        first = 4 + depth + plan.sparse
+        scaled = plan.kind.startswith("mx")
+        rest += f", {{ ${first} }}, {{ {byte}, 0 }}, {{ ${first + 1} }}, {{ {byte}, 0 }}" * scaled
+        unit = scaled and ptx.pure(Int32, f"mov.b32 #0, {UNIT_SCALES};")  # the MMA takes no immediate
         for strip in range(self.acc.strips):
             # Turning back at the end of a strip keeps one operand the same from each MMA to the next.
             for block in range(blocks)[:: -1 if strip % 2 else 1]:
                 acc = self.acc.operand(strip, 8 * block, 8)
-                scales = (a.scales[strip], b.scales[block]) if a.scales else (Int32(UNIT_SCALES),) * 2
+                scales = (a.scales[strip], b.scales[block]) if a.scales else (unit, unit)
                 ptx.asm(
-                    f"{self.opcode} {acc}, {ptx.vector('$', 4)}, {ptx.vector('$', 2, 4)}, {acc}{scaling};",
+                    f"{self.opcode} {acc}, {ptx.vector('$', 4)}, {ptx.vector('$', depth, 4)}, {acc}{rest};",
                     *a.registers[4 * strip : 4 * strip + 4],
-                    *b.registers[2 * block : 2 * block + 2],
-                    *(scales if scaling else ()),
+                    *b.registers[depth * block : depth * (block + 1)],
+                    *a.metadata[strip : strip + 1],
+                    *(scales if scaled else ()),
                 )
 
     @property

@@ -82,18 +82,29 @@ class Wgmma:
         return range(0, self.ctx.plan.tile[2], self.ctx.plan.instruction_k)
 
     def issue(
-        self, into: str, slot: Slot, depth: int, strip: int, column: int, width: int, keep: Boolean | bool
+        self,
+        into: str,
+        slot: Slot,
+        depth: int,
+        strip: int,
+        column: int,
+        width: int,
+        keep: Boolean | bool,
+        metadata: tuple[Int32, int] | None = None,
     ) -> None:
+        """`metadata` is a sparse MMA's word and selector."""
         plan = self.ctx.plan
         types = f"{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}"
         options = {"i8": "", "f16": f", 1, 1, {int(not self.a.tile.k_major)}, {int(not self.b.tile.k_major)}"}
+        sp, sparsity = (".sp", f"$3, {metadata[1]}, ") if metadata else ("", "")
         ptx.asm(
             "{\n.reg .pred keep;\nsetp.ne.b32 keep, $2, 0;\n"
-            f"wgmma.mma_async.sync.aligned.m64n{width}k{plan.instruction_k}.{types} "
-            f"{into}, $0, $1, keep{options.get(plan.kind, ', 1, 1')};\n}}",
-            self.a.at(slot.stage, depth, 64 * strip),
+            f"wgmma.mma_async{sp}.sync.aligned.m64n{width}k{plan.instruction_k}.{types} "
+            f"{into}, $0, $1, {sparsity}keep{options.get(plan.kind, ', 1, 1')};\n}}",
+            self.a.at(slot.stage, depth >> plan.sparse, 64 * strip),
             self.b.at(slot.stage, depth, column),
             Int32(keep),
+            *(metadata or ())[:1],
         )
 
 
@@ -109,14 +120,10 @@ class PromotingWgmma(Wgmma):
         width = self.partial.columns
         pieces = [(s, c) for s in range(self.acc.strips) for c in range(0, self.acc.columns, width)]
 
-        def stage(_: Int32, slot: Slot) -> Slot:
+        def stage(k: Int32, slot: Slot) -> Slot:
             ring.wait_full(slot)
             for strip, column in pieces:
-                ptx.asm("wgmma.fence.sync.aligned;")
-                for depth in self.depths:
-                    self.issue(
-                        self.partial.operand(0, 0, width), slot, depth, strip, column, width, depth > 0
-                    )
+                self.issue_piece(work, k, slot, strip, column)
                 ptx.asm("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;")
                 if (strip, column) == pieces[-1]:
                     release(slot, None)
@@ -128,3 +135,9 @@ class PromotingWgmma(Wgmma):
         slot = flow.repeat(work.k_begin, work.k_end, slot, stage)
         issued()
         return slot
+
+    def issue_piece(self, work: Work, k: Int32, slot: Slot, strip: int, column: int) -> None:
+        width = self.partial.columns
+        ptx.asm("wgmma.fence.sync.aligned;")
+        for depth in self.depths:
+            self.issue(self.partial.operand(0, 0, width), slot, depth, strip, column, width, depth > 0)

@@ -36,7 +36,7 @@ CHIPS = {
 }
 
 INSTRUCTION_K_BITS = 256
-"""Every dense MMA reads this much of each row's K, but for SM103's FP4 one."""
+"""Every dense MMA reads this much of each row's K, but for SM103's FP4 one. A sparse one reads twice as much."""
 
 _KINDS = {"f32": "tf32", "tf32": "tf32", "f16": "f16", "bf16": "f16", "s8": "i8", "u8": "i8"}
 
@@ -53,17 +53,18 @@ def accumulators(kind: str, operand: Format) -> tuple[str, ...]:
     return ("f32", "f16") if kind == "f8f6f4" or operand.element == "f16" else ("f32",)
 
 
-def tcgen05_m(kind: str, cta_group: int) -> Sequence[int]:
-    """The M of one tcgen05.mma, over both CTAs of a pair."""
-    return (128 * cta_group,) if kind.startswith("mx") else (64 * cta_group, 128 * cta_group)
+def tcgen05_m(kind: str, cta_group: int, sparse: bool = False) -> Sequence[int]:
+    """The M of one tcgen05.mma, over both CTAs of a pair. Metadata and scales come in atoms of 128 rows."""
+    return (128 * cta_group,) if sparse or kind.startswith("mx") else (64 * cta_group, 128 * cta_group)
 
 
-def tcgen05_n(kind: str, cta_group: int) -> Sequence[int]:
+def tcgen05_n(kind: str, cta_group: int, sparse: bool = False) -> Sequence[int]:
     if kind.startswith("mx"):
         return range(64, 257, 64)  # the ISA has steps of 8, but B's scales are addressed in units of 64 rows
     if kind == "i8":
         return (8, *range(16, 257, 16)) if cta_group == 1 else range(32, 257, 32)
-    return range(8 * cta_group, 257, 8 * cta_group)
+    step = (16 if sparse and kind == "f8f6f4" else 8) * cta_group
+    return range(step, 257, step)
 
 
 def wgmma_n(kind: str) -> Sequence[int]:

@@ -8,6 +8,7 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | a, b, d, and each matrix of the epilogue | the address; `_pitch` between lines; `_batch_pitch` |
 | each vector of the epilogue | the address; `_pitch` between values (0: one value); `_batch_pitch` |
 | a_scales, b_scales, d_scales | the address of scales in the 128x4 layout; `_batch_pitch` |
+| a_metadata; with `swap_ab`, b_metadata | the address of a sparse operand's metadata; `_batch_pitch` |
 | a_format, b_format | for a run-time type, the entry of `FORMAT_CODES` |
 | alpha, beta and the epilogue's other numbers | their values |
 | offs, valid_rows | the address of an int32 for each batch; `_pitch` between them |
@@ -25,7 +26,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import fusion, is_integral, ports
 from cutebuild.spec.geometry import ceil_div
@@ -51,6 +52,8 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
             tensor(f"{name}_scales", "batch_pitch")
         if format.is_dynamic:
             names[f"{name}_format"] = "i32"
+    if plan.sparse:
+        tensor(f"{sparsity.operand(plan)}_metadata", "batch_pitch")
     for node in fusion(plan).find("scalar"):
         names[node.name] = "i32" if is_integral(plan) else "f32"
     for name in ports(plan):

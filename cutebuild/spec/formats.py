@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ELEMENT_BITS = {
     **dict.fromkeys(("f32", "tf32", "s32"), 32),
@@ -63,3 +63,10 @@ FORMATS = {
         Format("mxfp8_dynamic", "f8_dynamic", "ue8m0", 32),
     )
 }
+
+DOUBLED = {
+    name: f"{name.removesuffix('_16')}_{2 * format.block}" for name, format in FORMATS.items() if format.scale
+}
+"""A sparse MMA reads half of each block, so both its operands have blocks of twice the length: "nvfp4_32"."""
+HALVED = {doubled: name for name, doubled in DOUBLED.items()}
+FORMATS |= {new: replace(FORMATS[old], name=new, block=2 * FORMATS[old].block) for new, old in HALVED.items()}

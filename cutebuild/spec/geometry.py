@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import gcd
 
+from cutebuild.spec import sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -113,7 +114,8 @@ def operand_tile(plan: Plan, operand: str) -> OperandTile:
     k_major = plan.layout_a == "row" if operand == "a" else plan.layout_b == "col"
     smem_bits = 8 if plan.kind.endswith("f8f6f4") else bits
     run = output_columns(plan) if in_halves(plan, operand) else 0
-    return OperandTile(rows, stage_depth(plan), k_major, bits, smem_bits, run)
+    depth = stage_depth(plan) // (2 if plan.sparse and operand == "a" else 1)  # counts what is stored
+    return OperandTile(rows, depth, k_major, bits, smem_bits, run)
 
 
 def in_halves(plan: Plan, operand: str) -> bool:
@@ -144,6 +146,16 @@ def scale_tile(plan: Plan, operand: str) -> ScaleTile:
     return ScaleTile(
         runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), stage_depth(plan) // (4 * format.block)
     )
+
+
+def metadata_atoms(plan: Plan) -> int:
+    """A stage's atoms of metadata along K. A stage of half an atom's depth holds the whole of it."""
+    return ceil_div(stage_depth(plan), sparsity.atom_depth(sparsity.pattern_of(plan.kind))) * plan.sparse
+
+
+def metadata_bytes(plan: Plan) -> int:
+    """One stage's, in shared memory."""
+    return metadata_atoms(plan) * cta_tile(plan)[0] * sparsity.LINE_BYTES if plan.metadata == "smem" else 0
 
 
 @dataclass(frozen=True)
@@ -235,6 +247,7 @@ class SmemMap:
     a_scales: int
     b_scales: int
     staging: int
+    a_metadata: int
     inbox: int
     barriers: int
     total: int
@@ -242,7 +255,8 @@ class SmemMap:
 
 def stage_bytes(plan: Plan) -> int:
     """What one more stage costs, its two barriers included."""
-    return sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab") + 2 * BARRIER_BYTES
+    tiles = sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab")
+    return tiles + metadata_bytes(plan) + 2 * BARRIER_BYTES
 
 
 def staging_bytes(plan: Plan) -> int:
@@ -262,20 +276,22 @@ def smem_map(plan: Plan) -> SmemMap:
     staging = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
     a_scales = staging + staging_bytes(plan)
     b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
-    inbox = b_scales + plan.stages * scale_tile(plan, "b").bytes
+    a_metadata = b_scales + plan.stages * scale_tile(plan, "b").bytes
+    inbox = a_metadata + plan.stages * metadata_bytes(plan)
     barriers = inbox + inbox_bytes(plan)
     total = barriers + 2 * plan.stages * BARRIER_BYTES + control_bytes(plan)
-    return SmemMap(0, b, a_scales, b_scales, staging, inbox, barriers, total)
+    return SmemMap(0, b, a_scales, b_scales, staging, a_metadata, inbox, barriers, total)
 
 
 @dataclass(frozen=True)
 class TmemMap:
-    """Columns of tensor memory: two accumulators, which overlap if they must, and then the scales."""
+    """Columns of tensor memory: two accumulators, which overlap if they must, then scales and metadata."""
 
     width: int
     second: int
     a_scales: int
     b_scales: int
+    a_metadata: int
     used: int
 
     @property
@@ -293,6 +309,7 @@ def tmem_map(plan: Plan) -> TmemMap:
     a_scales, b_scales = (
         4 * t.row_atoms * max(t.k_atoms, least) for t in (scale_tile(plan, x) for x in "ab")
     )
-    second = max(0, min(width, (TMEM_COLUMNS - a_scales - b_scales - width) // 16 * 16))
+    others = a_scales + b_scales + 4 * metadata_atoms(plan)
+    second = max(0, min(width, (TMEM_COLUMNS - others - width) // 16 * 16))
     end = second + width
-    return TmemMap(width, second, end, end + a_scales, end + a_scales + b_scales)
+    return TmemMap(width, second, end, end + a_scales, end + a_scales + b_scales, end + others)

@@ -74,6 +74,7 @@ class Plan:
     store: str  # "tma" or "direct"
     patch: tuple[int, int] = (16, 8)  # the rows and columns of D that a warp finishes at a time
     store_buffers: int = 0  # patches of shared memory per warp
+    metadata: str | None = None  # where the MMA's side reads a sparse A's metadata: "smem" or "global"
     smem_bytes: int = 0
     tmem_columns: int = 0
     decisions: tuple[Decision, ...] = field(default=(), compare=False)

@@ -40,7 +40,7 @@ def arguments_as_run(plan: Plan, names: Iterable[str], values: Iterable[Any]) ->
     other = dict(zip("abmn", "banm", strict=True)) if plan.swap_ab else {}
 
     def rename(name: str) -> str:
-        is_operand = re.fullmatch(r"[mn]|[ab](_scales)?(_pitch|_batch_pitch|_format)?", name)
+        is_operand = re.fullmatch(r"[mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_format)?", name)
         return other.get(name[0], name[0]) + name[1:] if is_operand else name
 
     return dict(zip(map(rename, names), values, strict=True))

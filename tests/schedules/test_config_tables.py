@@ -20,7 +20,6 @@ def is_below_16_bytes(row):
 EXCEPTIONS = [
     ("SIMT kernels use no tensor cores", lambda row: row["op_class"] == "OpClassSimt", "no_kernel"),
     ("CUTLASS loads these with cp.async; every mainloop here is fed by TMA", is_below_16_bytes, "align_a"),
-    ("there are no sparse kernels", lambda row: "Sparse" in row["op_class"], "no_kernel"),
 ]
 
 
@@ -68,6 +67,7 @@ def test_what_the_cpp_rejects_is_refused_until_it_is_mended(ground_truth):
 
 
 def test_what_the_cpp_rejects_of_its_documented_tables_is_refused(ground_truth):
+    """But for sparse uint8_t, which the hardware and the documentation have, and only the C++ builder lacks."""
     for row in rows(ground_truth, "doc_configs"):
         if row["result"] == "static_assert":
-            assert broken_rules(as_request(row)), row
+            assert bool(broken_rules(as_request(row))) == (row["a"] != "uint8_t"), row

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 TMA = "KernelTmaWarpSpecialized"
 ONE_SM, TWO_SM, NVF4 = f"{TMA}1SmSm100", f"{TMA}2SmSm100", f"{TMA}2SmNvf4Sm100"
 GROUPED = "KernelPtrArrayTmaWarpSpecialized2SmSm100"
+SPARSE = "KernelSparseTmaWarpSpecialized2SmSm100"
 SM90, SM100, SM103, SM120 = ({"arch": f"sm{number}"} for number in (90, 100, 103, 120))
 
 GATE, UP = sides(ACC, interleaved=False)
@@ -103,8 +104,20 @@ CASES = [
     ("stages", SM90 | {"stages": 1}, "at least 2", {"stages": 2}),
     ("smem_capacity", {"schedule": ONE_SM, "tile": (128, 128, 64), "stages": 16}, "232,448", {"stages": 7}),
     ("store_shape", {"schedule": ONE_SM, "d": "mxfp8", "tile": (128, 24, 64)}, "blocks of 32", None),
-    ("schedule_form", {"schedule": TWO_SM, "grouped": True}, "one problem", {"schedule": GROUPED}),
-    ("schedule_form", {"schedule": GROUPED, "grouped": False}, "is for groups", {"grouped": True}),
+    ("schedule_form", {"schedule": TWO_SM, "grouped": True}, "one dense problem", {"schedule": GROUPED}),
+    ("schedule_form", {"schedule": GROUPED, "grouped": False}, "is grouped", {"grouped": True}),
+    ("schedule_form", {"schedule": TWO_SM, "sparse": True}, "its twin", {"schedule": SPARSE}),
+    ("no_kernel", {"schedule": SPARSE, "grouped": True}, "both sparse and grouped", None),
+    (
+        "schedule_arch",
+        SM120 | {"schedule": SPARSE},
+        "no tcgen05",
+        {"schedule": f"{TMA}Cooperative", "sparse": True},
+    ),
+    ("scale_formats", SM100 | {"a": "nvfp4_32"}, "doubled length", {"sparse": True}),
+    ("align_a", {"schedule": SPARSE, "align_a": 8}, "half of which are stored", {"align_a": 16}),
+    ("tile_k", {"schedule": SPARSE, "tile": (256, 128, 96)}, "atoms of metadata", {"tile": (256, 128, 128)}),
+    ("tile_m", {"schedule": SPARSE, "tile": (128, 128, 64)}, "2SM sparse", {"tile": (256, 128, 64)}),
     ("group_layout", SM90 | {"group_by": "m", "layout_d": "col"}, "layout_d='row'", {"layout_d": "row"}),
     ("group_layout", SM90 | {"group_by": "k"}, "layout_a='col'", {"layout_a": "col", "layout_b": "row"}),
     (

@@ -1,0 +1,44 @@
+"""Structured sparsity: its patterns, and the size of what is stored.
+
+Every pattern cuts K into groups of four slots and keeps two. A slot is half a TF32 element, a pair of packed
+FP4 elements, or one element of any other type. Four bits of metadata name a group's two slots, the lower
+first. Metadata comes in lines of 16 bytes: a row's 32 groups, which is an atom's depth.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutebuild.spec.plan import Plan
+
+GROUPS = {"1:2": 2, "2:4": 4, "4:8": 8}
+"""The elements in a group of each pattern."""
+
+LINE_BYTES = 16
+LINE_GROUPS = 32
+ATOM_ROWS = 128
+STRIP_ROWS = 16  # for 16- and 32-bit elements, this many rows are interleaved over as many lines
+
+
+def operand(plan: Plan) -> str | None:
+    """The caller's name for the compressed operand, which is the MMA's A."""
+    return "ab"[plan.swap_ab] if plan.sparse else None
+
+
+def pattern_of(kind: str) -> str:
+    """The pattern that a kind of MMA takes."""
+    return "1:2" if kind == "tf32" else "4:8" if kind.startswith("mxf4") else "2:4"
+
+
+def atom_depth(pattern: str) -> int:
+    return LINE_GROUPS * GROUPS[pattern]
+
+
+def padding(bits: int, pattern: str) -> int:
+    """K is padded with zeros to a multiple of this: whole groups, or whole runs for TMA to unpack."""
+    return 256 if bits < 8 and pattern == "2:4" else GROUPS[pattern]
+
+
+def lane_place(lane: Any, half: Any) -> tuple[Any, Any]:
+    """The line of a strip, and the byte in it, of the word that a lane gives mma.sp or wgmma.sp."""
+    return (lane >> 2) + 8 * (lane & 1), 8 * half + 2 * (lane & 2)
