@@ -5,10 +5,13 @@ and pitches that it is given, and only inside the tensors that the launch names.
 """
 
 import contextlib
+import functools
+from unittest import mock
 
 import torch
 
 import cutebuild as cb
+from cutebuild.epilogue import evaluate
 from cutebuild.quantization import elements
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm
@@ -17,23 +20,30 @@ from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.spec import abi
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import fusion, gating, ports
 
 
 def uncompiled(**request):
-    plan = cb.select(**request)
+    return _without_kernel.__wrapped__(cb.select(**request))
+
+
+@functools.cache
+def _without_kernel(plan):
     kernel = Kernel(GemmProgram(plan), Resources(0, 0, 0, 0, 0), "", b"", b"")
     return Gemm(plan, kernel, abi.arguments(plan))
 
 
 @contextlib.contextmanager
 def following_the_abi(arch):
-    with machine.using(stand_in := AbiMachine(arch)):
+    """In the block `matmul` and its kin compile nothing."""
+    no_compiler = mock.patch("cutebuild.ops.choice._built", lambda plan, folder: _without_kernel(plan))
+    with machine.using(stand_in := AbiMachine(arch)), no_compiler:
         yield stand_in
 
 
 class AbiMachine:
     def __init__(self, arch):
-        self.arch, self.launches, self.elsewhere = arch, [], {}
+        self.arch, self.launches, self.plans, self.elsewhere = arch, [], [], {}
 
     def gpu(self, index):
         return machine.Gpu(index, self.arch, 4, "a stand-in", 1 << 20)
@@ -44,6 +54,9 @@ class AbiMachine:
     def gpu_of(self, tensor):
         return self.gpu(self.elsewhere.get(tensor.data_ptr(), 0))
 
+    def stream(self, gpu):
+        return 0
+
     def max_clusters(self, kernel, gpu, ctas_per_cluster):
         return 2
 
@@ -51,18 +64,23 @@ class AbiMachine:
         plan = kernel.program.plan
         named = dict(zip(abi.arguments(plan), arguments, strict=True))
         self.launches.append(named)
-        assert min(named[name] for name in ("m", "n", "k", "batches", "clusters", "band")) >= 1
+        self.plans.append(plan)
+        assert min(named.get(name, 1) for name in ("m", "n", "k", "batches", "clusters", "band")) >= 1
         for batch in range(named["batches"]):
-            _Batch(plan, named, tensors, batch).run()
+            if plan.group_by == "list":
+                own = {name.split(".")[0]: x for name, x in named.items() if name.endswith(f".{batch}")}
+                _Batch(plan, named | own, tensors, 0).run()
+            else:
+                _Batch(plan, named, tensors, batch).run()
 
 
 class _Batch:
     def __init__(self, plan, named, tensors, index):
         self.plan, self.named, self.tensors, self.index = plan, named, tensors, index
 
-    def lines(self, name, count, size, pitch=None):
+    def lines(self, name, count, size, pitch=None, first=False):
         """`count` lines of `size` bytes, as a view."""
-        address = self.named[name] + self.index * self.named[f"{name}_batch_pitch"]
+        address = self.named[name] + (0 if first else self.index * self.named[f"{name}_batch_pitch"])
         pitch = self.named[f"{name}_pitch"] if pitch is None else pitch
         for storage in (tensor.untyped_storage() for tensor in self.tensors):
             start = address - storage.data_ptr()
@@ -102,22 +120,35 @@ class _Batch:
             codes = stored[(r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4]
             scales = elements.decode(codes, format.scale).repeat_interleave(format.block, 1)
             values = torch.nn.functional.pad(values, (0, scales.shape[1] - k)) * scales
-        if format.has_global_scale:
-            values = values * self.vector(f"{name}_global_scale", rows, "f32")[:, None]
         return values
+
+    def input(self, port, m, n):
+        columns = n if port.wide or not gating(self.plan.epilogue) else n // 2
+        if port.axes != "mn":
+            return self.vector(port.name, {"": 1, "m": m, "n": columns}[port.axes], port.dtype)
+        return self.matrix("c", m, columns) if self.named["c"] else 0
+
+    def group(self, axis):
+        """The part of M or K that this batch covers."""
+        if self.plan.group_by != axis:
+            return slice(None)
+        ends = [
+            0,
+            *self.lines("offs", self.named["batches"], 4, first=True).contiguous().view(torch.int32)[:, 0],
+        ]
+        return slice(ends[self.index], ends[self.index + 1])
 
     def run(self):
         plan, named = self.plan, self.named
         m, n, k = named["m"], named["n"], named["k"]
         a, b = self.scaled("a", self.matrix("a", m, k)), self.scaled("b", self.matrix("b", k, n).T)
-        result = named["alpha"] * a @ b.T
-        if plan.c and named["c"]:
-            result += named["beta"] * self.matrix("c", m, n)
-        if plan.bias:
-            result += self.vector("bias", n, plan.bias)
-        format, row_major, _, lines = self.storage("d", m, n)
+        inputs = named | {name: self.input(port, m, n) for name, port in ports(plan).items()}
+        depth, rows = self.group("k"), self.group("m")
+        result = evaluate(fusion(plan), a[:, depth] @ b[:, depth].T, **inputs)["d"]
+        format, row_major, _, lines = self.storage("d", *result.shape)
         result = (result if row_major else result.T).to(elements.STORAGE[format.element])
-        lines.copy_(result.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).view(lines.shape))
+        result = result.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        lines[rows] = result.view(lines.shape)[rows]
 
 
 def _as(lines, element):

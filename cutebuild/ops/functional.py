@@ -84,8 +84,8 @@ def grouped_matmul(
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         if offs is not None or not plain or len(a) != len(b):
             raise ValueError(
-                "a and b as lists must be equally long, and take only out_dtype: for more, use build_gemm with "
-                "group_by='list'"
+                "a and b as lists must be equally long, and take only out_dtype: for more, use build_gemm "
+                "with group_by='list'"
             )
         return library.list_matmul(a, b, _dtype(_format(out_dtype))) if a else []
     if not isinstance(a, Tensor | Quantized) or not isinstance(b, Tensor | Quantized):

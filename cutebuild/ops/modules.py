@@ -23,7 +23,7 @@ class Linear(torch.nn.Linear):
 
 
 def swap_linear_layers(model: Model, only: Callable[[str, torch.nn.Linear], bool] | None = None) -> Model:
-    """Make the model's `nn.Linear` layers, or `only(name, layer)` ones, `cutebuild.Linear`. Returns the model.
+    """Make the model's `nn.Linear` layers, or `only(name, layer)` ones, `cutebuild.Linear`, and return it.
 
     Each stays the same object, so its hooks, tied weights and optimiser state hold. A subclass of `nn.Linear`
     has its own arithmetic, and is left alone.

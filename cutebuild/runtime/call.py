@@ -195,8 +195,8 @@ def _check_outputs(
     for name, tensor in flat.items():
         if name in writes and tensor.numel() and overlap.overlaps_itself(tensor):
             raise ValueError(
-                f"{label(name)} has strides {tensor.stride()}, so some of its elements share memory, as in an "
-                "expanded tensor: pass one with memory for each element"
+                f"{label(name)} has strides {tensor.stride()}, so some of its elements share memory, as in "
+                "an expanded tensor: pass one with memory for each element"
             )
     scale = flat.get("out_global_scale")
     if scale is not None and scale.numel() > 1 and demand.layout == "col":

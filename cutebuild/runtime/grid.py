@@ -22,8 +22,8 @@ def resident_clusters(plan: Plan, kernel: Kernel, gpu: Gpu, max_sms: int | None)
         return resident
     if plan.scheduler in ("clc", "data_parallel"):
         raise ValueError(
-            f"max_sms was given, and the {plan.scheduler} scheduler launches a CTA for every tile: build with "
-            "scheduler='persistent'"
+            f"max_sms was given, and the {plan.scheduler} scheduler launches a CTA for every tile: build "
+            "with scheduler='persistent'"
         )
     if max_sms < size:
         raise ValueError(
