@@ -222,7 +222,8 @@ def _choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Rep
     if kind == "f8f6f4" and on_geforce and a.bits == b.bits == 8 and request.acc in (None, "f32"):
         return (
             "mxf8f6f4",
-            f"unit scales, reported to be faster than plain FP8 here ({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)",
+            "unit scales, reported to be faster than plain FP8 here "
+            f"({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)",
         )
     if "f32" in (a.name, b.name):
         return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"

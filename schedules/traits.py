@@ -140,7 +140,7 @@ def sm100_equivalent(tag: Tag, operand: Format) -> Tag:
 
 def sparse_equivalent(tag: Tag) -> Tag:
     """The tag that CUTLASS's type checks need to see, to take a request for sparse."""
-    if traits(tag).sparse and traits(tag).scaled:
+    if traits(tag).sparse and traits(tag).scaled and tag.final:
         return tag
     leaf = next((leaf for leaf in ("Mxf8f6f4", "Mxf4", "Nvf4") if leaf in tag.__name__), None)
     if leaf and (tag.final or leaf == "Mxf8f6f4"):

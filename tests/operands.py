@@ -50,8 +50,12 @@ def matrix(values, element, layout, alignment=16):
     return framed(values.shape, DTYPES[element], layout, values.device, alignment)[0].copy_(values)
 
 
-def operand(name, shape, k_major, device, rich=True):
-    """(what the kernel takes, its float64 values), as [..., rows, K]."""
+def operand(name, shape, k_major, device, rich=True, pattern=None):
+    """(what the kernel takes, its float64 values), as [..., rows, K]. With a pattern, it is compressed."""
+    if pattern:
+        dense = cb.prune(operand(name, shape, k_major, "cpu", rich)[0], pattern)
+        values = dense.dequantize(torch.float64) if isinstance(dense, cb.Quantized) else dense.double()
+        return cb.compress(dense, pattern=pattern).to(device), values.to(device)
     format = FORMATS[name]
     element = random.choice(DYNAMIC_ELEMENTS.get(format.element, (format.element,)))
     values = grid_values(element, shape, device, rich)
@@ -61,7 +65,7 @@ def operand(name, shape, k_major, device, rich=True):
     if format.scale:
         concrete = next(
             f
-            for f in FORMATS.values()
+            for f in (format, *FORMATS.values())
             if (f.element, f.scale, f.block) == (element, format.scale, format.block)
         )
         choices = (0.5, 1, 2) if format.scale == "ue8m0" else (0.5, 0.75, 1, 1.5, 2)

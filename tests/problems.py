@@ -13,7 +13,7 @@ from rounding import assert_quantises_to, assert_rounds_to
 
 import cutebuild as cb
 from cutebuild import epilogue
-from cutebuild.spec import abi, geometry
+from cutebuild.spec import abi, geometry, sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating, is_integral, ports
 from cutebuild.spec.geometry import round_up
@@ -113,8 +113,20 @@ class Trial:
             () if plan.group_by in ("m", "k") else size.batch,
             () if plan.group_by == "k" else size.batch,
         )
-        a, a_values = operand(plan.a, (*a_batch, size.m, size.k), plan.layout_a == "row", self.device, rich)
-        b, b_values = operand(plan.b, (*b_batch, size.n, size.k), plan.layout_b == "col", self.device, rich)
+        (a, a_values), (b, b_values) = (
+            operand(
+                getattr(plan, name),
+                shape,
+                k_major,
+                self.device,
+                rich,
+                name == sparsity.operand(plan) and sparsity.pattern_of(plan.kind),
+            )
+            for name, shape, k_major in (
+                ("a", (*a_batch, size.m, size.k), plan.layout_a == "row"),
+                ("b", (*b_batch, size.n, size.k), plan.layout_b == "col"),
+            )
+        )
         self.keywords |= {"a": a, "b": b.mT}
         if plan.group_by in ("m", "k"):
             total = getattr(size, plan.group_by)

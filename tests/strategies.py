@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules import TAGS
 from cutebuild.schedules.select import explain
+from cutebuild.schedules.traits import counterpart
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
@@ -21,6 +22,7 @@ FAMILIES = {
     "narrow": ("sm100", "sm103", "sm120", "sm121"),
     "block_scaled": ("sm100", "sm103", "sm120", "sm121"),
     "dynamic": ("sm100", "sm103"),
+    "sparse": ("sm90", "sm100", "sm103", "sm120", "sm121"),
     "fused": ("sm90", "sm100", "sm103", "sm120", "sm121"),
 }
 
@@ -163,11 +165,29 @@ def _fused(pick, arch):
     return {key: value for key, value in request.items() if value is not None}
 
 
+def _sparse(pick, arch):
+    """A dense request's sparse twin, with twice the depth and the rows that its metadata needs."""
+    families = [name for name in GROUPS if arch in FAMILIES[name]]
+    request = _request(pick, pick(["dense", *families]), arch) | {"sparse": True}
+    schedule = request.pop("schedule", "KernelScheduleAuto")
+    if "Ultra" in schedule:
+        request.pop("tile", None)
+    else:
+        request["schedule"] = counterpart(TAGS[schedule], "Sparse") or schedule
+    if "tile" in request:
+        rows, columns, depth = request["tile"]
+        if "tcgen05" in CHIPS[arch].mmas:
+            rows = 256 if rows == 256 or "2Sm" in f"{schedule} {request.get('epilogue_schedule')}" else 128
+        request["tile"] = rows, columns, pick((1, 2, 2)) << (depth - 1).bit_length()
+    request |= pick(({}, {}, {}, {"swap_ab": True}, {"split_k": 3}, {"scheduler": "stream_k"}))
+    return {key: value for key, value in request.items() if value != "KernelScheduleAuto"}
+
+
 def _request(pick, family, arch):
     family = family or pick([name for name, chips in FAMILIES.items() if arch in (None, *chips)])
     arch = arch or pick(FAMILIES[family])
-    if family == "fused":
-        return _fused(pick, arch)
+    if family in ("fused", "sparse"):
+        return (_fused if family == "fused" else _sparse)(pick, arch)
     request = {"arch": arch, **_types(pick, family, arch)}
     request |= (_tcgen05 if "tcgen05" in CHIPS[arch].mmas else _registers)(pick, request, arch)
     request |= {
@@ -190,7 +210,7 @@ def _request(pick, family, arch):
 def made_legal(request):
     """The request, or the nearest legal one for the same chip and operands if a fix keeps those."""
     fixes = explain(**request).fixes or [{}]
-    return request | min(fixes, key=lambda fix: len(fix.keys() & {"arch", "a", "b"}))
+    return request | min(fixes, key=lambda fix: len(fix.keys() & {"arch", "a", "b", "sparse"}))
 
 
 @st.composite

@@ -172,8 +172,10 @@ class WarpMma:
     def opcode(self) -> str:
         plan = self.ctx.plan
         a, b = FORMATS[plan.a], FORMATS[plan.b]
-        core = f"m16n8k{plan.instruction_k}.row.col.{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}.{plan.acc}"
+        types = f"{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}.{plan.acc}"
+        core = f"m16n8k{plan.instruction_k}.row.col.{types}"
         if plan.kind.startswith("mx"):
             count = plan.instruction_k // a.block if a.scale else 1
-            return f"mma.sync.aligned.kind::{plan.kind}.block_scale.scale_vec::{count}X.{core}.{a.scale or 'ue8m0'}"
+            kind = f"kind::{plan.kind}.block_scale.scale_vec::{count}X"
+            return f"mma.sync.aligned.{kind}.{core}.{a.scale or 'ue8m0'}"
         return f"mma.sync.aligned.{'kind::f8f6f4.' * (min(a.bits, b.bits) < 8)}{core}"

@@ -16,6 +16,7 @@ from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import quantize as quantizer
 from cutebuild.runtime.tensors import FORMAT_OF, Operand
 from cutebuild.schedules.type_names import format_name
@@ -54,7 +55,7 @@ def linear(
     x: Operand, w: Operand, bias: Tensor | None = None, activation: str | None = None, **options: Any
 ) -> Any:
     """`activation(x @ w.T + bias)`, as `torch.nn.functional.linear`. Other keywords are `matmul`'s."""
-    if not isinstance(w, Tensor | Quantized) or w.ndim > 2:
+    if not isinstance(w, Tensor | Quantized | Compressed) or w.ndim > 2:
         raise ValueError(f"w must be a matrix, [N, K], and it is {_described(w)}: for a batch, use matmul")
     return matmul(x, w.t(), bias=bias, activation=activation, **options)
 
@@ -128,7 +129,9 @@ def _run(
         if x is not None or name in ("a", "b"):
             if type(x) not in _PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
                 x = _unusual(name, x, given)
-                direct = direct and (isinstance(x, Quantized) or (type(x) in _PLAIN and not x.is_meta))
+                direct = direct and (
+                    isinstance(x, Quantized | Compressed) or (type(x) in _PLAIN and not x.is_meta)
+                )
             if tracking and getattr(x, "requires_grad", False):
                 direct = False
             given[name] = x
@@ -149,7 +152,7 @@ def _run(
 
 def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool) -> Any:
     a, b, d = given["a"], given["b"], FORMATS[options.d or "bf16"]
-    if isinstance(a, Quantized) or isinstance(b, Quantized) or d.scale or d.bits < 8:
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor) or d.scale or d.bits < 8:
         return narrow.matmul(given, options, zero_rest)
     if "out_global_scale" in given:
         raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
@@ -179,7 +182,7 @@ def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
         if name == "out_global_scale":
             return as_global_scale(float(x), (), given["a"].device, name)
         return torch.full((), x, dtype=torch.float32, device=given["a"].device)
-    if isinstance(x, Quantized) and name in ("a", "b"):
+    if isinstance(x, Quantized | Compressed) and name in ("a", "b"):
         return x
     if not isinstance(x, Tensor) or x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, and it is {_described(x)}")
@@ -212,4 +215,8 @@ def _dtype(format: str | None) -> torch.dtype | None:
 def _described(x: object) -> str:
     if isinstance(x, Tensor) and x.layout != torch.strided:
         return f"a {x.layout} tensor"
-    return f"of shape {tuple(x.shape)}" if isinstance(x, Tensor | Quantized) else f"a {type(x).__name__}"
+    return (
+        f"of shape {tuple(x.shape)}"
+        if isinstance(x, Tensor | Quantized | Compressed)
+        else f"a {type(x).__name__}"
+    )

@@ -12,6 +12,7 @@ from cutebuild.ops.library import present
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options, problem_of, result_format
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate
 from cutebuild.runtime import quantize as quantizer
 from cutebuild.runtime.tensors import Demand, Operand
@@ -23,12 +24,20 @@ _NAMES = ("bias", "scale_a", "scale_b", "offs", "out_global_scale")
 def _taken_apart(x: Operand) -> tuple[list[Tensor | None], str | None, list[int]]:
     if isinstance(x, Tensor):
         return [x], None, []
+    if isinstance(x, Compressed):
+        parts, stored, facts = _taken_apart(x.values)
+        return [x.metadata, *parts], f"{x.format} {x.pattern} {stored or ''}", [x.depth, x.block_axis, *facts]
     return [x.data, x.scales, x.global_scale], x.format, [x.block_axis, x.packed_axis, *x.shape]
 
 
 def _put_together(parts: Sequence[Tensor | None], format: str | None, facts: Sequence[int]) -> Any:
     if format is None:
         return parts[0]
+    if " " in format:
+        name, pattern, stored = format.split(" ")
+        values, metadata = _put_together(parts[1:], stored or None, facts[2:]), parts[0]
+        assert metadata is not None
+        return Compressed(values, metadata, name, pattern, facts[0], int(facts[1]) == -2)
     tensors = dict(zip(("data", "scales", "global_scale"), parts, strict=True))
     axes = {"block_axis": int(facts[0]), "packed_axis": int(facts[1])}
     return Quantized._of(**tensors, **axes, format=format, shape=torch.Size(facts[2:]))

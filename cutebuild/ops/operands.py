@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate, tensors
 from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.spec.formats import FORMATS
@@ -18,7 +19,7 @@ _TMA_ALIGNMENT = 16
 
 
 def format_name(label: str, x: Operand) -> str:
-    if isinstance(x, Quantized):
+    if not isinstance(x, torch.Tensor):
         return x.format
     if x.dtype not in tensors.FORMAT_OF:
         raise TypeError(f"{label} is a tensor of {x.dtype}, which no tensor core here multiplies: convert it")
@@ -35,6 +36,8 @@ def own_layout(keyword: str, x: Operand) -> str:
 
 
 def fits(demand: Demand, x: Operand) -> bool:
+    if isinstance(x, Compressed):
+        return x.packed_axis == demand.inner
     data, shape = x.data if isinstance(x, Quantized) else x, tuple(x.shape)
     if data.ndim == 1:
         data, shape = (data[None], (1, *shape)) if demand.keyword == "a" else (data[:, None], (*shape, 1))
@@ -51,7 +54,7 @@ def fits(demand: Demand, x: Operand) -> bool:
 def copier(demand: Demand, x: Operand, k: int) -> Callable[[Operand], Operand] | None:
     """What makes operands like `x` fit, with zeros along K up to `k`. None if they already do."""
     axis = -2 if demand.keyword == "b" and x.ndim > 1 else -1
-    if 0 in x.shape or (fits(demand, x) and x.shape[axis] == k):
+    if 0 in x.shape or isinstance(x, Compressed) or (fits(demand, x) and x.shape[axis] == k):
         return None
     return partial(_copy, demand, axis, k)
 

@@ -11,7 +11,6 @@ import torch
 
 from cutebuild.ops import choice, operands
 from cutebuild.ops.request import Options, infer, problem_of, typical_size
-from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.machine import Gpu, Machine
@@ -37,7 +36,8 @@ def product(given: dict[str, Any], options: Options) -> Any:
     """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
     key: list[Any] = [options]
     for name, x in given.items():
-        if isinstance(x, Quantized):
+        if not isinstance(x, torch.Tensor):
+            key += (getattr(x, "pattern", None),)
             key += x.format, x.shape, x.block_axis, x.packed_axis
             x = x.data
         key += name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31
@@ -61,7 +61,7 @@ def product(given: dict[str, Any], options: Options) -> Any:
 def _route(given: Mapping[str, Any], options: Options) -> Route:
     a, b = given["a"], given["b"]
     gpu, problem = _gpu_of(a), problem_of(a, b, options.activation, given.get("offs"))
-    if a.__class__ is not Quantized and a.dtype == torch.float32:
+    if isinstance(a, torch.Tensor) and a.dtype == torch.float32:
         _require_tf32()
     request = infer(gpu.arch, given, problem, options)
     gemm = choice.gemm_for(gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1))
@@ -76,7 +76,7 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
 def _copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
     demands = {name: Demand.of(gemm.plan, name) for name in "ab"}
     runs = (demand.granule for name, demand in demands.items() if demand.layout == operands.K_MAJOR[name])
-    k = round_up(k, math.lcm(*runs))
+    k = k if gemm.plan.sparse else round_up(k, math.lcm(*runs))  # what is compressed cannot be padded
     return {
         name: copy for name, demand in demands.items() if (copy := operands.copier(demand, given[name], k))
     }
@@ -104,7 +104,7 @@ def list_product(
 
 
 def _gpu_of(a: Operand) -> Gpu:
-    gpu = machine.current.gpu_of(a.data if isinstance(a, Quantized) else a)
+    gpu = machine.current.gpu_of(a if isinstance(a, torch.Tensor) else a.data)
     if gpu is None:
         raise ValueError(f"a is on {a.device}, and kernels run only on a GPU: use .to('cuda')")
     return gpu

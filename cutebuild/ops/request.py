@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cutebuild.ops import operands
+from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Operand
 from cutebuild.schedules.select import explain
@@ -59,8 +60,19 @@ def infer(arch: str, given: Mapping[str, Any], problem: Problem, options: Option
     request |= {"epilogue": _scaled(given, bias, options.activation)} if scaled else {"bias": bias}
     if not d.scale and d.bits >= 8 and problem.columns * d.bits % 128:
         request["align_d"] = math.gcd(problem.columns, 2)  # the result is contiguous, as torch's is
+    request |= _sparsity(arch, given)
     request = {keyword: value for keyword, value in request.items() if value}
     return request | _layouts(request, given, problem)
+
+
+def _sparsity(arch: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The MMA's sparse operand is its A, so a compressed b goes through the transposed product."""
+    name = next((x for x in "ab" if isinstance(given[x], Compressed)), None)
+    if name is None:
+        return {}
+    unpacked = FORMATS[given[name].format].scale and given[name].pattern == "2:4"
+    schedule = f"KernelScheduleSparseMxf8f6f4Sm{120 if arch in ('sm120', 'sm121') else 100}"
+    return {"sparse": True, "swap_ab": name == "b", "schedule": unpacked and schedule}
 
 
 def _scaled(given: Mapping[str, Any], bias: str | None, activation: str | None) -> Expr:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from cutebuild.quantization import elements
 from cutebuild.quantization.parts import padded
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.schedules.select import select
+from cutebuild.schedules.select import explain, select
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec import local, sparsity
 from cutebuild.spec.formats import DOUBLED, FORMATS, HALVED, Format
@@ -56,6 +56,32 @@ class Compressed:
     @property
     def mT(self) -> Compressed:
         return self.T
+
+    def t(self) -> Compressed:
+        return self.T
+
+    # The rest of what the kernels' callers read of a `Quantized`.
+
+    @property
+    def data(self) -> torch.Tensor:
+        data = self.values.data if isinstance(self.values, Quantized) else self.values
+        return data.mT if self.transposed else data
+
+    @property
+    def scales(self) -> torch.Tensor | None:
+        return getattr(self.values, "scales", None)
+
+    @property
+    def global_scale(self) -> torch.Tensor | None:
+        return getattr(self.values, "global_scale", None)
+
+    @property
+    def block_axis(self) -> int:
+        return -2 if self.transposed else -1
+
+    @property
+    def packed_axis(self) -> int:
+        return -2 if _is_column_major(self.data) else -1
 
     def to(self, device: torch.device | str | int) -> Compressed:
         if isinstance(device, torch.dtype):
@@ -104,7 +130,8 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     """Pack [..., rows, K], which is sparse along K, as a sparse kernel's A or as a weight for `linear`.
 
     Raises `IllegalConfig` if `arch`, by default the local GPU, has no sparse MMA for the type. FP4 for an
-    Mxf8f6f4 schedule needs `pattern="2:4"`. A column-major `w` gives column-major values.
+    Mxf8f6f4 schedule needs `pattern="2:4"`. A column-major `w` gives column-major values, if the chip
+    can transpose them.
     """
     _check_dense(w, least_ndim=2)
     format, pattern = _format(w), _pattern(w, pattern)
@@ -114,7 +141,10 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
             f"sparse MMAs take {format.name} in the pattern {' or '.join(patterns)}, not {pattern}"
         )
     if arch := arch or local.probe():
-        select(arch=arch, a=format.name, sparse=True)
+        request = {"arch": arch, "a": format.name, "sparse": True}
+        select(**request)
+        if _is_column_major(w.data) and not explain(**request, layout_a="col").legal:
+            w = w.contiguous()
     depth = round_up(w.shape[-1], sparsity.padding(format.bits, pattern))
     slots = _slots(w, pattern, 4, depth)
     nibbles = _nibbles(w, pattern, depth, patterns)

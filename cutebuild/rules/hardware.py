@@ -36,7 +36,7 @@ CHIPS = {
 }
 
 INSTRUCTION_K_BITS = 256
-"""Every dense MMA reads this much of each row's K, but for SM103's FP4 one. A sparse one reads twice as much."""
+"""Of each row's K, in every dense MMA but SM103's FP4 one. A sparse MMA covers twice as much."""
 
 _KINDS = {"f32": "tf32", "tf32": "tf32", "f16": "f16", "bf16": "f16", "s8": "i8", "u8": "i8"}
 

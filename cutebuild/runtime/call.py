@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import allocate, batches, grid, machine, overlap, ports, tensors, workspace
+from cutebuild.quantization.sparse import Compressed
+from cutebuild.runtime import allocate, batches, grid, machine, overlap, ports, sparse, tensors, workspace
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.problem import Problem
@@ -63,6 +64,8 @@ def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
     if isinstance(operand, torch.Tensor):
         return {own: operand}
     found = {own: operand.data, f"{own}_scales": operand.scales, f"{name}_global_scale": operand.global_scale}
+    if isinstance(operand, Compressed):
+        found[f"{own}_metadata"] = operand.metadata
     return {key: tensor for key, tensor in found.items() if tensor is not None}
 
 
@@ -70,6 +73,7 @@ def prepare(
     plan: Plan, kernel: Kernel, slots: Mapping[str, int], given: Mapping[str, Operand], max_sms: int | None
 ) -> Call:
     """Raises ValueError or TypeError for operands that the kernel cannot take."""
+    sparse.check(plan, given)
     extras = ports.ports(plan)
     flat = _flatten(given, extras)
     gpu = _common_gpu(plan, flat)
@@ -211,7 +215,9 @@ def _zero_operands(
     a, b = (tuple(operands[name].shape) for name in "ab")
     shapes = {"a": (*a[:-1], _EMPTY_K), "b": (*b[:-2], _EMPTY_K, *b[1:][-1:])}
     demands = {name: replace(Demand.of(plan, name), format=formats[name]) for name in "ab"}
-    return lambda: tuple(allocate.zeros(demands[name], shapes[name], device) for name in "ab")
+    return lambda: tuple(
+        sparse.as_taken(plan, x, allocate.zeros(demands[x], shapes[x], device)) for x in "ab"
+    )
 
 
 def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem) -> dict[str, View]:
@@ -222,6 +228,9 @@ def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem
         ("d", "out", (m, problem.columns)),
     ):
         demand, operand = Demand.of(plan, keyword, name), operands[name]
+        if isinstance(operand, Compressed):
+            views |= sparse.views(demand, operand, problem.batch)
+            continue
         data = operand.data if isinstance(operand, Quantized) else operand
         if keyword == "d":
             data = problem.as_matrix(data)

@@ -8,6 +8,7 @@ import torch
 
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.spec import sparsity
 from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
 from cutebuild.spec.geometry import operand_tile, round_up
 from cutebuild.spec.plan import Plan
@@ -35,6 +36,8 @@ class Demand:
     def of(cls, plan: Plan, keyword: str, label: str | None = None, format: str | None = None) -> Demand:
         kind = FORMATS[format or getattr(plan, keyword)]
         promised = max(getattr(plan, f"align_{keyword}") * kind.bits // 8, 1)
+        if keyword == sparsity.operand(plan) and operand_tile(plan, "a").k_major:
+            promised //= 2  # the request counts the pruned elements too
         alignment, granule = promised & -promised, {4: 2, 6: 4}.get(kind.bits, 1)
         if keyword in "ab" and operand_tile(plan, keyword).smem_bits != kind.bits:
             alignment, granule = 32, 128  # TMA's terms for unpacking FP4 and FP6
@@ -66,8 +69,8 @@ class View:
 
 def format_of(label: str, operand: Operand, declared: Format) -> Format:
     """The operand's own format, which must be one that the declared format stands for."""
-    if isinstance(operand, Quantized):
-        name, found = operand.format, f"a Quantized of {operand.format}"
+    if not isinstance(operand, torch.Tensor):
+        name, found = operand.format, f"a {type(operand).__name__} of {operand.format}"
     else:
         name, found = FORMAT_OF.get(operand.dtype, ""), f"a tensor of {operand.dtype}"
         if name == "u8" and declared.bits == 4:

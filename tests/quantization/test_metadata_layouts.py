@@ -1,7 +1,7 @@
 """Sparse metadata against the layouts in CUTLASS's C++ headers, which the nvidia-cutlass package ships.
 
-A CuTe layout there maps a row and an element of K to a place that counts elements. Each test decodes our bytes
-through one, and must find which elements of the matrix are kept.
+A CuTe layout there maps a row and an element of K to a place that counts elements. Each test decodes our
+bytes through one, and must find which elements of the matrix are kept.
 """
 
 import ast

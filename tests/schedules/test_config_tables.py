@@ -67,7 +67,7 @@ def test_what_the_cpp_rejects_is_refused_until_it_is_mended(ground_truth):
 
 
 def test_what_the_cpp_rejects_of_its_documented_tables_is_refused(ground_truth):
-    """But for sparse uint8_t, which the hardware and the documentation have, and only the C++ builder lacks."""
+    """But for sparse uint8_t, which the hardware and the documentation have, and the C++ builder lacks."""
     for row in rows(ground_truth, "doc_configs"):
         if row["result"] == "static_assert":
             assert bool(broken_rules(as_request(row))) == (row["a"] != "uint8_t"), row

@@ -14,7 +14,7 @@ from cutebuild.schedules import TAGS
 from cutebuild.schedules.traits import epilogue_name, traits
 from cutebuild.schedules.type_names import cpp_pair
 from cutebuild.spec import geometry
-from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.formats import DOUBLED, FORMATS
 from cutebuild.spec.plan import KEYWORDS
 
 FP4_TAGS = [name for name, tag in TAGS.items() if tag.kind == "kernel" and traits(tag).format]
@@ -92,6 +92,8 @@ def test_a_plan_keeps_what_was_asked(request):
     for key, value in request.items():
         if "cluster" in key and value:
             assert getattr(plan, key)[:2] == value[:2]
+        elif key in "ab" and plan.sparse:
+            assert getattr(plan, key) == DOUBLED.get(value, value)
         elif value is not None:
             assert getattr(plan, key) == (str(TAGS[value]) if "schedule" in key and value in TAGS else value)
 
