@@ -7,6 +7,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64
 
 from cutebuild.collectives.epilogue.direct import DirectStore
+from cutebuild.collectives.epilogue.late_store import LateStore
 from cutebuild.collectives.epilogue.tma_store import TmaStore
 from cutebuild.collectives.kernel import Kernel
 from cutebuild.collectives.mainloop.register import RegisterMainloop
@@ -18,7 +19,7 @@ from cutebuild.collectives.scheduler.groups import DepthGroups, ProblemList, Row
 from cutebuild.collectives.scheduler.order import Batches
 from cutebuild.collectives.scheduler.static import StaticScheduler
 from cutebuild.collectives.scheduler.stream_k import StreamKScheduler
-from cutebuild.spec import abi
+from cutebuild.spec import abi, geometry
 from cutebuild.spec.plan import Plan
 
 MAINLOOPS = {"wgmma": RegisterMainloop, "warp": RegisterMainloop, "tcgen05": TmemMainloop}
@@ -40,7 +41,7 @@ def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
         plan,
         MAINLOOPS[plan.mma],
         REDUCTIONS[plan.reduction],
-        STORES[plan.store],
+        LateStore if geometry.held_patches(plan) else STORES[plan.store],
         RowGroups if plan.valid_rows else ORDERS[plan.group_by],
         SCHEDULERS[plan.scheduler],
     )

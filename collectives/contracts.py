@@ -105,6 +105,7 @@ class Role:
     registers: int | None = None  # the warps' budget from here on; None keeps that of the launch
     idle_warps: int = 0  # these fill the role's last warpgroup and only give up their registers
     leads: bool = False  # it is the one warp that gets to each tile first
+    warm_up: Callable[[Work], None] = lambda _: None  # for its first tile, while the previous kernel ends
 
 
 class Place(NamedTuple):
@@ -139,6 +140,9 @@ class Sink(Protocol):
     def prepare(self, work: Work, place: Place) -> Drain:
         """Run before the tile's MMAs, to start fetching its inputs. Run the result after them."""
 
+    def catch_up(self) -> None:
+        """Run once a stage by a warp that drains between its own MMAs, while some are in flight."""
+
     def end(self, state: State) -> None: ...
 
 
@@ -152,6 +156,9 @@ class Mainloop(Protocol):
 class Order(Protocol):
     """It numbers the tiles of whole clusters. A cursor remembers what it has read from the device."""
 
+    @property
+    def reads_device(self) -> bool: ...
+
     def begin(self) -> State: ...
 
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]: ...
@@ -159,6 +166,9 @@ class Order(Protocol):
 
 class Scheduler(Protocol):
     """It deals those numbers to the clusters. Every warp steps through it for itself."""
+
+    @property
+    def order(self) -> Order: ...
 
     def first(self) -> tuple[Work, State]: ...
 

@@ -73,7 +73,7 @@ class Kernel:
         self.run_as_launched(args, dict(zip(names, maps, strict=True)), order)
 
     def run_as_launched(self, args: Arguments, maps: dict[str, Any], order: State) -> None:
-        """With a fallback cluster the kernel holds its code twice, so that neither shape pays for the other."""
+        """With a fallback cluster the kernel holds its code twice, so neither shape pays for the other."""
         plan = swap.as_run(self.plan)
 
         def run(cluster: Any) -> None:
@@ -107,7 +107,7 @@ class Kernel:
         )
 
     def run(self, ctx: Context, parameters: State) -> None:
-        sink: Sink = Epilogue(ctx, self.store())
+        sink: Sink = Epilogue(ctx, self.store(ctx))
         mainloop = self.mainloop(ctx, self.reduction(ctx, sink) if self.reduction else sink)
         roles, order = mainloop.roles(), self.order(ctx, parameters)
         if ctx.plan.split_k > 1:
@@ -129,9 +129,6 @@ def _start(ctx: Context) -> None:
     cute.arch.sync_threads()
     if ctx.cluster_size > 1:
         ptx.sync_cluster(relaxed=True)
-    # All that came before overlaps the end of the stream's previous kernel; global memory must wait for it.
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
 
 
 def _dispatch(ctx: Context, roles: list[Role], scheduler: Scheduler, first_warp: int) -> None:
@@ -155,7 +152,16 @@ def _work(role: Role, scheduler: Scheduler) -> None:
         state = role.step(work, state)
         return *scheduler.next(position), state
 
-    _, position, state = flow.repeat_while(lambda x: x[0].valid, (*scheduler.first(), role.begin()), step)
+    # All before the wait overlaps the end of the stream's previous kernel, and must not touch its memory.
+    if scheduler.order.reads_device:
+        cute.arch.griddepcontrol_wait()
+        work, position = scheduler.first()
+    else:
+        work, position = scheduler.first()
+        role.warm_up(work)
+        cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    _, position, state = flow.repeat_while(lambda loop: loop[0].valid, (work, position, role.begin()), step)
     role.end(state)
     if role.leads:
         scheduler.end(position)

@@ -80,6 +80,12 @@ def load(
     ptx.asm(f"{opcode}{'.cta_group::2' * pair} {where};", *inputs)
 
 
+def prefetch_box(map: Any, at: Sequence[ptx.Int]) -> None:
+    """Into L2, which is coherent: whatever is written later is what a load then sees."""
+    where = f"[$0, {ptx.vector('$', len(at), 1)}]"
+    ptx.asm(f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global {where};", map, *map_coordinates(at))
+
+
 def store(map: Any, at: Sequence[ptx.Int], source: Int32, only_if: Boolean) -> None:
     opcode = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
     where = f"[$0, {ptx.vector('$', len(at), 2)}], [$1]"

@@ -8,7 +8,7 @@ from typing import Any
 from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Arguments
+from cutebuild.collectives.contracts import Arguments, Context
 from cutebuild.collectives.epilogue.patch import Patch, pieces
 from cutebuild.collectives.epilogue.region import Region, Window
 from cutebuild.spec.formats import FORMATS, Format
@@ -38,6 +38,8 @@ def store_patch(lane: Int32, window: Window, format: Format, patch: Patch) -> No
 
 @dataclass(frozen=True)
 class DirectStore:
+    ctx: Context
+
     @staticmethod
     def maps(plan: Plan, args: Arguments) -> dict[str, Any]:
         return {}
@@ -52,6 +54,9 @@ class DirectStore:
     def write(self, region: Region, patch: Patch, state: tuple[()]) -> tuple[()]:
         store_patch(region.ctx.lane, region.window(region.port("d")), FORMATS[region.ctx.plan.d], patch)
         return state
+
+    def catch_up(self) -> None:
+        pass
 
     def end(self, state: tuple[()]) -> None:
         pass

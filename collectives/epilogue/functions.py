@@ -77,10 +77,15 @@ def cast(x: Float32, element: str) -> Float32:
     return Float32(convert.decode(convert.encode_pair(x, Float32(0), element)[0], element))
 
 
-def apply(node: Expr, args: list[Any]) -> Any:
+def users_functions(epilogue: Expr | str | None) -> dict[str, Any]:
+    """By name. Expressions are cached by value, and an equal one that was stored has lost its functions."""
+    return {x.name: x.function for x in epilogue.find("function")} if isinstance(epilogue, Expr) else {}
+
+
+def apply(node: Expr, args: list[Any], users: dict[str, Any]) -> Any:
     if node.op == "cast":
         return cast(args[0], node.dtype)
-    return Float32(node.function(*args)) if node.function else FUNCTIONS[node.op](*args)
+    return Float32(users[node.name](*args)) if node.op == "function" else FUNCTIONS[node.op](*args)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

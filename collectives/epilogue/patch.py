@@ -28,7 +28,6 @@ class Patch:
     lines: Int32  # the size of the output
     places: Int32
     first_line: Int32 | None = None  # where the output begins, if the patch can begin before that
-    unturned: bool = False  # the squares are in their transposed places, but each is still as it was
 
     def __iter__(self) -> Iterator[tuple[int, int, Pair]]:
         """Each square's first line and place in the patch, and the lane's pair."""
@@ -41,9 +40,10 @@ class Patch:
         return inside if self.first_line is None else inside & (self.first_line - mine <= line)
 
     def transposed(self, lazily: bool = False) -> Patch:
+        """`lazily` moves the squares to their places, and leaves it to the store to transpose each."""
         columns = zip(*self.squares, strict=True)
         squares = [[pair if lazily else _transpose(*pair) for pair in column] for column in columns]
-        return Patch(squares, self.place, self.line, self.places, self.lines, unturned=lazily)
+        return Patch(squares, self.place, self.line, self.places, self.lines)
 
 
 def _transpose(first: Any, second: Any) -> Pair:

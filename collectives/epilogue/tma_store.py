@@ -23,13 +23,13 @@ from cutebuild.spec.plan import Plan
 _UNIT = 16  # bytes
 
 
-def _shape(plan: Plan) -> tuple[int, int]:
+def shape(plan: Plan) -> tuple[int, int]:
     """A patch's lines, and the places in each."""
     return plan.patch if plan.layout_d == "row" else (plan.patch[1], plan.patch[0])
 
 
 def _span(plan: Plan) -> int:
-    return _shape(plan)[1] * FORMATS[plan.d].bits // 8
+    return shape(plan)[1] * FORMATS[plan.d].bits // 8
 
 
 def _coordinate(plan: Plan, places: Int32) -> Int32:
@@ -38,8 +38,15 @@ def _coordinate(plan: Plan, places: Int32) -> Int32:
     return places if bits >= 8 else ptx.ceil_divide(places * (bits // 2), 4)
 
 
+def coordinates(region: Region, patch: Patch) -> tuple[Int32, Int32, Int32]:
+    batch = tensor_maps.batch_coordinate(region.work.batch, region.ctx.args["d_batch_pitch"])
+    return _coordinate(region.ctx.plan, patch.place), patch.line, batch
+
+
 @dataclass(frozen=True)
 class TmaStore:
+    ctx: Context
+
     @staticmethod
     def maps(plan: Plan, args: Arguments) -> dict[str, Any]:
         unit, columns = max(8, FORMATS[plan.d].bits), args["n"] >> int(gating(plan.epilogue) is not None)
@@ -49,7 +56,7 @@ class TmaStore:
             f"u{unit}",
             (_coordinate(plan, places), lines),
             (args["d_pitch"],),
-            (_span(plan) * 8 // unit, _shape(plan)[0]),
+            (_span(plan) * 8 // unit, shape(plan)[0]),
             (args["batches"], args["d_batch_pitch"]),
             _span(plan),
         )
@@ -64,32 +71,48 @@ class TmaStore:
         return Int32(0)
 
     def write(self, region: Region, patch: Patch, buffer: Int32) -> Int32:
-        ctx, plan = region.ctx, region.ctx.plan
+        ctx, staging = region.ctx, self.acquire(buffer)
+        if FORMATS[ctx.plan.d].bits == 16:
+            stage_matrices(ctx, encoded(ctx.plan, patch), staging)
+        else:
+            _stage_pieces(ctx, patch, staging)
+        whole = suits_tma(ctx.plan, patch)
+        buffer = self.send(ctx, coordinates(region, patch), buffer, whole)
+        flow.when(whole, lambda: None, lambda: _copy_out(region, patch, staging))
+        return buffer
+
+    def address(self, buffer: Int32) -> Int32:
+        ctx, plan = self.ctx, self.ctx.plan
         first = ctx.smem + geometry.smem_map(plan).staging
-        staging = first + (ctx.warp * plan.store_buffers + buffer) * geometry.patch_bytes(plan)
+        return first + (ctx.warp * plan.store_buffers + buffer) * geometry.patch_bytes(plan)
+
+    def acquire(self, buffer: Int32) -> Int32:
+        """The buffer's address, once TMA has read what it held."""
         with cute.arch.elect_one():
-            ptx.asm(f"cp.async.bulk.wait_group.read {plan.store_buffers - 1};")
+            ptx.asm(f"cp.async.bulk.wait_group.read {self.ctx.plan.store_buffers - 1};")
         cute.arch.sync_warp()
-        (_stage_matrices if FORMATS[plan.d].bits == 16 else _stage_pieces)(ctx, patch, staging)
+        return self.address(buffer)
+
+    def send(self, ctx: Context, at: tuple[Int32, ...], buffer: Int32, only_if: Boolean) -> Int32:
+        """Gives the next buffer."""
         ptx.fence_async_shared()
         cute.arch.sync_warp()
-        whole = _suits_tma(plan, patch)
         with cute.arch.elect_one():
-            batch = tensor_maps.batch_coordinate(region.work.batch, ctx.args["d_batch_pitch"])
-            at = (_coordinate(plan, patch.place), patch.line, batch)
-            tensor_maps.store(ctx.maps["d"], at, staging, only_if=whole)
+            tensor_maps.store(ctx.maps["d"], at, self.address(buffer), only_if)
             ptx.asm("cp.async.bulk.commit_group;")
-        flow.when(whole, lambda: None, lambda: _copy_out(region, patch, staging))
-        last = plan.store_buffers - 1
+        last = ctx.plan.store_buffers - 1
         return ptx.select(buffer == last, 0, buffer + 1) if last else buffer
+
+    def catch_up(self) -> None:
+        pass
 
     def end(self, _: Int32) -> None:
         with cute.arch.elect_one():
             ptx.asm("cp.async.bulk.wait_group.read 0;")
 
 
-def _suits_tma(plan: Plan, patch: Patch) -> Boolean:
-    (height, width), ragged = _shape(plan), has_ragged_rows(plan)
+def suits_tma(plan: Plan, patch: Patch) -> Boolean:
+    (height, width), ragged = shape(plan), has_ragged_rows(plan)
     suits = patch.places - patch.place >= width
     if ragged and plan.layout_d == "col":
         return suits
@@ -101,7 +124,7 @@ def _suits_tma(plan: Plan, patch: Patch) -> Boolean:
 
 def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
     ctx, plan = region.ctx, region.ctx.plan
-    (height, width), span, bits = _shape(plan), _span(plan), FORMATS[plan.d].bits
+    (height, width), span, bits = shape(plan), _span(plan), FORMATS[plan.d].bits
     window = region.window(region.port("d"))
     lines = ptx.maximum(ptx.minimum(patch.lines - patch.line, height), 0)
     line_bytes = ptx.maximum(ptx.minimum(patch.places - patch.place, width), 0) * bits + 7 >> 3
@@ -131,19 +154,24 @@ def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
     cute.arch.sync_warp()
 
 
-def _stage_matrices(ctx: Context, patch: Patch, staging: Int32) -> None:
+def encoded(plan: Plan, patch: Patch) -> list[list[Int32]]:
+    """The lane's word of each square of 16-bit values."""
+    return [[convert.encode_pair(*pair, plan.d)[0] for pair in row] for row in patch.squares]
+
+
+def stage_matrices(ctx: Context, squares: list[list[Int32]], staging: Int32) -> None:
     """stmatrix takes up to four squares, and from each lane the address of one line of one."""
-    lane, span = ctx.lane, _span(ctx.plan)
-    down, across = min(2, len(patch.squares)), min(2, len(patch.squares[0]))
+    lane, span, trans = ctx.lane, _span(ctx.plan), ".trans" * (ctx.plan.layout_d == "col")
+    down, across = min(2, len(squares)), min(2, len(squares[0]))
     right, lower = ptx.divide(lane >> 3 & down * across - 1, down)
-    for i in range(0, len(patch.squares), down):
-        for j in range(0, len(patch.squares[0]), across):
-            pairs = [patch.squares[i + di][j + dj] for dj in range(across) for di in range(down)]
+    for i in range(0, len(squares), down):
+        for j in range(0, len(squares[0]), across):
+            words = [squares[i + di][j + dj] for dj in range(across) for di in range(down)]
             ptx.asm(
-                f"stmatrix.sync.aligned.m8n8.x{len(pairs)}{'.trans' * patch.unturned}.shared.b16 "
-                f"[$0+{8 * i * span}], {ptx.vector('$', len(pairs), 1)};",
+                f"stmatrix.sync.aligned.m8n8.x{len(words)}{trans}.shared.b16 "
+                f"[$0+{8 * i * span}], {ptx.vector('$', len(words), 1)};",
                 staging + ptx.swizzled(8 * lower + (lane & 7), 16 * (j + right), span),
-                *(convert.encode_pair(*pair, ctx.plan.d)[0] for pair in pairs),
+                *words,
             )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +14,8 @@ from cutebuild.collectives.load.feeds import Feed, feeds, sharers
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec.geometry import smem_map
 from cutebuild.spec.swap import as_run
+
+_WARM_UP_BYTES = 96 << 10
 
 
 def multicast_mask(ctx: Context, operand: str) -> Int32:
@@ -42,7 +45,7 @@ class Loader:
 
     def role(self, registers: int | None = None, idle_warps: int = 0) -> Role:
         end = self.ring.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
-        return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, leads=True)
+        return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
 
     def load_tile(self, work: Work, slot: Slot) -> Slot:
         own = replace(self, ctx=self.ctx.within(work))
@@ -63,16 +66,38 @@ class Loader:
 
     def fetch(self, feed: Feed, work: Work, k: Int32, slot: Slot, barrier: Int32) -> None:
         ctx, plan = self.ctx, self.ctx.plan
-        count = sharers(plan, feed.operand)
-        mine = 0 if count == 1 else ctx.cta[1] if feed.operand == "a" else ctx.cta[0] >> plan.cta_group - 1
         stage = ctx.smem + getattr(smem_map(plan), feed.name) + slot.stage * feed.stage_bytes
-        mask = multicast_mask(ctx, feed.operand) if count > 1 else None
+        mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
-        def issue(slice: ptx.Int) -> None:
-            for offset, at in feed.boxes(ctx, work, k, slice):
-                tensor_maps.load(ctx.maps[feed.name], at, stage + offset, barrier, mask, plan.cta_group == 2)
+        def load(offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
+            tensor_maps.load(ctx.maps[feed.name], at, stage + offset, barrier, mask, plan.cta_group == 2)
+
+        self.for_own_boxes(feed, work, k, load)
+
+    def warm_up(self, work: Work) -> None:
+        """Keep memory busy through the gap between two kernels, by asking L2 for the first stages."""
+        own = replace(self, ctx=self.ctx.within(work))
+        stages = max(1, _WARM_UP_BYTES // sum(feed.transaction_bytes for feed in self.feeds))
+
+        def stage(k: Int32, _: tuple[()]) -> tuple[()]:
+            with cute.arch.elect_one():
+                for feed in self.feeds:
+                    prefetch = partial(tensor_maps.prefetch_box, own.ctx.maps[feed.name])
+                    own.for_own_boxes(feed, work, k, lambda _, at, prefetch=prefetch: prefetch(at))
+            return ()
+
+        end = ptx.select(work.valid, ptx.minimum(work.k_end, work.k_begin + stages), 0)
+        flow.repeat(work.k_begin, end, (), stage)
+
+    def for_own_boxes(self, feed: Feed, work: Work, k: Int32, action: Callable[..., None]) -> None:
+        ctx, count = self.ctx, sharers(self.ctx.plan, feed.operand)
+        mine = (
+            0 if count == 1 else ctx.cta[1] if feed.operand == "a" else ctx.cta[0] >> ctx.plan.cta_group - 1
+        )
+
+        def take(slice: ptx.Int) -> None:
+            for box in feed.boxes(ctx, work, k, slice):
+                action(*box)
 
         for first in range(0, feed.slices, count):
-            flow.when(
-                first + count <= feed.slices or mine < feed.slices - first, partial(issue, first + mine)
-            )
+            flow.when(first + count <= feed.slices or mine < feed.slices - first, partial(take, first + mine))

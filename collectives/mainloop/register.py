@@ -99,3 +99,4 @@ class RegisterMainloop:
             )
             rank = ptx.select(signals, rank, 0) + ctx.layer * ctx.layer_size
         pipelines.arrive(self.ring.empty(slot), signals if only_if is None else signals & only_if, rank)
+        self.epilogue.catch_up()

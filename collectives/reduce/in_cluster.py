@@ -30,6 +30,9 @@ class ClusterReduction:
     def begin(self) -> State:
         return Int32(0), self.epilogue.begin()
 
+    def catch_up(self) -> None:
+        self.epilogue.catch_up()
+
     def end(self, state: State) -> None:
         lap, state = state
         flow.when(self.owner != self.ctx.layer, lambda: pipelines.wait(self.barrier, lap ^ 1))

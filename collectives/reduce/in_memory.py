@@ -25,6 +25,9 @@ class GlobalReduction:
     def begin(self) -> State:
         return self.epilogue.begin()
 
+    def catch_up(self) -> None:
+        self.epilogue.catch_up()
+
     def end(self, state: State) -> None:
         self.epilogue.end(state)
 

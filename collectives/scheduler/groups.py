@@ -49,7 +49,7 @@ class RowGroups:
 
     ctx: Context
     counts: tuple[Int32, Int32, Int32]
-
+    reads_device = True
     parameters = staticmethod(tile_counts)
 
     def begin(self) -> Cursor:
@@ -102,6 +102,8 @@ class RowGroups:
 class DepthGroups(Batches):
     """Groups along K, each with a result of its own. An empty one multiplies one stage of zeros."""
 
+    reads_device = True
+
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
         ctx, (work, cursor) = self.ctx, super().tile(index, cta, cursor)
         first, end = (_read(ctx, "offs", work.batch + i, ctx.args["k"]) for i in (-1, 0))
@@ -115,6 +117,7 @@ class ProblemList:
 
     ctx: Context
     end_tiles: tuple[Int32, ...]
+    reads_device = False
 
     @staticmethod
     def parameters(plan: Plan, args: Arguments) -> tuple[Int32, ...]:

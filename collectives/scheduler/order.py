@@ -90,6 +90,7 @@ class Batches:
 
     ctx: Context
     grid: Grid
+    reads_device = False
 
     @staticmethod
     def parameters(plan: Plan, args: Arguments) -> Grid:

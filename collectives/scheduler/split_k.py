@@ -24,6 +24,10 @@ class SplitK:
     ctx: Context
     order: Order
 
+    @property
+    def reads_device(self) -> bool:
+        return self.order.reads_device
+
     def begin(self) -> State:
         return self.order.begin()
 

@@ -220,6 +220,22 @@ def patch_bytes(plan: Plan) -> int:
     return round_up(plan.patch[0] * plan.patch[1] * FORMATS[plan.d].bits // 8, 128)
 
 
+def patch_count(plan: Plan) -> int:
+    """A warp's, in one tile."""
+    return 16 * warp_tile(plan).strips * output_columns(plan) // (plan.patch[0] * plan.patch[1])
+
+
+def held_patches(plan: Plan) -> int:
+    """Those that wait in spare registers for the next tile's MMAs, because the staging buffers are full."""
+    if (plan.mma, plan.teams, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
+        return 0
+    if plan.reduction or plan.sparse or plan.group_by == "list" or plan.scheduler == "data_parallel":
+        return 0
+    taken = partial_bytes(plan) // 128 + promotion_columns(plan) // 2
+    spare = register_limits(plan)[1] - taken - 56  # what the epilogue's arithmetic needs
+    return max(0, min(patch_count(plan) - plan.store_buffers, spare // (3 + patch_bytes(plan) // 128)))
+
+
 def patches(plan: Plan) -> list[tuple[int, int]]:
     """The patches that the plan's store can work in, the best first. Empty if there is none."""
     plan = as_run(plan)

@@ -53,14 +53,20 @@ PARTICULAR = [
 ]
 
 
+def tagged(request):
+    if "group_by" in request and "schedule" in request:
+        return request | {"schedule": request["schedule"].replace("Kernel", "KernelPtrArray")}
+    return request
+
+
 def cases():
     """Each option runs with two of the mainloops in every test run, and with the others in the sweep."""
     for i, options in enumerate(OPTIONS):
         for j, mainloop in enumerate(MAINLOOPS):
-            request = mainloop | options
+            request = tagged(mainloop | options)
             marks = () if (i + j) % 3 == 0 else pytest.mark.sweep
             yield pytest.param(i + j, request, id=label(request), marks=marks)
-    yield from (pytest.param(i, request, id=label(request)) for i, request in enumerate(PARTICULAR))
+    yield from (pytest.param(i, tagged(request), id=label(request)) for i, request in enumerate(PARTICULAR))
 
 
 @pytest.mark.parametrize(("seed", "request_"), list(cases()))

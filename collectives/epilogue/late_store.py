@@ -1,0 +1,97 @@
+"""The TMA store, with a tile's last patches held back in registers and sent under the next tile's MMAs.
+
+All SMs finish their tiles at once, and L2 takes microseconds to absorb them. Shared memory has no room to
+stage a whole tile, so without this the tensor cores would idle for that long.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from cutlass import Int32
+
+from cutebuild.collectives import flow, ptx
+from cutebuild.collectives.contracts import Context
+from cutebuild.collectives.epilogue import tma_store
+from cutebuild.collectives.epilogue.patch import Patch
+from cutebuild.collectives.epilogue.region import Region
+from cutebuild.collectives.epilogue.tma_store import TmaStore
+from cutebuild.spec import geometry
+
+_GAP = 2  # stages from one held patch to the next
+
+
+def _get(*names: str) -> tuple[Int32, ...]:
+    return ptx.asm("\n".join(f"mov.b32 #{i}, {x};" for i, x in enumerate(names)), out=[Int32] * len(names))
+
+
+def _set(**values: ptx.Int) -> None:
+    ptx.asm("\n".join(f"mov.b32 {x}, ${i};" for i, x in enumerate(values)), *map(Int32, values.values()))
+
+
+@dataclass(frozen=True)
+class LateStore(TmaStore):
+    """Like the accumulator, the queue lives in named registers, so no mainloop has to carry it."""
+
+    written: list[Patch] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        count = geometry.held_patches(self.ctx.plan) * len(self.entry(0))
+        ptx.asm(f".reg .b32 held<{count}>, held_stages, held_buffer;")
+
+    def entry(self, index: int) -> list[str]:
+        """A patch's three coordinates in the map, and its words."""
+        size = 3 + geometry.patch_bytes(self.ctx.plan) // 128
+        return [f"held{index * size + i}" for i in range(size)]
+
+    def begin(self) -> Int32:
+        _set(held_stages=0, held_buffer=0)
+        return Int32(0)
+
+    def write(self, region: Region, patch: Patch, state: Int32) -> Int32:
+        plan, held = self.ctx.plan, geometry.held_patches(self.ctx.plan)
+        if not self.written:
+            self.send_all()
+        self.written.append(patch)
+        index = len(self.written) - 1 - (geometry.patch_count(plan) - held)
+
+        def now() -> None:
+            _set(held_buffer=TmaStore.write(self, region, patch, *_get("held_buffer")))
+
+        if index < 0:
+            now()
+            return state
+        whole, (place, line, batch) = tma_store.suits_tma(plan, patch), tma_store.coordinates(region, patch)
+        words = [word for row in tma_store.encoded(plan, patch) for word in row]
+        flow.when(whole, lambda: None, now)
+        _set(**dict(zip(self.entry(index), (place, ptx.select(whole, line, -1), batch, *words), strict=True)))
+        if index == held - 1:
+            _set(held_stages=_GAP * held)
+        return state
+
+    def catch_up(self) -> None:
+        def count_down() -> None:
+            _set(held_stages=stages - 1)
+            flow.when(ptx.divide(stages - 1, _GAP)[1] == 0, self.send_first)
+
+        (stages,) = _get("held_stages")
+        flow.when(stages > 0, count_down)
+
+    def send_all(self) -> None:
+        flow.repeat(0, ptx.ceil_divide(*_get("held_stages"), _GAP), (), lambda *_: self.send_first() or ())
+        _set(held_stages=0)
+
+    def send_first(self) -> None:
+        ctx: Context = self.ctx
+        place, line, batch, *words = _get(*self.entry(0))
+        across = tma_store.shape(ctx.plan)[1] // 8
+        squares = [words[i : i + across] for i in range(0, len(words), across)]
+        (buffer,) = _get("held_buffer")
+        tma_store.stage_matrices(ctx, squares, self.acquire(buffer))
+        _set(held_buffer=self.send(ctx, (place, line, batch), buffer, line >= 0))
+        for later in range(1, geometry.held_patches(ctx.plan)):
+            _set(**dict(zip(self.entry(later - 1), _get(*self.entry(later)), strict=True)))
+
+    def end(self, state: Int32) -> None:
+        self.send_all()
+        super().end(state)
