@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 from chips import Chips
 from hypothesis import HealthCheck, settings
+
+# The simulator multiplies small matrices, which threads only slow down. Set before NumPy is imported.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -12,6 +12,7 @@ from ptxsim.errors import (
     Race,
     TooLarge,
     TransactionCount,
+    Trap,
     Uninitialised,
     Unsupported,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "Race",
     "TooLarge",
     "TransactionCount",
+    "Trap",
     "Uninitialised",
     "Unsupported",
     "simulating",

@@ -38,7 +38,7 @@ class Cta:
         end = grid.program.dynamic_shared + grid.launch.smem_bytes
         self.bytes = np.full(end + -end % 16, 0xFF, np.uint8)
         self.views = {size: self.bytes.view(dtype) for size, dtype in UNSIGNED.items()}
-        self.chunks = self.bytes.reshape(-1, 16)
+        self.lines = self.bytes.view("V16")
         self.shared = Memory(
             (1 << end) - (1 << SHARED_BASE),
             lambda offset: f"shared memory {offset:#x} of {self}",
@@ -52,11 +52,16 @@ class Cta:
         self.allocations: dict[int, int] = {}  # first column: columns
         self.last_allocation = (0, TMEM_COLUMNS)
         self.may_allocate = True
+        self.allocators: set[Warp] = set()
+        self.cta_group: str | None = None
         self.resources = Signal(world, "registers or tensor memory to be freed")
         self.spare_registers = 0
+        self.refused = False  # it has seen a request to cancel another cluster fail
 
         self.mbarriers: dict[int, MBarrier] = {}
+        self.mbarrier_agents: dict[int, int] = {}
         self.barriers: dict[object, Barrier] = {}
+        self.map_acquires: dict[int, int] = {}  # by a tensor map's address, the time of its last fence
         self.warpgroups: dict[int, object] = {}
         self.visitors: dict[int, Stamp] = {}  # by agent, the last access that the CTA must outlive
         self.names = self._names()
@@ -96,7 +101,9 @@ class Cta:
             raise Uninitialised(f"there is no initialised mbarrier at {offset:#x} of {self}")
         if user not in barrier.users:
             if not barrier.made.known(user.clock):
-                raise Race(f"{barrier.name} is used with nothing to order that after its initialisation\n  by {barrier.made}")
+                raise Race(
+                    f"{barrier.name} is used with nothing to order that after its initialisation\n  by {barrier.made}"
+                )
             barrier.users.add(user)
         return barrier
 
@@ -119,12 +126,16 @@ class Cta:
 
     def _check_exit(self) -> None:
         if self.allocations:
-            raise Forbidden(f"{self} exits with {sum(self.allocations.values())} columns of tensor memory allocated")
+            raise Forbidden(
+                f"{self} exits with {sum(self.allocations.values())} columns of tensor memory allocated"
+            )
         for stamp in self.visitors.values():
             if stamp.known(self.exit_clock):
                 continue
             if stamp.warp.cta is self:
-                raise BadAddress(f"{self} exits without waiting for its own asynchronous access\n  by {stamp}")
+                raise BadAddress(
+                    f"{self} exits without waiting for its own asynchronous access\n  by {stamp}"
+                )
             if self.grid.world.strict:
                 raise BadAddress(f"{self} exits while a peer may still address it\n  by {stamp}")
         for barrier in self.mbarriers.values():
@@ -136,7 +147,6 @@ class Cluster:
     def __init__(self, grid: Grid, origin: Dim3, shape: Dim3, sms: list[int]) -> None:
         self.grid, self.shape = grid, shape
         self.barrier = Barrier(grid.world, "the cluster barrier")
-        self.refused = False  # it has seen a request to cancel another cluster fail
         self.ctas = [Cta(self, rank, at, sms[rank]) for rank, at in enumerate(points(shape, origin=origin))]
         self.live = sum(cta.live for cta in self.ctas)
 

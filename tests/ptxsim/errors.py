@@ -33,6 +33,10 @@ class Forbidden(Finding):
     """An operand, shape, count or sequence that the ISA does not allow."""
 
 
+class Trap(Finding):
+    """The kernel gave up."""
+
+
 class Unsupported(Exception):
     """The simulator has no model for this. Never a verdict on the kernel."""
 

@@ -69,8 +69,23 @@ class GlobalMemory:
             message += f": it is bytes [{start - near.start}, {end - near.start}) of one that has {size}"
         raise BadAddress(message)
 
+    def last_write(self, address: int) -> Stamp | None:
+        buffer = self.find(address, address + 1)
+        return (
+            self._stamps[buffer.records["write"][address - buffer.start]]
+            if "write" in buffer.records
+            else None
+        )
+
     def access(
-        self, buffer: Buffer, pick: Pick, verb: str, stamp: Stamp, clock: Clock, proxy: int = 0, keep: bool = True
+        self,
+        buffer: Buffer,
+        pick: Pick,
+        verb: str,
+        stamp: Stamp,
+        clock: Clock,
+        proxy: int = 0,
+        keep: bool = True,
     ) -> None:
         """Check a "read" or a "write" against those before it, and unless `keep` is false record it."""
         for other in ("write", "read") if verb == "write" else ("write",):

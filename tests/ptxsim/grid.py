@@ -52,16 +52,23 @@ class Grid:
         require(self.threads <= 1024, f"a CTA of {self.threads} threads")
         larger = launch.preferred_cluster or launch.cluster
         for whole, part in ((launch.grid, larger), (larger, launch.cluster)):
-            require(all(n % size == 0 for n, size in zip(whole, part, strict=True)), f"{whole} is not a multiple of the cluster {part}")
+            require(
+                all(n % size == 0 for n, size in zip(whole, part, strict=True)),
+                f"{whole} is not a multiple of the cluster {part}",
+            )
         require(math.prod(larger) <= 16, f"a cluster of {math.prod(larger)} CTAs")
         size = self.program.dynamic_shared - SHARED_BASE + launch.smem_bytes
         capacity = _SHARED_CAPACITY[int(self.program.target[3:].rstrip("af")) // 10]
-        require(size <= capacity, f"{size} bytes of shared memory, where {self.program.target} has {capacity}")
+        require(
+            size <= capacity, f"{size} bytes of shared memory, where {self.program.target} has {capacity}"
+        )
 
     def _parameters(self) -> np.ndarray:
         program, given = self.program, self.launch.parameters
         if len(given) != len(program.parameters):
-            raise Unsupported(f"{len(given)} launch operands for the PTX's {len(program.parameters)} parameters")
+            raise Unsupported(
+                f"{len(given)} launch operands for the PTX's {len(program.parameters)} parameters"
+            )
         data = np.zeros(program.parameter_bytes + -program.parameter_bytes % 16, np.uint8)
         for variable, value in zip(program.parameters, given, strict=True):
             if len(value) > variable.size:

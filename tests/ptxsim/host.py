@@ -123,7 +123,9 @@ class _Run:
                 parameters = tuple(map(self.parameter, op.operands[1:]))
                 self.launches.append(Launch(parameters=parameters, registers=self.registers, **inputs[0]))
             case _:
-                raise Unsupported(f"the host operation {op.name}: launch operands must be scalars or tensor maps")
+                raise Unsupported(
+                    f"the host operation {op.name}: launch operands must be scalars or tensor maps"
+                )
         return []
 
     def arithmetic(self, name: str, op: Operation, inputs: list[Any]) -> Any:
@@ -132,7 +134,9 @@ class _Run:
         comparison = name == "cmpi" and _COMPARISONS[op.attributes["predicate"]]
         if name in _SIGNED or (comparison and comparison[0] == "s"):
             inputs = [signed(x, self.bits(op.operands[0])) for x in inputs]
-        function = getattr(operator, comparison[-2:]) if comparison else _SIGNED.get(name) or _UNSIGNED.get(name)
+        function = (
+            getattr(operator, comparison[-2:]) if comparison else _SIGNED.get(name) or _UNSIGNED.get(name)
+        )
         if not function:
             raise Unsupported(f"the host operation {op.name}")
         return function(*inputs)
@@ -146,8 +150,12 @@ class _Run:
         return value.to_bytes(-(-(self.bits(number) or 64) // 8), "little")
 
 
-def _tensor_map(element, rank, address, shape, strides, box, steps, interleave, swizzle, _l2, fill) -> TensorMap:
+def _tensor_map(
+    element, rank, address, shape, strides, box, steps, interleave, swizzle, _l2, fill
+) -> TensorMap:
     shape, strides, box, steps = (tuple(array[start:]) for array, start in (shape, strides, box, steps))
     if interleave or fill or set(steps[:rank]) != {1} or swizzle >= len(SWIZZLES):
         raise Unsupported("a tensor map with interleave, NaN fill, element strides or a rare swizzle")
-    return TensorMap(address, ELEMENTS[element], shape[:rank], strides[: rank - 1], box[:rank], *SWIZZLES[swizzle]).check()
+    return TensorMap(
+        address, ELEMENTS[element], shape[:rank], strides[: rank - 1], box[:rank], *SWIZZLES[swizzle]
+    ).check()

@@ -81,7 +81,9 @@ def decode(codes: np.ndarray, element: str) -> np.ndarray:
     if element == "tf32":
         codes, element = codes & 0xFFFFE000, "f32"
     size = BITS[element] // 8
-    return codes.astype(UNSIGNED[size], copy=False).view(f"{element[0].replace('s', 'i')}{size}").astype(float)
+    return (
+        codes.astype(UNSIGNED[size], copy=False).view(f"{element[0].replace('s', 'i')}{size}").astype(float)
+    )
 
 
 def encode(x: np.ndarray, element: str, rounding: str = "rn", saturate: bool = False) -> np.ndarray:

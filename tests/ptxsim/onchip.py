@@ -99,7 +99,9 @@ class Memory:
             if other in reads:
                 for earlier in reads[other].values():
                     if kind := conflict(earlier, stamp, clock, proxy):
-                        raise report(kind, f"a write to {self._meeting(region, other)}", earlier, "read", stamp)
+                        raise report(
+                            kind, f"a write to {self._meeting(region, other)}", earlier, "read", stamp
+                        )
             if (earlier := writes.get(other)) and (kind := conflict(earlier, stamp, clock, proxy)):
                 raise report(kind, f"a write to {self._meeting(region, other)}", earlier, "write", stamp)
         writes[region] = stamp

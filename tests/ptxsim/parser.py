@@ -146,9 +146,14 @@ class _Parser:
         if text[0].isdigit() or text[0] == "-":
             is_float = text[:2] in ("0f", "0F", "0d", "0D")
             try:
-                return Scalar(self.file, text, number=int(text[2:], 16) if is_float else int(text.rstrip("U"), 0))
+                number = Scalar(
+                    self.file, text, number=int(text[2:], 16) if is_float else int(text.rstrip("U"), 0)
+                )
             except ValueError:
                 raise Unsupported(f"the number {text}") from None
+            for bits in (1, 16, 32, 64):  # so that the file is complete before any warp copies it
+                number.slot(bits)
+            return number
         if text[0] == "!":
             return Scalar(self.file, text, self.scalar(text[1:]).index)
         for scope in reversed(self.scopes):

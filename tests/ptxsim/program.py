@@ -45,7 +45,9 @@ class Program:
         self.cache: dict[object, object] = {}  # what instructions have worked out from addresses
         self.steps = self._decode(entry.instructions)
         # What runs with no look at guards, other lanes or other warps.
-        self.straight = [None if s.guard is not None or s.boundary or s.length > 1 else s.execute for s in self.steps]
+        self.straight = [
+            None if s.guard is not None or s.boundary or s.length > 1 else s.execute for s in self.steps
+        ]
         self.temporary = self._temporaries()
 
     def _decode(self, code: list[Instruction]) -> list[Step]:
@@ -80,10 +82,12 @@ class Program:
             block += step.boundary
             ins = step.instruction
             named = ins.registers()
-            has_result = ins.operands and not ins.guard and not isinstance(ins.operands[0], Address)
+            has_result = ins.operands and not isinstance(ins.operands[0], Address)
             results = [x.index for x in vector(ins.operands[0])] if has_result else []
             for slot in named:
-                if slot not in home:
+                if ins.guard and slot in results:
+                    home[slot] = None
+                elif slot not in home:
                     home[slot] = block if slot in results and named.count(slot) == 1 else None
                 elif home[slot] != block:
                     home[slot] = None

@@ -50,7 +50,9 @@ def host_function(source: Program) -> HostFunction:
     if not _host_path(source).exists():
         from ptxsim import capture
 
-        _store(source, capture.host_function(*source.trace(), f"--gpu-arch {source.target} {compiler.OPTIONS}"))
+        _store(
+            source, capture.host_function(*source.trace(), f"--gpu-arch {source.target} {compiler.OPTIONS}")
+        )
     return HostFunction(*json.loads(_host_path(source).read_text()))
 
 
@@ -97,9 +99,13 @@ class Simulator:
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
     ) -> None:
         ranges = [extent(tensor) for tensor in tensors]
-        size = sum(min(t.numel() * t.itemsize, end - start) for t, (start, end) in zip(tensors, ranges, strict=True))
+        size = sum(
+            min(t.numel() * t.itemsize, end - start) for t, (start, end) in zip(tensors, ranges, strict=True)
+        )
         if size > self.max_bytes:
-            raise TooLarge(f"the launch's tensors hold {size:,} bytes, and the simulator's max_bytes is {self.max_bytes:,}")
+            raise TooLarge(
+                f"the launch's tensors hold {size:,} bytes, and the simulator's max_bytes is {self.max_bytes:,}"
+            )
         if not gpu.runs(kernel.program.target):
             raise Forbidden(f"a kernel for {kernel.program.target} does not run on {gpu.arch}")
         code = program.load(self.edit(kernel.ptx))

@@ -58,7 +58,9 @@ class TensorMap:
     @cached_property
     def form(self) -> str:
         swizzle = f"{self.span}B swizzle{', 32B atoms' * (self.atom == 32)}" if self.span else "no swizzle"
-        return f"tensor map: {self.element + ', ' if self.bits < 8 or 'tf32' in self.element else ''}{swizzle}"
+        return (
+            f"tensor map: {self.element + ', ' if self.bits < 8 or 'tf32' in self.element else ''}{swizzle}"
+        )
 
     def check(self) -> TensorMap:
         alignment = 32 if self.padded else 16

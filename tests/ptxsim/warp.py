@@ -31,14 +31,17 @@ class InFlight:
 
 
 class Groups:
-    """The commit groups of one kind of asynchronous work, as the times at which they were closed."""
+    """The commit groups of one kind of asynchronous work, each as the time of its last access."""
 
     def __init__(self) -> None:
         self._closed: deque[int] = deque()
-        self.done = 0
+        self.latest = self.done = 0
 
-    def commit(self, time: int) -> None:
-        self._closed.append(time)
+    def add(self, time: int) -> None:
+        self.latest = time
+
+    def commit(self) -> None:
+        self._closed.append(self.latest)
 
     def all_but(self, count: int) -> int:
         """The time up to which work is over once at most `count` groups are left."""
@@ -66,10 +69,16 @@ class Warp:
             self.regs[slot] = known.get(name, 0)
         self.local = np.full(32 * self.program.local_bytes, 0xFF, np.uint8)
         self.register_count = cta.grid.launch.registers and -(-cta.grid.launch.registers // 8) * 8
+        self.at_register_change = False
 
+        # What the async proxy's accesses are checked with: only strict mode asks for the fence.
+        self.shared_proxy = ordering.FENCED_THREAD * self.strict
+        self.global_proxy = ordering.FENCED_GLOBAL * self.strict
         self.agent = cta.first_agent + index
         self.clock: Clock = cta.grid.start_clock.copy()
-        self.fenced: dict[str, Clock] = {}  # by scope, the clock at the last fence: what a relaxed write releases
+        self.fenced: dict[
+            str, Clock
+        ] = {}  # by scope, the clock at the last fence: what a relaxed write releases
         self.observed: dict[str, Clock] = {}  # by scope, what relaxed reads saw: the next fence acquires it
         self.tensor_clock: Clock = self.clock.copy() if self.strict else self.clock  # as tcgen05 sees it
         self.tensor_waits: dict[int, int] = {}  # by agent, the time of the last tcgen05.wait
@@ -79,7 +88,6 @@ class Warp:
         self.groups: dict[object, Groups] = {}
         self.commits: deque = deque()  # tcgen05.commit arrives in order
         self.wgmma_fence: list | None = None  # the registers at the last wgmma.fence
-        self.acquired_maps: dict[int, bytes] = {}
 
     def _special_registers(self) -> dict[str, Value]:
         thread, (x, y, _) = LANES + 32 * self.index, self.grid.launch.block
@@ -105,7 +113,9 @@ class Warp:
         elif bits == 128:
             self.regs[slot] = value
         elif not (type(old) is type(value) is int and old == value):
-            self.regs[slot] = np.where(flags(self.mask), spread(value, storage(bits)), spread(old, storage(bits)))
+            self.regs[slot] = np.where(
+                flags(self.mask), spread(value, storage(bits)), spread(old, storage(bits))
+            )
 
     def gather(self, slots: Sequence[int]) -> np.ndarray:
         """32-bit registers as uint32[register, lane]."""
@@ -178,7 +188,9 @@ class Warp:
 
     def check_previous_grid(self) -> None:
         if self.clock.item(ordering.PREVIOUS_GRID + self.grid.first_agent) < self.grid.started:
-            raise MissingFence("global memory is touched before griddepcontrol.wait, in a launch that overlaps the last")
+            raise MissingFence(
+                "global memory is touched before griddepcontrol.wait, in a launch that overlaps the last"
+            )
 
     def shared_address(self, offset: int) -> int:
         return self.cta.rank << RANK_SHIFT | offset
@@ -220,7 +232,9 @@ class Warp:
                     self.mask = active
                     if step.collective and active != self.live:
                         if mask == self.live:
-                            raise Forbidden("only some lanes execute an instruction that is for the whole warp")
+                            raise Forbidden(
+                                "only some lanes execute an instruction that is for the whole warp"
+                            )
                         wait = "its other lanes"
                     elif not (wait := step.execute(self)):
                         pc += step.length

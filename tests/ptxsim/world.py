@@ -38,6 +38,7 @@ class World:
         self.nanoseconds = 0  # passes only while everything waits
         self.stream_clocks = [self.new_clock() for _ in range(devices)]
         self.releases: dict[object, dict[object, Clock]] = {}  # by flag and then by scope
+        self.map_releases: dict[Warp, int] = {}  # the time of each warp's last tensormap fence
         self.flags = Signal(self, "a flag in memory to change")
         self.flag_changes = 0
         self.forms: set[str] = set()  # what was exercised that an opcode does not show
