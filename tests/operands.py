@@ -72,7 +72,9 @@ def operand(name, shape, k_major, device, rich=True, pattern=None):
         scales = draw(choices, (*shape[:-1], -(-shape[-1] // format.block)), "cpu")
         stored = scales.to(torch.float8_e8m0fnu if format.scale == "ue8m0" else torch.float8_e4m3fn)
         overall = draw((0.5, 1, 2), shape[:-1], "cpu") if format.has_global_scale else None
-        result = cb.Quantized(result.data, stored, concrete.name, scale_layout="linear", global_scale=overall)
+        result = cb.Quantized(
+            result._codes(), stored, concrete.name, scale_layout="linear", global_scale=overall, packed=False
+        )
         factors = scales.repeat_interleave(format.block, -1)[..., : shape[-1]]
         values = values * (factors if overall is None else factors * overall[..., None]).to(device)
     return (result.contiguous() if k_major else result.T.contiguous().T).to(device), values
