@@ -14,6 +14,7 @@ from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
 WGMMA_OTHER_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
+WIDEST_OF_THREE_WARPGROUPS = 192
 WARP_MMA_ACCUMULATOR_REGISTERS = 160  # the rest hold fragments of A and B
 
 
@@ -62,6 +63,8 @@ def _misfit(plan: Plan, warps: int) -> str | None:
         return f"the N of an {plan.kind} wgmma is {one_of(wgmma_n(plan.kind))}, not {share}"
     if across > 1 and plan.layout_b == "row" and share * 2 % geometry.operand_tile(plan, "b").span:
         return f"{share} columns of a row-major B would split a swizzle between warpgroups"
+    if warps == 12 and plan.acc != "f16" and share > WIDEST_OF_THREE_WARPGROUPS:
+        return f"three warpgroups start with 128 registers a thread, too few for one wgmma of N = {share}"
     if geometry.promotion_columns(plan) % 8:
         return f"FP8 promotion works on halves of a warpgroup's {share} columns, which must be multiples of 8"
     return None

@@ -1,4 +1,4 @@
-"""Block-scaled and narrow operands and outputs against float64, with scales that differ from block to block."""
+"""Block-scaled and narrow operands and outputs against float64, with a different scale in each block."""
 
 import random
 

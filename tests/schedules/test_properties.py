@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import islice
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ import cutebuild as cb
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules import TAGS
+from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.traits import epilogue_name, traits
 from cutebuild.schedules.type_names import cpp_pair
 from cutebuild.spec import geometry
@@ -84,6 +86,14 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
         assert geometry.tmem_map(plan).used <= plan.tmem_columns == geometry.tmem_map(plan).allocated <= 512
     # With nothing automatic left, each rule judges what the builder chose.
     assert cb.select(**plan.keywords()) == plan
+
+
+@settings(max_examples=40)
+@given(legal_requests())
+def test_the_ranking_starts_with_the_selection_and_is_all_legal(request):
+    plans = list(islice(ranked(request), 4))
+    assert plans[0] == cb.select(**request)
+    assert [cb.select(**plan.keywords()) for plan in plans] == plans
 
 
 @given(legal_requests())
