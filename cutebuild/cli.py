@@ -4,13 +4,14 @@ import inspect
 import json
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from cutebuild import __version__
+import cutebuild
 from cutebuild.schedules.select import explain as explain_request
 from cutebuild.spec.plan import KEYWORDS, Plan
 
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 
 _TRIAL_SHAPE = (2048, 2048, 2048)
-_FLAGS = ("fast_accum", "sparse", "grouped")
+_FLAGS = ("fast_accum", "sparse", "grouped", "batch_invariant", "valid_rows", "swap_ab")
 _HELP = {
     "schedule": "A CUTLASS kernel schedule, such as KernelTmaWarpSpecialized2SmSm100.",
     "epilogue_schedule": "A CUTLASS epilogue schedule: TMA store or NoSmem.",
@@ -44,13 +45,24 @@ _HELP = {
     "warp_policy": "square, full_row or full_col.",
     "sparse": "A is structured-sparse.",
     "grouped": "A grouped GEMM.",
-    "scheduler": "The tile scheduler.",
+    "group_by": "What the groups divide: m, k, or list.",
+    "scheduler": "persistent, data_parallel, clc or stream_k.",
+    "reduction": "Where the parts of a split K meet: global or cluster.",
+    "raster": "The axis that tiles are walked along: m or n.",
+    "swizzle": "How many lines of tiles are walked together.",
+    "fallback_cluster": "A smaller cluster for the SMs that are left over: M,N.",
+    "batch_invariant": "A row's result must not depend on the rows around it.",
+    "valid_rows": "The call takes a count of valid rows on the device.",
+    "swap_ab": "Compute the transposed product, which suits a small M.",
     "split_k": "Parts to split K into.",
     "bias": "The type of a bias along N.",
-    "epilogue": "An activation, such as relu, gelu or silu.",
+    "epilogue": "An activation, such as relu, gelu or swiglu.",
     "problem": "A typical M,N,K: it guides the automatic choices.",
 }
 
+BuildOnly = Annotated[
+    str | None, typer.Option(metavar="ARCH", help="Only fill the kernel cache for that chip. Needs no GPU.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
@@ -73,7 +85,7 @@ def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(__version__)
+        print(cutebuild.__version__)
         raise typer.Exit
 
 
@@ -174,16 +186,14 @@ def bench(
         list[str] | None, typer.Option(help="A group of shapes, such as square; repeatable. Default: all.")
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, M,N,K; repeatable.")] = None,
-    build_only: Annotated[
-        str | None,
-        typer.Option(metavar="ARCH", help="Only fill the kernel cache for that chip. Needs no GPU."),
-    ] = None,
+    tune: Annotated[int, typer.Option(min=0, metavar="CANDIDATES", help="Tune each product first.")] = 0,
+    build_only: BuildOnly = None,
     as_json: AsJson = False,
 ) -> None:
     """Check and time kernels beside their peers in torch, on the local GPU."""
     from cutebuild.bench import report, run
 
-    choice = run.Choice.of(case or [], group or [], shape or [])
+    choice = run.Choice.of(case or [], group or [], shape or [], tune)
     if build_only:
         built = run.build_only(choice, build_only)
         text = f"{built['kernels']} kernels for {built['arch']} are in {built['cache']}."
@@ -193,6 +203,47 @@ def bench(
     _print_json(results) if as_json else report.show(results)
     if run.failed(results):
         raise typer.Exit(1)
+
+
+@app.command()
+@_takes_a_request
+def tune(
+    candidates: Annotated[
+        int, typer.Option(min=1, help="How many of the most promising kernels to time.")
+    ] = 16,
+    rows: Annotated[
+        str | None, typer.Option(help="Values of M to tune for instead, such as 1,16,256.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Export the winners as a bundle.")
+    ] = None,
+    build_only: BuildOnly = None,
+    as_json: AsJson = False,
+    **request: Any,
+) -> None:
+    """Time kernels for --problem on the local GPU, and store the fastest for matmul and linear to use."""
+    request["arch"] = build_only or request["arch"]
+    problem = _plan_or_exit(request, as_json, sys.stderr).problem
+    if problem is None:
+        raise ValueError("tuning needs a size: give --problem M,N,K")
+    sizes = [(m, *problem[1:]) for m in rows.split(",")] if rows else [problem]
+    for size in sizes:
+        _plan_or_exit(request | {"problem": size}, as_json, sys.stderr)
+    with cutebuild.building_for(build_only) if build_only else nullcontext():
+        results = [
+            x for size in sizes for x in cutebuild.tune(candidates=candidates, **request | {"problem": size})
+        ]
+    if output:
+        cutebuild.export_bundle(output)
+    if as_json:
+        _print_json(
+            [
+                {"size": x.size, "plan": x.plan.to_json(), "us": x.us, "default_us": x.default_us}
+                for x in results
+            ]
+        )
+    else:
+        print(*results or [f"The candidates for {build_only} are in the kernel cache."], sep="\n")
 
 
 def main() -> None:

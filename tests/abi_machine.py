@@ -36,8 +36,11 @@ def _without_kernel(plan):
 @contextlib.contextmanager
 def following_the_abi(arch):
     """In the block `matmul` and its kin compile nothing."""
-    no_compiler = mock.patch("cutebuild.ops.choice._built", lambda plan, folder: _without_kernel(plan))
-    with machine.using(stand_in := AbiMachine(arch)), no_compiler:
+    with (
+        machine.using(stand_in := AbiMachine(arch)),
+        mock.patch("cutebuild.ops.choice._built", lambda plan, folder: _without_kernel(plan)),
+        mock.patch("cutebuild.ops.choice.chosen", {}),
+    ):
         yield stand_in
 
 

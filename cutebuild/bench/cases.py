@@ -1,14 +1,22 @@
 """What the benchmark measures: its shapes, and one record for each case."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from cutebuild.runtime.gemm import Gemm
+from cutebuild.ops.functional import grouped_matmul, linear, quantize
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.sparse import compress, prune
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.geometry import round_up
 
-Shape = tuple[int, int, int]  # M, N, K
+Shape = tuple[int, ...]  # M, N, K; for experts, their number and then all their tokens, N and K
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
 GROUPS: dict[str, list[Shape]] = {
     "square": [(size, size, size) for size in (1024, 2048, 4096, 8192)],
@@ -16,59 +24,128 @@ GROUPS: dict[str, list[Shape]] = {
     "mid": [(512, 7168, 2048), (256, 4096, 7168), (128, 4096, 7168)],
     "decode": [(64, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096), (1, 28672, 4096)],
     "ragged": [(1000, 2992, 2000), (3000, 5008, 1040)],
+    "experts": [
+        (8, 8192, 14336, 4096),
+        (32, 4096, 4096, 7168),
+        (128, 32768, 1536, 2048),
+        (128, 512, 1536, 2048),
+    ],
 }
 
 
-class Operands(NamedTuple):
-    a: Any
-    b: Any
-    out: torch.Tensor
-    extra: tuple[torch.Tensor, ...] = ()
+@dataclass(frozen=True)
+class Source:
+    """Makes operands: random ones, or with `blank` only their form, which is all that building needs."""
 
-    @property
-    def input_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.a, self.b, *self.extra))
+    device: str
+    blank: bool = False
+
+    def normal(self, *shape: int, dtype: torch.dtype = BF16, scale: float = 1.0) -> torch.Tensor:
+        if self.blank:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(shape, dtype=BF16, device=self.device).normal_(std=scale).to(dtype)
+
+    def scales(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, device=self.device) / 8 + 1 / 16
+
+    def quantized(self, rows: int, k: int, format: str) -> Quantized:
+        overall = 1.0 if FORMATS[format].has_global_scale else None  # the peer takes none
+        if self.blank:
+            quantize(self.normal(1, k), format, global_scale=overall)
+            return Quantized._empty(FORMATS[format], torch.Size((rows, k)), torch.device(self.device))
+        return quantize(self.normal(rows, k), format, global_scale=overall)._with(global_scale=None)
 
 
 @dataclass(frozen=True)
 class Case:
-    request: Mapping[str, Any]  # for `build_gemm`, beside the shape as `problem`
-    operands: Callable[[Shape, str], Operands]  # random ones, on a device
-    ours: Callable[[Gemm, Operands], Any]  # this and `peer` fill `out`
+    operands: Callable[..., tuple[Any, ...]]  # of a source and a shape's numbers
+    ours: Callable[..., Any]  # this and `peer` take the operands
     peer_name: str
-    peer: Callable[[Operands], Any]
-    exact: Callable[[Operands], torch.Tensor]  # in float64
+    peer: Callable[..., torch.Tensor]
+    takes: Callable[[Shape], bool] = lambda shape: len(shape) == 3
+    blackwell_only: bool = False
 
 
-def _dense(dtype: torch.dtype, *scales: float) -> Callable[[Shape, str], Operands]:
-    def make(shape: Shape, device: str) -> Operands:
-        m, n, k = shape
-        x, w = (torch.randn(rows, k, dtype=torch.bfloat16, device=device).to(dtype) for rows in (m, n))
-        out = torch.empty(m, n, dtype=torch.bfloat16, device=device)
-        return Operands(x, w.T, out, tuple(torch.full((), scale, device=device) for scale in scales))
-
-    return make
+def _dense(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+    return make.normal(m, k), make.normal(n, k, scale=k**-0.5)
 
 
-_A_SCALE, _B_SCALE = 0.75, 0.125
+def _with_bias(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+    return *_dense(make, m, n, k), make.normal(n)
+
+
+def _swiglu(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    gate, up = F.linear(x, w).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _fp8(by_row: bool) -> Case:
+    def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+        scales = (make.scales(m, 1), make.scales(1, n)) if by_row else (make.scales(), make.scales())
+        return make.normal(m, k, dtype=E4M3), make.normal(n, k, dtype=E4M3), *scales
+
+    return Case(
+        operands,
+        lambda x, w, of_x, of_w: linear(x, w, scale_a=of_x, scale_b=of_w, fast_accum=False),
+        "torch._scaled_mm",
+        lambda x, w, of_x, of_w: torch._scaled_mm(x, w.T, of_x, of_w, out_dtype=BF16, use_fast_accum=False),
+    )
+
+
+def _block_scaled(format: str) -> Case:
+    def peer(x: Any, w: Any) -> torch.Tensor:
+        a, b = (each.data.view(torch.float4_e2m1fn_x2) if "fp4" in format else each.data for each in (x, w))
+        return torch._scaled_mm(a, b.T, x.scales.flatten(), w.scales.flatten(), out_dtype=BF16)
+
+    def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+        return make.quantized(m, k, format), make.quantized(n, k, format)
+
+    return Case(operands, linear, "torch._scaled_mm", peer, blackwell_only=True)
+
+
+def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+    if make.blank:  # pruning a whole weight would take longer than compiling
+        few = compress(make.normal(128, k).zero_())
+        metadata = few.metadata.new_empty(len(few.metadata), round_up(n, 128), few.metadata.shape[-1])
+        return (
+            make.normal(m, k),
+            replace(few, values=make.normal(n, few.values.shape[-1]), metadata=metadata),
+            None,
+        )
+    w = prune(make.normal(n, k, scale=k**-0.5))
+    try:
+        theirs = torch._cslt_compress(w)
+    except RuntimeError:  # the peer then refuses the shape, and is reported as doing so
+        theirs = w[:0]
+    return make.normal(m, k), compress(w), theirs
+
+
+def _experts(make: Source, experts: int, tokens: int, n: int, k: int) -> tuple[Any, ...]:
+    homes = torch.randint(experts, (tokens,), generator=torch.Generator().manual_seed(0))
+    offs = homes.bincount(minlength=experts).cumsum(0).to(make.device, torch.int32)
+    return make.normal(tokens, k), make.normal(experts, n, k, scale=k**-0.5).mT, offs
+
 
 CASES = {
-    "bf16": Case(
-        request={"a": "bf16"},
-        operands=_dense(torch.bfloat16),
-        ours=lambda gemm, x: gemm(x.a, x.b, out=x.out),
-        peer_name="torch.mm",
-        peer=lambda x: torch.mm(x.a, x.b, out=x.out),
-        exact=lambda x: x.a.double() @ x.b.double(),
+    "bf16": Case(_dense, linear, "torch.mm", lambda x, w: torch.mm(x, w.T)),
+    "gelu": Case(
+        _with_bias,
+        lambda x, w, bias: linear(x, w, bias, "gelu_tanh"),  # the form that cuBLASLt fuses
+        "torch._addmm_activation",
+        lambda x, w, bias: torch._addmm_activation(bias, x, w.T, use_gelu=True),
     ),
-    "fp8": Case(
-        request={"a": "e4m3", "d": "bf16", "fast_accum": False},
-        operands=_dense(torch.float8_e4m3fn, _A_SCALE, _B_SCALE),
-        ours=lambda gemm, x: gemm(x.a, x.b, out=x.out, alpha=_A_SCALE * _B_SCALE),
-        peer_name="torch._scaled_mm",
-        peer=lambda x: torch._scaled_mm(
-            x.a, x.b, x.extra[0], x.extra[1], out_dtype=torch.bfloat16, use_fast_accum=False, out=x.out
-        ),
-        exact=lambda x: x.a.double() @ x.b.double() * (_A_SCALE * _B_SCALE),
+    "swiglu": Case(_dense, lambda x, w: linear(x, w, None, "swiglu"), "F.linear, silu and mul", _swiglu),
+    "fp8": _fp8(by_row=False),
+    "fp8_rows": _fp8(by_row=True),
+    "grouped": Case(
+        _experts, grouped_matmul, "torch._grouped_mm", torch._grouped_mm, lambda shape: len(shape) == 4
     ),
+    "sparse": Case(
+        _sparse,
+        lambda x, w, _: linear(x, w),
+        "torch._cslt_sparse_mm",
+        lambda x, _, w: torch._cslt_sparse_mm(w, x.T).T,
+    ),
+    "nvfp4": _block_scaled("nvfp4"),
+    "mxfp8": _block_scaled("mxfp8"),
 }

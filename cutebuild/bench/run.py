@@ -10,32 +10,44 @@ from typing import Any
 
 import torch
 
-from cutebuild.bench import suite, timing
-from cutebuild.bench.cases import CASES, GROUPS, Shape
+from cutebuild.bench import extras, suite, timing
+from cutebuild.bench.cases import CASES, GROUPS, Shape, Source
+from cutebuild.bench.tune import tune
+from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import cache, machine
 from cutebuild.schedules.select import select
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.spelling import UnknownName
 
 REPORT_VERSION = 1
-HOST = "host"  # the CPU's time for a call
+HOST, QUANTIZE = "host", "quantize"
 
 
 @dataclass(frozen=True)
 class Choice:
     cases: list[str]
     shapes: list[tuple[str, Shape]]  # each with its group
+    candidates: int = 0  # to tune among; 0: do not tune
+    named: bool = False  # the cases were asked for by name
 
     @classmethod
-    def of(cls, cases: Sequence[str], groups: Sequence[str], shapes: Sequence[str]) -> Choice:
-        chosen = _names("a case", cases, [*CASES, HOST])
+    def of(
+        cls, cases: Sequence[str], groups: Sequence[str], shapes: Sequence[str], candidates: int
+    ) -> Choice:
+        chosen = _names("a case", cases, [*CASES, QUANTIZE, HOST])
         own = [("given", _shape(text)) for text in shapes]
         groups = _names("a group of shapes", groups, GROUPS) if groups or not own else []
-        return cls(chosen, [(group, shape) for group in groups for shape in GROUPS[group]] + own)
+        listed = [(group, shape) for group in groups for shape in GROUPS[group]]
+        return cls(chosen, listed + own, candidates, bool(cases))
 
-    @property
-    def gemm_cases(self) -> list[str]:
-        return [name for name in self.cases if name in CASES]
+    def products(self, arch: str) -> dict[str, list[tuple[str, Shape]]]:
+        """The shapes of each GEMM case that has any. Unless named, one that the chip lacks is left out."""
+        found = {
+            name: [(group, shape) for group, shape in self.shapes if CASES[name].takes(shape)]
+            for name in self.cases
+            if name in CASES and (self.named or CHIPS[arch].is_blackwell or not CASES[name].blackwell_only)
+        }
+        return {name: shapes for name, shapes in found.items() if shapes}
 
 
 def _names(what: str, given: Sequence[str], known: Collection[str]) -> list[str]:
@@ -47,23 +59,31 @@ def _names(what: str, given: Sequence[str], known: Collection[str]) -> list[str]
 
 
 def _shape(text: str) -> Shape:
-    match = re.fullmatch(r"\s*" + r"\s*[,x×]\s*".join([r"([1-9][0-9]{0,8})"] * 3) + r"\s*", text)
-    if not match:
-        raise ValueError(f"{text!r} is not a shape: write three positive numbers, M,N,K")
-    return int(match[1]), int(match[2]), int(match[3])
+    numbers = re.split(r"\s*[,x×]\s*", text.strip())
+    if len(numbers) not in (3, 4) or not all(re.fullmatch("[1-9][0-9]{0,8}", each) for each in numbers):
+        raise ValueError(f"{text!r} is not a shape: write positive numbers, M,N,K or experts,tokens,N,K")
+    return tuple(map(int, numbers))
 
 
 def build_only(choice: Choice, arch: str) -> dict[str, Any]:
     """Fill the cache with every kernel that `run` would need on that chip."""
-    arch, kernels = select(arch=arch).arch, set()
+    arch, source = select(arch=arch).arch, Source("cpu", blank=True)
     with machine.using(machine.Absent.like(arch)):
-        for name in choice.gemm_cases:
-            for _, shape in choice.shapes:
+        for name, shapes in choice.products(arch).items():
+            for _, shape in shapes:
                 with suppress(IllegalConfig):  # `run` reports it
-                    kernels.add(suite.gemm_for(CASES[name], shape).cubin)
+                    operands = CASES[name].operands(source, *shape)
+                    tune(CASES[name].ours, *operands, candidates=max(choice.candidates, 1))
+        if QUANTIZE in choice.cases:
+            extras.build_quantizers(source)
         if HOST in choice.cases:
-            kernels.add(suite.host_gemm().cubin)
-    return {"arch": arch, "kernels": len(kernels), "cache": str(cache.cache_folder())}
+            extras.host_calls(source)["matmul"]()
+    folder = cache.cache_folder()
+    return {
+        "arch": arch,
+        "kernels": len(list(folder.glob(f"{CHIPS[arch].target}-*.cbk"))),
+        "cache": str(folder),
+    }
 
 
 def run(choice: Choice) -> dict[str, Any]:
@@ -73,14 +93,19 @@ def run(choice: Choice) -> dict[str, Any]:
             "the benchmark needs a GPU, and torch sees none: --build-only ARCH works without one"
         )
     results: dict[str, Any] = {"version": REPORT_VERSION, "gpu": gpu.name, "torch": torch.__version__}
+    products = choice.products(select(arch=gpu.arch).arch)
     results["ceiling_tb_per_s"] = bandwidth = timing.copy_tb_per_s()
     results["cases"] = {
-        name: suite.run_case(CASES[name], choice.shapes, gpu, bandwidth) for name in choice.gemm_cases
+        name: suite.run_case(CASES[name], shapes, gpu, bandwidth, choice.candidates)
+        for name, shapes in products.items()
     }
+    if QUANTIZE in choice.cases:
+        results["quantize"] = {"shape": extras.QUANTIZE_SHAPE, "rows": extras.quantizer_rows()}
     if HOST in choice.cases:
-        results["host_us"] = suite.host_times()
+        results["host_us"] = timing.host_us(extras.host_calls(Source("cuda")))
     return results
 
 
 def failed(results: dict[str, Any]) -> bool:
-    return any(row["failure"] for case in results["cases"].values() for row in case["rows"])
+    tables = [*results["cases"].values(), results.get("quantize", {"rows": []})]
+    return any(row["failure"] for table in tables for row in table["rows"])

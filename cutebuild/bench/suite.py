@@ -1,23 +1,21 @@
 """Check and time one GEMM case beside its peer."""
 
+import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from cutebuild.api import build_gemm
-from cutebuild.bench import timing
-from cutebuild.bench.cases import CASES, Case, Operands, Shape
-from cutebuild.bench.check import mismatch
-from cutebuild.runtime.gemm import Gemm
+from cutebuild.bench import check, timing, trial, tune
+from cutebuild.bench.cases import Case, Shape, Source
+from cutebuild.ops import choice, winners
 from cutebuild.runtime.machine import Gpu
 from cutebuild.spec.errors import IllegalConfig
 
 _CEILING_SHAPE = (4096, 4096, 4096)
-_HOST_SHAPE = (128, 128, 128)
 
 
 @dataclass
@@ -28,6 +26,9 @@ class Row:
     us: float | None = None
     peer_us: float | None = None
     ratio: float | None = None  # the peer's time over ours
+    tuned_kernel: str = ""
+    tuned_us: float | None = None
+    tuned_ratio: float | None = None
     tflop_per_s: float | None = None
     tb_per_s: float | None = None
     share_of_ceiling: float | None = None
@@ -35,91 +36,87 @@ class Row:
     peer_failure: str | None = None
 
 
-def gemm_for(case: Case, shape: Shape) -> Gemm:
-    return build_gemm(**case.request, problem=shape)
-
-
-def run_case(case: Case, shapes: Sequence[tuple[str, Shape]], gpu: Gpu, tb_per_s: float) -> dict[str, Any]:
+def run_case(
+    case: Case, shapes: Sequence[tuple[str, Shape]], gpu: Gpu, tb_per_s: float, candidates: int
+) -> dict[str, Any]:
     """The ceiling is the lower of memory's and the best rate of arithmetic that either side reached."""
-    rows = [measure(case, group, shape, gpu) for group, shape in shapes]
-    probe = timing.device_us({"peer": case.peer}, [case.operands(_CEILING_SHAPE, "cuda")])["peer"]
+    rows = [measure(case, group, shape, gpu, candidates) for group, shape in shapes]
     rates = [_teraflops(row.shape, us) for row in rows for us in (row.us, row.peer_us) if us]
-    best = max([_teraflops(_CEILING_SHAPE, probe), *rates])
+    probe = next(filter(case.takes, (_CEILING_SHAPE, (1, *_CEILING_SHAPE))), None)
+    if probe and any(row.peer_us for row in rows):
+        us = timing.device_us({"peer": lambda x: case.peer(*x)}, [case.operands(Source("cuda"), *probe)])[
+            "peer"
+        ]
+        rates.append(_teraflops(probe, us))
     for row in rows:
         if row.tflop_per_s and row.tb_per_s:
-            row.share_of_ceiling = max(row.tflop_per_s / best, row.tb_per_s / tb_per_s)
+            row.share_of_ceiling = max(row.tflop_per_s / max(rates), row.tb_per_s / tb_per_s)
     return {
         "peer": case.peer_name,
-        "ceiling_tflop_per_s": best,
+        "ceiling_tflop_per_s": max(rates, default=0.0),
         "rows": [asdict(row) for row in rows],
-        "geometric_means": geometric_means(rows),
+        "geometric_means": geometric_means(rows, "ratio"),
+        "tuned_geometric_means": geometric_means(rows, "tuned_ratio"),
     }
 
 
-def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
+def geometric_means(rows: Sequence[Row], figure: str) -> dict[str, float]:
     groups = {row.group: {row.group} for row in rows}
     if {"square", "prefill"} <= groups.keys():
         groups["square and prefill"] = {"square", "prefill"}
     groups["all"] = {row.group for row in rows}
-    ratios = {
-        name: [r.ratio for r in rows if r.ratio and r.group in members] for name, members in groups.items()
-    }
+    known = [(row.group, getattr(row, figure)) for row in rows if getattr(row, figure)]
+    ratios = {name: [x for group, x in known if group in members] for name, members in groups.items()}
     return {name: statistics.geometric_mean(each) for name, each in ratios.items() if each}
 
 
-def measure(case: Case, group: str, shape: Shape, gpu: Gpu, device: str = "cuda") -> Row:
-    row = Row(group, shape)
+def measure(case: Case, group: str, shape: Shape, gpu: Gpu, candidates: int, device: str = "cuda") -> Row:
+    """With `candidates`, it tunes first. The tuned figures are there whenever a winner is stored."""
+    row, make = Row(group, shape), partial(case.operands, Source(device), *shape)
+    torch.manual_seed(0)
+    first = make()
+
+    def ours(untuned: bool, operands: tuple[Any, ...]) -> Any:
+        choice.ignore_tuning(untuned)
+        return case.ours(*operands)
+
     try:
-        gemm = gemm_for(case, shape)
+        ((question, call),) = tune.products_of(lambda: ours(True, first))
+        gemm = choice.gemm_for(question)
     except IllegalConfig as refusal:
         row.failure = f"refused: {refusal.violations[0]}"
         return row
-    plan = gemm.plan
-    row.kernel = f"{'×'.join(map(str, plan.tile))} c{plan.cluster[0]}×{plan.cluster[1]} s{plan.stages}"
-    row.kernel += " pingpong" * (plan.teams > 1)
-    torch.manual_seed(0)
-    first = case.operands(shape, device)
-    contenders: dict[str, Callable[[Operands], Any]] = {"ours": partial(case.ours, gemm), "peer": case.peer}
-    failures = _check(contenders, first, case.exact(first))
-    row.failure, row.peer_failure = failures["ours"], failures["peer"]
+    finally:
+        choice.ignore_tuning(False)
+    row.kernel, wanted = tune.describe(gemm.plan), check.exact(gemm.plan, call)
+    row.failure = check.failure(gemm, call, wanted)
     if row.failure:
         return row
-    if row.peer_failure:
-        del contenders["peer"]
-    copies = timing.copies_to_defeat(gpu.l2_bytes, first.input_bytes)
-    times = timing.device_us(contenders, [first, *(case.operands(shape, device) for _ in range(copies - 1))])
-    row.us, row.peer_us = times["ours"], times.get("peer")
+    contenders: dict[str, Callable[[Any], Any]] = {"ours": partial(ours, True)}
+    try:
+        row.peer_failure = check.mismatch(gemm.plan, case.peer(*first), wanted, lenient=True)
+    except (RuntimeError, ValueError) as error:
+        row.peer_failure = f"refused: {str(error).partition(chr(10))[0]}"
+    if not row.peer_failure:
+        contenders["peer"] = lambda operands: case.peer(*operands)
+    if candidates:
+        tune.tune(case.ours, *first, candidates=candidates)
+    if winners.find(question.slot):
+        winner = choice.gemm_for(question)
+        row.tuned_kernel, row.failure = tune.describe(winner.plan), check.failure(winner, call, wanted)
+        contenders["tuned"] = partial(ours, False)
+    read, written = trial.stored_bytes(call["a"]) + trial.stored_bytes(call["b"]), 2 * wanted.numel()
+    del wanted
+
+    copies = timing.copies_to_defeat(gpu.l2_bytes, read)
+    times = timing.device_us(contenders, [first, *(make() for _ in range(copies - 1))])
+    choice.ignore_tuning(False)
+    row.us, row.peer_us, row.tuned_us = times["ours"], times.get("peer"), times.get("tuned")
     row.ratio = row.peer_us and row.peer_us / row.us
-    row.tflop_per_s = _teraflops(shape, row.us)
-    row.tb_per_s = (first.input_bytes + first.out.nbytes) / row.us / 1e6
+    row.tuned_ratio = row.peer_us and row.tuned_us and row.peer_us / row.tuned_us
+    row.tflop_per_s, row.tb_per_s = _teraflops(shape, row.us), (read + written) / row.us / 1e6
     return row
 
 
-def _check(
-    contenders: Mapping[str, Callable[[Operands], Any]], operands: Operands, exact: torch.Tensor
-) -> dict[str, str | None]:
-    failures: dict[str, str | None] = {}
-    for name, run in contenders.items():
-        operands.out.fill_(torch.nan)
-        try:
-            run(operands)
-        except (RuntimeError, ValueError) as error:
-            failures[name] = f"refused: {str(error).partition(chr(10))[0]}"
-        else:
-            failures[name] = mismatch(operands.out, exact, relative=2**-7, of_typical=2**-6)
-    return failures
-
-
 def _teraflops(shape: Shape, us: float) -> float:
-    m, n, k = shape
-    return 2 * m * n * k / us / 1e6
-
-
-def host_gemm() -> Gemm:
-    return gemm_for(CASES["bf16"], _HOST_SHAPE)
-
-
-def host_times() -> dict[str, float]:
-    """Microseconds of CPU for a call that allocates its result."""
-    gemm, (a, b, *_) = host_gemm(), CASES["bf16"].operands(_HOST_SHAPE, "cuda")
-    return timing.host_us({"ours": lambda: gemm(a, b), "torch.mm": lambda: torch.mm(a, b)})
+    return 2 * math.prod(shape[-3:]) / us / 1e6

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 Inputs = TypeVar("Inputs")
+Name = TypeVar("Name")
 
 _LEAST_REPLAY_US = 1000  # long enough to hide a graph's own launch
 _MOST_CALLS = 512
@@ -20,8 +21,8 @@ def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
 
 
 def device_us(
-    contenders: Mapping[str, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 9
-) -> dict[str, float]:
+    contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 9
+) -> dict[Name, float]:
     """Each contender's median time for a call, from CUDA graphs that call it on all the inputs in turn."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

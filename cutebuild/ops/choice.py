@@ -1,12 +1,11 @@
-"""The kernel for a request and a size: a tuned winner if there is one, else the selection's."""
+"""The kernel for a request and a size: a bundle's, else a tuned winner, else the selection's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutebuild.ops import winners
 from cutebuild.ops.winners import Size, Slot
@@ -18,18 +17,24 @@ from cutebuild.schedules.select import select
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
 
-edition = 0  # changes whenever an earlier choice may no longer be the best
-watchers: list[Callable[[Gemm, dict[str, Any]], None]] = []  # the last is shown each kernel and its operands
-bundled: dict[Slot, Gemm] = {}
 
-
-@dataclass(frozen=True)
-class Chosen:
-    """How a kernel came to be picked."""
-
+class Question(NamedTuple):
     gpu: Gpu
-    request: Mapping[str, Any] = field(hash=False)
+    request: Mapping[str, Any]
     size: Size
+
+    @property
+    def slot(self) -> Slot:
+        return Slot.of(self.gpu.name, self.request, self.size)
+
+
+Watcher = Callable[[Question, Gemm, dict[str, Any]], None]
+
+edition = 0  # changes whenever an earlier choice may no longer be the best
+watchers: list[Watcher] = []
+chosen: dict[Slot, Gemm] = {}  # by this process
+bundled: dict[Slot, Gemm] = {}
+_untuned = False
 
 
 def reconsider() -> None:
@@ -37,26 +42,41 @@ def reconsider() -> None:
     edition += 1
 
 
-def plan_for(gpu: Gpu, request: Mapping[str, Any], size: Size) -> Plan:
-    if keywords := winners.find(Slot.of(gpu.name, request, size)):
-        with suppress(IllegalConfig):  # another release's winner
-            return select(**{**request, **keywords})
-    return select(**request, problem=size)
+def ignore_tuning(ignore: bool) -> None:
+    global _untuned
+    if ignore != _untuned:
+        _untuned = ignore
+        reconsider()
 
 
-def gemm_for(gpu: Gpu, request: Mapping[str, Any], size: Size) -> Gemm:
-    slot = Slot.of(gpu.name, request, size)
-    if slot in bundled:
-        return bundled[slot]
+@contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    """In the block, `watcher` is shown each product: how its kernel was chosen, and what that is called with."""
+    watchers.append(watcher)
     try:
-        return _built(plan_for(gpu, request, size), cache_folder())
+        yield
+    finally:
+        watchers.pop()
+
+
+def plan_for(question: Question) -> Plan:
+    if not _untuned and (keywords := winners.find(question.slot)):
+        with suppress(IllegalConfig):  # another release's winner
+            return select(**{**question.request, **keywords})
+    return select(**question.request, problem=question.size)
+
+
+def gemm_for(question: Question) -> Gemm:
+    slot = question.slot
+    gemm = None if _untuned else bundled.get(slot) or bundled.get(slot._replace(gpu=question.gpu.arch))
+    try:
+        chosen[slot] = gemm or _built(plan_for(question), cache_folder())
     except CompilerMissing:
-        nearest = min(
-            (each for each in bundled if each.request == slot.request), key=slot.distance, default=None
-        )
-        if nearest is None:
+        alike = [each for each in bundled if each.request == slot.request]
+        if not alike:
             raise
-        return bundled[nearest]  # any kernel takes any size
+        return bundled[min(alike, key=slot.distance)]  # any kernel takes any size
+    return chosen[slot]
 
 
 @lru_cache(maxsize=1024)

@@ -55,9 +55,13 @@ def linear(
     x: Operand, w: Operand, bias: Tensor | None = None, activation: str | None = None, **options: Any
 ) -> Any:
     """`activation(x @ w.T + bias)`, as `torch.nn.functional.linear`. Other keywords are `matmul`'s."""
+    check_weight(w)
+    return matmul(x, w.t(), bias=bias, activation=activation, **options)
+
+
+def check_weight(w: object) -> None:
     if not isinstance(w, Tensor | Quantized | Compressed) or w.ndim > 2:
         raise ValueError(f"w must be a matrix, [N, K], and it is {_described(w)}: for a batch, use matmul")
-    return matmul(x, w.t(), bias=bias, activation=activation, **options)
 
 
 def grouped_matmul(
@@ -88,7 +92,7 @@ def grouped_matmul(
                 "a and b as lists must be equally long, and take only out_dtype: for more, use build_gemm "
                 "with group_by='list'"
             )
-        return library.list_matmul(a, b, _dtype(_format(out_dtype))) if a else []
+        return library.list_matmul(a, b, _dtype(format_of(out_dtype))) if a else []
     if not isinstance(a, Tensor | Quantized) or not isinstance(b, Tensor | Quantized):
         raise TypeError(f"a is {_described(a)} and b is {_described(b)}: pass two tensors, or two lists")
     if (offs is None) != (a.ndim == b.ndim == 3):
@@ -136,12 +140,12 @@ def _run(
                 direct = False
             given[name] = x
     if (out := given.get("out")) is not None:
-        if out_dtype is not None and _format(out_dtype) != _format(out.dtype):
+        if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
         out_dtype = out.dtype
     if torch._C._is_any_autocast_enabled():
         given = _autocast(given)
-    options = Options(activation, out_dtype and _format(out_dtype), bool(fast_accum), bool(batch_invariant))
+    options = Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
     if direct:
         return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options)
     result = _dispatch(given, options, zero_rest)
@@ -202,7 +206,7 @@ def _autocast(given: dict[str, Any]) -> dict[str, Any]:
     return given | {name: given[name].to(dtype) for name in floats}
 
 
-def _format(dtype: Any) -> str | None:
+def format_of(dtype: Any) -> str | None:
     if dtype is None or dtype in FORMATS:
         return dtype
     return FORMAT_OF.get(dtype) or format_name(dtype)

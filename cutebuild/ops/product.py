@@ -24,6 +24,7 @@ _REMEMBERED_ROUTES = 4096
 class Route:
     machine: Machine
     edition: int  # of the tuning results
+    question: choice.Question
     gemm: Gemm
     copiers: Mapping[str, Callable[[Operand], Operand]]
     fills_out: bool  # the caller's `out` is one that the kernel can write
@@ -52,7 +53,7 @@ def product(given: dict[str, Any], options: Options) -> Any:
     for name, copy in route.copiers.items():
         given[name] = copy(given[name])
     if choice.watchers:
-        choice.watchers[-1](route.gemm, given)
+        choice.watchers[-1](route.question, route.gemm, given)
     if route.fills_out:
         return route.gemm(**given)
     return given.pop("out").copy_(route.gemm(**given))
@@ -64,13 +65,14 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
     if isinstance(a, torch.Tensor) and a.dtype == torch.float32:
         _require_tf32()
     request = infer(gpu.arch, given, problem, options)
-    gemm = choice.gemm_for(gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1))
+    question = choice.Question(gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1))
+    gemm = choice.gemm_for(question)
     fills_out = True
     if (out := given.get("out")) is not None:
         if tuple(out.shape) != problem.result:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
         fills_out = not problem.squeezed and operands.fits(Demand.of(gemm.plan, "d"), out)
-    return Route(machine.current, choice.edition, gemm, _copiers(gemm, given, problem.k), fills_out)
+    return Route(machine.current, choice.edition, question, gemm, _copiers(gemm, given, problem.k), fills_out)
 
 
 def _copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
@@ -97,7 +99,7 @@ def list_product(
         _require_tf32()
     common = replace(largest, columns=math.gcd(*(problem.columns for problem in problems)))
     size = typical_size(replace(largest, batch=(len(a),)), shares_b=False)
-    gemm = choice.gemm_for(gpu, infer(gpu.arch, pair, common, options), size)
+    gemm = choice.gemm_for(choice.Question(gpu, infer(gpu.arch, pair, common, options), size))
     for pair, problem in zip(pairs, problems, strict=True):
         pair.update({name: copy(pair[name]) for name, copy in _copiers(gemm, pair, problem.k).items()})
     return gemm([pair["a"] for pair in pairs], [pair["b"] for pair in pairs])

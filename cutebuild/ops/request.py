@@ -10,11 +10,12 @@ import torch
 
 from cutebuild.ops import operands
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime.problem import Problem
+from cutebuild.runtime.problem import MAX_EXTENT, Problem
 from cutebuild.runtime.tensors import Operand
 from cutebuild.schedules.select import explain
 from cutebuild.spec.expression import ACC, ACTIVATIONS, GATED_ACTIVATIONS, Expr, named
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.geometry import round_up
 from cutebuild.spec.spelling import UnknownName
 
 _TILE_ROWS = 128
@@ -79,7 +80,7 @@ def _scaled(given: Mapping[str, Any], bias: str | None, activation: str | None) 
     value = ACC
     for name, axis in (("scale_a", "m"), ("scale_b", "n")):
         if name in given:
-            axes = "" if given[name].numel() == 1 else axis
+            axes = "" if name == "scale_b" and given[name].numel() == 1 else axis  # no other kernel for M = 1
             value *= Expr("load", name=name, dtype=operands.format_name(name, given[name]), axes=axes)
     if bias:
         value += Expr("load", name="bias", dtype=bias, axes="n")
@@ -109,5 +110,10 @@ def typical_size(problem: Problem, shares_b: bool) -> tuple[int, int, int]:
     elif problem.group_by == "k":
         k = -(-k // count)
     size = (m * count, n, k) if m >= _TILE_ROWS or (shares_b and not problem.group_by) else (m, n * count, k)
-    m, n, k = (min(max(extent, 1), 2**31 - 1) for extent in size)
-    return m, n, k
+    m, n, k = (min(max(extent, 1), MAX_EXTENT - _TILE_ROWS) for extent in size)
+    return rounded_rows(m), n, k
+
+
+def rounded_rows(m: int) -> int:
+    """The largest M that any tile cuts into as many pieces. A sweep of M then has few choices to make."""
+    return round_up(m, 8 if m <= 64 else 16 if m <= 256 else 64)

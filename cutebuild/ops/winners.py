@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cutebuild.runtime.cache import cache_folder
-from cutebuild.runtime.kernel import replacing
+from cutebuild.runtime.files import write
 
 VERSION = 1
 Size = tuple[int, int, int]
@@ -48,10 +48,7 @@ def _path(slot: Slot) -> Path:
 def store(slot: Slot, keywords: Mapping[str, Any], us: float) -> None:
     path = _path(slot)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        partial.write_text(
-            json.dumps({"version": VERSION, **slot._asdict(), "keywords": keywords, "us": us}, indent=1)
-        )
+    write(path, json.dumps({"version": VERSION, **slot._asdict(), "keywords": keywords, "us": us}).encode())
 
 
 def find(slot: Slot) -> dict[str, Any] | None:

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from cutebuild.runtime import compile as compiler
-from cutebuild.runtime.kernel import FILE_VERSION, DamagedKernel, Kernel, Program
+from cutebuild.runtime import files
+from cutebuild.runtime.kernel import FILE_VERSION, Kernel, Program
 
 
 def cache_folder() -> Path:
@@ -34,7 +35,7 @@ def kernel_for(program: Program) -> Kernel:
 def _read(path: Path, program: Program) -> Kernel | None:
     try:
         return Kernel.read(path, lambda _: program)
-    except (FileNotFoundError, NotADirectoryError, DamagedKernel):
+    except (FileNotFoundError, NotADirectoryError, files.DamagedKernel):
         return None
 
 
@@ -54,7 +55,7 @@ def _build(path: Path, program: Program) -> Kernel:
         kernel = _read(path, program)  # whoever held the lock may have built it
         if kernel is None:
             kernel = compiler.compile_program(program)
-            kernel.write(path, {"key": program.key})
+            files.write(path, kernel.to_bytes({"key": program.key}))
     return kernel
 
 

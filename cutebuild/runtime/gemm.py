@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ import torch
 
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import guards, lists, machine
+from cutebuild.runtime import files, guards, lists, machine
 from cutebuild.runtime.allocate import constant
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, parts, prepare
-from cutebuild.runtime.kernel import DamagedKernel, Kernel
+from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.spec import abi
@@ -59,12 +60,11 @@ class Gemm:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `cutebuild.load` runs with no compiler."""
-        description = {
-            "kind": "gemm",
-            "plan": self.plan.to_json(),
-            "arguments": list(self._arguments.items()),
-        }
-        self._kernel.write(Path(path), description)
+        files.write(Path(path), self._exported())
+
+    def _exported(self) -> bytes:
+        arguments = list(self._arguments.items())
+        return self._kernel.to_bytes({"kind": "gemm", "plan": self.plan.to_json(), "arguments": arguments})
 
     def __reduce__(self) -> tuple[Any, ...]:
         kernel = self._kernel  # without its loaded launcher, which belongs to this process
@@ -223,18 +223,22 @@ def build(plan: Plan) -> Gemm:
 
 def load(path: str | os.PathLike[str]) -> Gemm:
     """The kernel that `Gemm.export` wrote. The file holds machine code: load only what you trust."""
+    return read(Path(path))
+
+
+def read(path: Path | zipfile.Path) -> Gemm:
     arguments: dict[str, str] = {}
 
     def program_of(description: dict[str, Any]) -> GemmProgram:
         arguments.update(description["arguments"])
         plan = Plan.from_json(description["plan"])
         if unknown := sorted(arguments.keys() - abi.arguments(plan).keys()):
-            raise DamagedKernel(
+            raise files.DamagedKernel(
                 f"{path} takes {', '.join(unknown)}, which this release lacks: upgrade cutebuild"
             )
         return GemmProgram(plan)
 
-    kernel = Kernel.read(Path(path), program_of)
+    kernel = Kernel.read(path, program_of)
     assert isinstance(kernel.program, GemmProgram)
     return Gemm(kernel.program.plan, kernel, arguments)
 

@@ -5,18 +5,15 @@ from __future__ import annotations
 import ctypes
 import io
 import json
-import os
 import sys
-import uuid
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from cutebuild.runtime.files import opened
 from cutebuild.runtime.resources import Resources
 
 FILE_VERSION = 1
@@ -63,64 +60,29 @@ class Kernel:
         module = tvm_ffi_orcjit.default_session().load_module(self.host_object, keep_module_alive=True)
         return module[ENTRY_POINT]
 
-    def write(self, path: Path, description: Mapping[str, Any]) -> None:
-        """Store the kernel and a JSON description of its program. Readers see all of the file or none."""
+    def to_bytes(self, description: Mapping[str, Any]) -> bytes:
+        """The kernel, with a JSON description of its program."""
         manifest = {"version": FILE_VERSION, "resources": asdict(self.resources), "program": description}
-        with replacing(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+        with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("cutebuild.json", json.dumps(manifest, indent=1))
             archive.writestr("kernel.ptx", self.ptx)
             archive.writestr("kernel.cubin", self.cubin)
             archive.writestr("kernel.o", self.host_object)
+        return content.getvalue()
 
     @classmethod
-    def read(cls, path: Path, program_of: Callable[[dict[str, Any]], Program]) -> Kernel:
+    def read(cls, file: Path | zipfile.Path, program_of: Callable[[dict[str, Any]], Program]) -> Kernel:
         """The kernel in a file; `program_of` is given the stored description. Raises `DamagedKernel`."""
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES)
-        try:
-            with zipfile.ZipFile(io.BytesIO(content)) as archive:  # checks each member's CRC as it reads
-                manifest = json.loads(archive.read("cutebuild.json"))
-                if manifest["version"] > FILE_VERSION:
-                    raise DamagedKernel(
-                        f"{path} has format version {manifest['version']}, and this release reads up to "
-                        f"{FILE_VERSION}: upgrade cutebuild"
-                    )
-                return cls(
-                    program_of(manifest["program"]),
-                    Resources(**manifest["resources"]),
-                    archive.read("kernel.ptx").decode(),
-                    archive.read("kernel.cubin"),
-                    archive.read("kernel.o"),
-                )
-        except DamagedKernel:
-            raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            KeyError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
-            raise DamagedKernel(f"{path} is damaged, or is not a cutebuild kernel ({error})") from None
-
-
-class DamagedKernel(ValueError):
-    """A file that does not hold a kernel which this release can read."""
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the path's place in one step if the block succeeds."""
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        yield partial
-        os.replace(partial, path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+        with file.open("rb") as stream:
+            content = io.BytesIO(stream.read(_MAX_FILE_BYTES))
+        with opened(content, file, "kernel", "cutebuild.json", FILE_VERSION) as (archive, manifest):
+            return cls(
+                program_of(manifest["program"]),
+                Resources(**manifest["resources"]),
+                archive.read("kernel.ptx").decode(),
+                archive.read("kernel.cubin"),
+                archive.read("kernel.o"),
+            )
 
 
 def runtime_library() -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cache
 
 import torch
 
@@ -88,6 +87,10 @@ def _pitches(x: torch.Tensor) -> list[int]:
     return [stride * x.itemsize * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
-@cache
+kernels: dict[Job, Kernel] = {}  # that this process has used, or loaded from a bundle
+
+
 def _kernel(job: Job) -> Kernel:
-    return kernel_for(QuantizeProgram(job))
+    if job not in kernels:
+        kernels[job] = kernel_for(QuantizeProgram(job))
+    return kernels[job]

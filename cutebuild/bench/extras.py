@@ -1,0 +1,61 @@
+"""The measurements that are not of a product's speed: a call's host time, and the quantiser's bandwidth."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from cutebuild.api import build_gemm
+from cutebuild.bench import timing, trial
+from cutebuild.bench.cases import Source
+from cutebuild.ops.functional import linear, matmul, quantize
+
+QUANTIZE_SHAPE = (16384, 8192)
+_HOST_SIZE = 128
+_CHECKED_ROWS = 128
+_QUANTIZERS: dict[str, dict[str, Any]] = {
+    "nvfp4": {"format": "nvfp4", "global_scale": 2.0**-9},
+    "nvfp4, finding its global scale": {"format": "nvfp4"},
+    **{name: {"format": name} for name in ("mxfp4", "mxfp6_e2m3", "mxfp8")},
+}
+
+
+def host_calls(source: Source) -> dict[str, Callable[[], Any]]:
+    """Each allocates its result."""
+    x, w = (source.normal(_HOST_SIZE, _HOST_SIZE) for _ in range(2))
+    gemm, b = build_gemm(a="bf16", problem=(_HOST_SIZE,) * 3), w.T
+    return {
+        "gemm(a, b)": lambda: gemm(x, b),
+        "matmul": lambda: matmul(x, b),
+        "torch.mm": lambda: torch.mm(x, b),
+        "linear": lambda: linear(x, w),
+        "F.linear": lambda: torch.nn.functional.linear(x, w),
+    }
+
+
+def build_quantizers(source: Source) -> None:
+    for options in _QUANTIZERS.values():
+        quantize(source.normal(1, QUANTIZE_SHAPE[1]), **options)
+
+
+def quantizer_rows() -> list[dict[str, Any]]:
+    """Bytes read and written over the time, beside a copy's. Finding a global scale reads the input twice."""
+    x, rows = Source("cuda").normal(*QUANTIZE_SHAPE), []
+    contenders: dict[str, Callable[[torch.Tensor], Any]] = {"copy": torch.empty_like(x).copy_}
+    for name, options in _QUANTIZERS.items():
+        ours = quantize(x, **options)
+        overall = {"global_scale": ours.global_scale} if ours.global_scale is not None else {}
+        contenders[name] = partial(quantize, **options | (overall if "global_scale" in options else {}))
+        expected = quantize(x[-_CHECKED_ROWS:].cpu(), **options | overall)
+        same = torch.equal(ours[-_CHECKED_ROWS:].to("cpu").dequantize(), expected.dequantize())
+        moved = x.nbytes * (2 if overall and "global_scale" not in options else 1) + trial.stored_bytes(ours)
+        rows.append(
+            {"format": name, "bytes": moved, "failure": None if same else "it differs from the CPU's"}
+        )
+    times = timing.device_us(contenders, [x])
+    for row in rows:
+        us = times[row["format"]]
+        share = row["bytes"] / us / (2 * x.nbytes / times["copy"])
+        row |= {"us": us, "tb_per_s": row["bytes"] / us / 1e6, "share_of_ceiling": share}
+    return rows

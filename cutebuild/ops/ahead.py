@@ -1,0 +1,76 @@
+"""Building every kernel that a layer will need, before its first call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from cutebuild.ops import choice, functional, narrow, operands
+from cutebuild.ops.request import Options, infer, problem_of, rounded_rows
+from cutebuild.runtime import machine, parallel
+from cutebuild.runtime.machine import Gpu
+from cutebuild.runtime.program import GemmProgram
+from cutebuild.runtime.tensors import Operand
+from cutebuild.schedules.select import select
+from cutebuild.schedules.type_names import format_name
+from cutebuild.spec.plan import Plan
+
+_MOST_ROWS = 1 << 20
+
+
+def build_ahead(
+    w: Operand | torch.nn.Module,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    *,
+    max_rows: int = 8192,
+    x: Any = None,
+    arch: Any = None,
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> list[Plan]:
+    """Compile in parallel all that `linear` would for inputs of up to `max_rows` rows, and return the plans.
+
+    `w` is a weight, or a model, which stands for its `nn.Linear` layers. `x` is the inputs' format, by default
+    the weight's. With `arch` it needs no GPU, and the tensors may be on any device.
+    """
+    if not 1 <= operator.index(max_rows) <= _MOST_ROWS:
+        raise ValueError(f"max_rows is {max_rows}: it must be from 1 to {_MOST_ROWS}")
+    gpu = machine.Absent.like(select(arch=arch).arch).gpu if arch else machine.current.local_gpu()
+    if gpu is None:
+        raise ValueError("torch sees no GPU: name the chip to build for, as in arch='sm100'")
+    layers: list[tuple[Any, Any]] = [(w, bias)]
+    if isinstance(w, torch.nn.Module):
+        layers = [(layer.weight, layer.bias) for layer in w.modules() if isinstance(layer, torch.nn.Linear)]
+    options = Options(activation, functional.format_of(out_dtype), fast_accum, batch_invariant)
+    questions = {}
+    for weight, own_bias in layers:
+        extras = {"bias": own_bias, "scale_a": scale_a, "scale_b": scale_b}
+        for question in _questions(gpu, weight, x, extras, options, max_rows):
+            questions[question.slot, question.size] = question
+    plans = list(dict.fromkeys(map(choice.plan_for, questions.values())))
+    parallel.fill_cache([GemmProgram(plan) for plan in plans])
+    for question in questions.values():
+        choice.gemm_for(question)
+    return plans
+
+
+def _questions(
+    gpu: Gpu, w: Operand, x: Any, extras: dict[str, Any], options: Options, max_rows: int
+) -> Iterator[choice.Question]:
+    functional.check_weight(w)
+    a = narrow.blank(
+        format_name(x) if x else operands.format_name("w", w), (2, w.shape[-1]), torch.device("meta")
+    )
+    given = {"a": a, "b": w.t(), **{name: tensor for name, tensor in extras.items() if tensor is not None}}
+    problem = problem_of(a, given["b"], options.activation, None)
+    request, rows = infer(gpu.arch, given, problem, options), 0
+    while rows < max_rows:
+        rows = rounded_rows(rows + 1)
+        yield choice.Question(gpu, request, (rows, max(problem.n, 1), max(problem.k, 1)))

@@ -1,0 +1,65 @@
+"""One file with the kernels that `matmul` and its kin chose, for a host with no compiler."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cutebuild.collectives.quantize.job import ARGUMENTS, Job
+from cutebuild.ops import choice
+from cutebuild.ops.winners import Slot
+from cutebuild.runtime import files, gemm, quantizer
+from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.program import QuantizeProgram
+
+VERSION = 1
+_MANIFEST = "bundle.json"
+
+
+def export_bundle(path: str | os.PathLike[str]) -> None:
+    """Write every kernel that this process has used, tuned or built ahead for the torch operators."""
+    if not choice.chosen and not quantizer.kernels:
+        raise ValueError("there is nothing to export: first call matmul, linear, tune or build_ahead")
+    names = {each: f"gemm{i}.cbk" for i, each in enumerate(dict.fromkeys(choice.chosen.values()))}
+    members = {name: each._exported() for each, name in names.items()}
+    manifest: dict[str, Any] = {"version": VERSION, "quantizers": []}
+    manifest["gemms"] = [{**slot._asdict(), "file": names[each]} for slot, each in choice.chosen.items()]
+    for i, (job, kernel) in enumerate(quantizer.kernels.items()):
+        manifest["quantizers"].append(name := f"quantizer{i}.cbk")
+        members[name] = kernel.to_bytes(
+            {"kind": "quantizer", "job": asdict(job), "arguments": list(ARGUMENTS)}
+        )
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, member in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():
+            archive.writestr(name, member)
+    files.write(Path(path), content.getvalue())
+
+
+def load_bundle(path: str | os.PathLike[str]) -> None:
+    """Serve later calls from a bundle. The file holds machine code: load only what you trust.
+
+    With no compiler, a size that the bundle lacks runs on its kernel for the nearest size.
+    """
+
+    def quantizer_of(description: dict[str, Any]) -> QuantizeProgram:
+        if description["arguments"] != list(ARGUMENTS):
+            raise files.DamagedKernel(f"{path} holds another release's quantiser: export it again")
+        return QuantizeProgram(Job(**description["job"]))
+
+    with (
+        open(path, "rb") as file,
+        files.opened(file, path, "bundle", _MANIFEST, VERSION) as (archive, manifest),
+    ):
+        entries = {Slot(*map(entry.get, Slot._fields)): entry["file"] for entry in manifest["gemms"]}
+        gemms = {name: gemm.read(zipfile.Path(archive, name)) for name in set(entries.values())}
+        kernels: list[Any] = [
+            Kernel.read(zipfile.Path(archive, name), quantizer_of) for name in manifest["quantizers"]
+        ]
+    choice.bundled |= {slot: gemms[name] for slot, name in entries.items()}
+    quantizer.kernels |= {kernel.program.job: kernel for kernel in kernels}
+    choice.reconsider()
