@@ -78,16 +78,14 @@ class GlobalMemory:
         )
 
     def access(
-        self,
-        buffer: Buffer,
-        pick: Pick,
-        verb: str,
-        stamp: Stamp,
-        clock: Clock,
-        proxy: int = 0,
-        keep: bool = True,
+        self, buffer: Buffer, pick: Pick, verb: str, stamp: Stamp, clock: Clock, proxy: int = 0
     ) -> None:
-        """Check a "read" or a "write" against those before it, and unless `keep` is false record it."""
+        """Check a "read" or a "write" against those before it, and record it.
+
+        Most traffic is reads of what no kernel writes, so reads count only from a buffer's first write on.
+        """
+        if verb == "read" and not buffer.records:
+            return
         for other in ("write", "read") if verb == "write" else ("write",):
             if other not in buffer.records:
                 continue
@@ -99,7 +97,6 @@ class GlobalMemory:
                     where = buffer.start + int((buffer.records[other] == number).argmax())
                     what = f"a {verb} of global memory near {where:#x} (byte {where - buffer.start} of its tensor)"
                     raise report(kind, what, self._stamps[number], other, stamp)
-        if keep:
-            view, index = pick(buffer.record(verb))
-            view[index] = len(self._stamps)
-            self._stamps.append(stamp)
+        view, index = pick(buffer.record(verb))
+        view[index] = len(self._stamps)
+        self._stamps.append(stamp)

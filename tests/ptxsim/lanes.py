@@ -61,10 +61,12 @@ def members(mask: int) -> tuple[int, ...]:
     return tuple(i for i in range(32) if mask >> i & 1)
 
 
-def to_mask(truth: bool | np.ndarray) -> int:
+def to_mask(truth: bool | np.ndarray) -> int | list[int]:
+    """A mask, or a list of them for an array of [instruction, lane]."""
     if type(truth) is bool:
         return FULL * truth
-    return int.from_bytes(np.packbits(truth, bitorder="little").tobytes(), "little")
+    masks = np.packbits(truth, bitorder="little").view(U32).tolist()
+    return masks if truth.ndim > 1 else masks[0]
 
 
 def in_lane(value: Value, lane: int) -> int:

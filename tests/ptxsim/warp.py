@@ -237,7 +237,7 @@ class Warp:
                             )
                         wait = "its other lanes"
                     elif not (wait := step.execute(self)):
-                        pc += step.length
+                        pc += 1
                         continue
                     else:
                         wait.waiters[self] = None
@@ -245,7 +245,7 @@ class Warp:
                         self.blocked[pc] = wait
                     paths[pc] = paths.get(pc, 0) | mask
                     return True
-                elif (target := step.instruction.target) is None:
+                elif (target := step.target) is None:
                     self._exit(active)
                     if mask != active:
                         self._park(pc + 1, mask & ~active)
@@ -260,9 +260,10 @@ class Warp:
                         return True
                     pc = target
         except (Finding, Unsupported) as error:
-            raise type(error)(f"{error}\n  in {self}, {steps[pc].instruction}") from None
+            raise type(error)(f"{error}\n  in {self}, {steps[pc].instructions[0]}") from None
         except (TypeError, AttributeError, ValueError):
-            self._blame_in_flight(steps[pc].instruction)
+            for instruction in steps[pc].instructions:
+                self._blame_in_flight(instruction)
             raise
 
     def _park(self, pc: int, mask: int) -> None:

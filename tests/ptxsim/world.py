@@ -113,7 +113,7 @@ class World:
         ctas = [cta for grid in self.grids for cluster in grid.running for cta in cluster.ctas]
         waits = [(warp, pc, wait) for cta in ctas for warp in cta.warps for pc, wait in warp.blocked.items()]
         lines = [
-            f"  {warp}, PTX line {warp.program.steps[pc].instruction.line}: waits for {wait}"
+            f"  {warp}, PTX line {warp.program.steps[pc].instructions[0].line}: waits for {wait}"
             for warp, pc, wait in waits
         ]
         if len(lines) > _REPORTED_WARPS:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ptxsim.instructions.integer import elementwise, lane_by_lane
-from ptxsim.instructions.table import Execute, instruction
+from ptxsim.instructions.elementwise import elementwise, lane_by_lane
+from ptxsim.instructions.table import Execute, arithmetic
 from ptxsim.lanes import U32, U64, Value, ones, resized, signed, spread
 from ptxsim.parser import Instruction
 
@@ -20,7 +20,7 @@ def _joined(low: Value, high: Value) -> Value:
     return spread(high).astype(U64) << 32 | spread(low)
 
 
-@instruction(r"(popc|clz|brev)\.b(32|64)")
+@arithmetic(r"(popc|clz|brev)\.b(32|64)")
 def _(ins: Instruction, name: str, bits: str) -> Execute:
     width = int(bits)
     return elementwise(
@@ -28,7 +28,7 @@ def _(ins: Instruction, name: str, bits: str) -> Execute:
     )
 
 
-@instruction(r"bfind(\.shiftamt)?\.([su])(32|64)")
+@arithmetic(r"bfind(\.shiftamt)?\.([su])(32|64)")
 def _(ins: Instruction, shift: str | None, kind: str, bits: str) -> Execute:
     width = int(bits)
 
@@ -39,7 +39,7 @@ def _(ins: Instruction, shift: str | None, kind: str, bits: str) -> Execute:
     return elementwise(ins, width, lane_by_lane(find, 32))
 
 
-@instruction(r"bfe\.([su])(32|64)")
+@arithmetic(r"bfe\.([su])(32|64)")
 def _(ins: Instruction, kind: str, bits: str) -> Execute:
     width = int(bits)
 
@@ -51,20 +51,20 @@ def _(ins: Instruction, kind: str, bits: str) -> Execute:
 
     start, length = (x.number for x in ins.operands[2:])
     if kind == "u" and None not in (start, length) and start + length <= width:
-        return elementwise(ins, width, lambda a, *_: a >> start & ones(length))
-    return elementwise(ins, width, lane_by_lane(extract, width))
+        return elementwise(ins, (width, 32, 32), lambda a, *_: a >> start & ones(length))
+    return elementwise(ins, (width, 32, 32), lane_by_lane(extract, width))
 
 
-@instruction(r"bfi\.b(32|64)")
+@arithmetic(r"bfi\.b(32|64)")
 def _(ins: Instruction, bits: str) -> Execute:
     def insert(a: int, b: int, start: int, length: int) -> int:
         mask = ones(length & 255) << (start & 255)
         return b & ~mask | a << (start & 255) & mask
 
-    return elementwise(ins, int(bits), lane_by_lane(insert, int(bits)))
+    return elementwise(ins, (int(bits), int(bits), 32, 32), lane_by_lane(insert, int(bits)))
 
 
-@instruction(r"shf\.([lr])\.(clamp|wrap)\.b32")
+@arithmetic(r"shf\.([lr])\.(clamp|wrap)\.b32")
 def _(ins: Instruction, direction: str, mode: str) -> Execute:
     def funnel(low: Value, high: Value, count: Value) -> Value:
         count = (
@@ -76,7 +76,7 @@ def _(ins: Instruction, direction: str, mode: str) -> Execute:
     return elementwise(ins, 32, funnel)
 
 
-@instruction(r"lop3\.b32")
+@arithmetic(r"lop3\.b32")
 def _(ins: Instruction) -> Execute:
     table = ins.operands[4].number
     terms = [[0 if row >> bit & 1 else ones(32) for bit in (2, 1, 0)] for row in range(8) if table >> row & 1]
@@ -90,14 +90,16 @@ def _(ins: Instruction) -> Execute:
     return elementwise(ins, 32, logic)
 
 
-@instruction(r"prmt\.b32")
+@arithmetic(r"prmt\.b32")
 def _(ins: Instruction) -> Execute:
     def permute(a: Value, b: Value, selector: Value) -> Value:
-        if type(a) is not int or type(b) is not int or type(selector) is not int:
-            if type(selector) is int and not selector & 0x8888:
-                table = np.stack([spread(a), spread(b)], 1).view(np.uint8)
-                return table.take([selector >> shift & 7 for shift in (0, 4, 8, 12)], 1).view(U32).ravel()
+        if type(selector) is not int:
             a = spread(a)
+        elif not selector & 0x8888 and not type(a) is type(b) is int:
+            picked = (
+                _joined(a, b)[..., None].view(np.uint8).take([selector >> at & 7 for at in (0, 4, 8, 12)], -1)
+            )
+            return picked.view(U32)[..., 0]
         both, result = _joined(a, b), 0
         for i in range(4):
             byte, sign = both >> 8 * (selector >> 4 * i & 7) & 255, selector >> 4 * i + 3 & 1

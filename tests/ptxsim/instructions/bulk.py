@@ -87,9 +87,7 @@ class Box:
                 shape, array.dtype, array, (self.first - buffer.start) * unit, [s * unit for s in strides]
             ), ...
 
-        # Operands that no kernel writes are most of the traffic, and need no record of who read them.
-        keep = verb == "write" or "write" in buffer.records
-        w.world.memory.access(buffer, view, verb, stamp, w.clock, w.global_proxy, keep)
+        w.world.memory.access(buffer, view, verb, stamp, w.clock, w.global_proxy)
         return view(buffer.bytes)[0]
 
     def in_shared(self, w: Warp, offset: int) -> tuple[Region, np.ndarray]:

@@ -1,12 +1,14 @@
 """cvt: between integers, floats and the narrow floats that travel in pairs."""
 
+from functools import partial
+
 import numpy as np
 
 from ptxsim import numbers
 from ptxsim.errors import Unsupported, require
+from ptxsim.instructions.elementwise import elementwise, lane_by_lane
 from ptxsim.instructions.floating import F32, flushed, reader
-from ptxsim.instructions.integer import elementwise, lane_by_lane
-from ptxsim.instructions.table import Execute, any_of, instruction
+from ptxsim.instructions.table import Execute, any_of, arithmetic
 from ptxsim.lanes import U32, Value, ones, resized, signed, spread, storage
 from ptxsim.parser import Instruction
 
@@ -34,7 +36,7 @@ def _spacing(element: str) -> int:
     return 8 if numbers.BITS[element] == 6 else numbers.BITS[element]
 
 
-@instruction(rf"cvt(\.sat)?\.{_INTEGER}\.{_INTEGER}")
+@arithmetic(rf"cvt(\.sat)?\.{_INTEGER}\.{_INTEGER}")
 def _(ins: Instruction, saturate, to_kind, to_bits, kind, bits) -> Execute:
     to_bits, bits, held = int(to_bits), int(bits), ins.operands[0].bits
     low, high = _limits(to_kind, to_bits)
@@ -48,7 +50,7 @@ def _(ins: Instruction, saturate, to_kind, to_bits, kind, bits) -> Execute:
     return elementwise(ins, bits, lane_by_lane(convert, held) if saturate else convert)
 
 
-@instruction(r"cvt\.pack\.sat\.([su])(2|4|8|16)\.s32(?:\.b32)?")
+@arithmetic(r"cvt\.pack\.sat\.([su])(2|4|8|16)\.s32(?:\.b32)?")
 def _(ins: Instruction, kind: str, bits: str) -> Execute:
     width, limits = int(bits), _limits(kind, int(bits))
 
@@ -59,7 +61,7 @@ def _(ins: Instruction, kind: str, bits: str) -> Execute:
     return elementwise(ins, 32, pack)
 
 
-@instruction(rf"cvt\.(r[nzmp]i){any_of('ftz', 'sat')}\.{_INTEGER}\.{_FLOAT}")
+@arithmetic(rf"cvt\.(r[nzmp]i){any_of('ftz', 'sat')}\.{_INTEGER}\.{_FLOAT}")
 def _(ins: Instruction, rounding, modifiers, kind, bits, element) -> Execute:
     read, held, (low, high) = (
         reader(element, "ftz" in modifiers),
@@ -78,7 +80,7 @@ def _(ins: Instruction, rounding, modifiers, kind, bits, element) -> Execute:
     return elementwise(ins, numbers.BITS[element], convert)
 
 
-@instruction(rf"cvt\.(r[nzmp])(?:\.ftz)?\.{_FLOAT}\.{_INTEGER}")
+@arithmetic(rf"cvt\.(r[nzmp])(?:\.ftz)?\.{_FLOAT}\.{_INTEGER}")
 def _(ins: Instruction, rounding, element, kind, bits) -> Execute:
     dtype = storage(int(bits))
 
@@ -88,7 +90,7 @@ def _(ins: Instruction, rounding, element, kind, bits) -> Execute:
     return elementwise(ins, int(bits), convert)
 
 
-@instruction(rf"cvt\.(rna|rn|rz){any_of('satfinite', 'relu')}\.tf32\.f32")
+@arithmetic(rf"cvt\.(rna|rn|rz){any_of('satfinite', 'relu')}\.tf32\.f32")
 def _(ins: Instruction, rounding: str, modifiers: str) -> Execute:
     if modifiers:
         raise Unsupported("satfinite or relu on a conversion to tf32")
@@ -114,44 +116,39 @@ def _encoder(element: str, given: list[str]):
     return encode
 
 
-@instruction(rf"cvt{_MODIFIERS}\.{_FLOAT}\.{_FLOAT}")
+@arithmetic(rf"cvt{_MODIFIERS}\.{_FLOAT}\.{_FLOAT}")
 def _(ins: Instruction, modifiers: str, to: str, element: str) -> Execute:
     given = modifiers.split(".")
     read, encode = reader(element, "ftz" in given and element == "f32"), _encoder(to, given)
     return elementwise(ins, numbers.BITS[element], lambda a: encode(read(a)))
 
 
-def _nearest_16_bits(element: str, high: Value, low: Value) -> np.ndarray | None:
-    """The common case, without the tables. None if there is a NaN to make canonical."""
-    words = np.empty((32, 2), U32)
-    words[:, 0], words[:, 1] = low, high
-    if np.isnan(np.maximum.reduce(words.view(F32), None)):
-        return None
+def _nearest_16_bits(element: str, value: Value) -> np.ndarray:
+    """The common case, without the tables."""
+    words = spread(value)
     if element == "f16":
-        return words.view(F32).astype(np.float16).view(U32).ravel()
-    return (words + (words >> 16 & 1) + 0x7FFF >> 16).astype(np.uint16).view(U32).ravel()
+        codes = words.view(F32).astype(np.float16).view(np.uint16).astype(U32)
+    else:
+        codes = words + (words >> 16 & 1) + 0x7FFF >> 16
+    return np.where(np.isnan(words.view(F32)), 0x7FFF, codes)
 
 
-@instruction(rf"cvt{_MODIFIERS}\.({_PAIRED})x2\.f32")
+@arithmetic(rf"cvt{_MODIFIERS}\.({_PAIRED})x2\.f32")
 def _(ins: Instruction, modifiers: str, to: str) -> Execute:
     encode, spacing = _encoder(to, modifiers.split(".")), _spacing(to)
-    plain = modifiers == ".rn" and spacing == 16
-
-    def convert(high: Value, low: Value) -> Value:
-        if plain and (pair := _nearest_16_bits(to, high, low)) is not None:
-            return pair
-        codes = encode(np.concatenate([spread(high), spread(low)]).view(F32).astype(float))
-        return codes[:32] << spacing | codes[32:]
-
-    return elementwise(ins, 32, convert)
+    read = reader("f32")
+    narrow = (
+        partial(_nearest_16_bits, to) if (modifiers, spacing) == (".rn", 16) else lambda x: encode(read(x))
+    )
+    return elementwise(ins, 32, lambda high, low: narrow(high) << spacing | narrow(low))
 
 
-@instruction(rf"cvt{_MODIFIERS}\.({_PAIRED})x2\.({_PAIRED})x2")
+@arithmetic(rf"cvt{_MODIFIERS}\.({_PAIRED})x2\.({_PAIRED})x2")
 def _(ins: Instruction, modifiers: str, to: str, element: str) -> Execute:
     encode, apart, spacing = _encoder(to, modifiers.split(".")), _spacing(element), _spacing(to)
 
     def convert(a: Value) -> Value:
-        codes = encode(numbers.decode(np.concatenate([spread(a) >> apart, spread(a)]), element))
-        return codes[:32] << spacing | codes[32:]
+        high, low = (encode(numbers.decode(spread(a) >> shift, element)) for shift in (apart, 0))
+        return high << spacing | low
 
     return elementwise(ins, 32, convert)

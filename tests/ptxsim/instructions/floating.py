@@ -7,11 +7,11 @@ import numpy as np
 
 from ptxsim import numbers
 from ptxsim.errors import Unsupported
-from ptxsim.instructions.integer import comparison, elementwise
-from ptxsim.instructions.table import Execute, any_of, instruction
+from ptxsim.instructions.elementwise import elementwise
+from ptxsim.instructions.integer import comparison
+from ptxsim.instructions.table import Execute, any_of, arithmetic
 from ptxsim.lanes import U32, U64, Value, ones, spread, storage
 from ptxsim.parser import Instruction
-from ptxsim.warp import Warp
 
 F32 = np.dtype(np.float32)
 TYPES = r"(f16|bf16|f32|f64)(x2)?"
@@ -67,11 +67,12 @@ def _in_pairs(function: Callable[..., np.ndarray], bits: int) -> Callable[..., n
     return both
 
 
-@instruction(rf"({'|'.join(name for name in _FUNCTIONS if '.' not in name)}){_MODIFIERS}\.{TYPES}")
+@arithmetic(rf"({'|'.join(name for name in _FUNCTIONS if '.' not in name)}){_MODIFIERS}\.{TYPES}")
 def _(ins: Instruction, name: str, modifiers: str, element: str, pair: str | None) -> Execute:
     given = set(modifiers.split("."))
     if element == "f32" and not pair and name in ("add", "sub", "mul") and given <= {"", "rn"}:
-        return _native(ins, _FUNCTIONS[name])
+        native = _FUNCTIONS[name]
+        return elementwise(ins, 32, lambda a, b: native(spread(a).view(F32), spread(b).view(F32)).view(U32))
     rounding = next((mode for mode in ("rz", "rm", "rp") if mode in given), "rn")
     if element == "f64" and rounding != "rn":
         raise Unsupported("directed rounding of f64")
@@ -92,16 +93,7 @@ def _(ins: Instruction, name: str, modifiers: str, element: str, pair: str | Non
     return elementwise(ins, bits * (2 if pair else 1), _in_pairs(compute, bits) if pair else compute)
 
 
-def _native(ins: Instruction, function: np.ufunc) -> Execute:
-    d, a, b = (x.slot() for x in ins.operands)
-
-    def execute(w: Warp) -> None:
-        w.set(d, function(spread(w.regs[a]).view(F32), spread(w.regs[b]).view(F32)).view(U32))
-
-    return execute
-
-
-@instruction(r"setp\.(?:(eq|ne|lt|le|gt|ge)(u)?|(num|nan))(?:\.(and|or|xor))?(\.ftz)?\.(f16|bf16|f32|f64)")
+@arithmetic(r"setp\.(?:(eq|ne|lt|le|gt|ge)(u)?|(num|nan))(?:\.(and|or|xor))?(\.ftz)?\.(f16|bf16|f32|f64)")
 def _(ins: Instruction, name, unordered, only_nan, combine, flush, element) -> Execute:
     read = reader(element, bool(flush))
 

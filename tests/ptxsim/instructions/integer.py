@@ -2,41 +2,18 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from ptxsim.errors import Unsupported
-from ptxsim.instructions.table import Execute, instruction
+from ptxsim.instructions.elementwise import elementwise, lane_by_lane
+from ptxsim.instructions.table import Execute, arithmetic
 from ptxsim.lanes import FULL, U64, Value, flags, ones, resized, signed, spread, storage, to_mask
 from ptxsim.parser import Instruction, Scalar, slots
 from ptxsim.warp import TIMERS, Warp
 
 INTEGER = r"([bsu])(16|32|64)"
-
-
-def elementwise(ins: Instruction, bits: int, function: Callable[..., Value]) -> Execute:
-    """d = function(a, b...), on operands of `bits`."""
-    d, *inputs = (x.slot(bits) for x in ins.operands)
-    if len(inputs) == 1:
-        (a,) = inputs
-        return lambda w: w.set(d, function(w.regs[a]))
-    if len(inputs) == 2:
-        a, b = inputs
-        return lambda w: w.set(d, function(w.regs[a], w.regs[b]))
-    return lambda w: w.set(d, function(*[w.regs[x] for x in inputs]))
-
-
-def lane_by_lane(function: Callable[..., int], bits: int) -> Callable[..., Value]:
-    """A function of Python ints as one of values, for what is rare or too wide for NumPy."""
-    mask = ones(bits)
-
-    def apply(*values: Value) -> Value:
-        if all(type(x) is int for x in values):
-            return function(*values) & mask
-        columns = ([x] * 32 if type(x) is int else x.tolist() for x in values)
-        return np.array([function(*row) & mask for row in zip(*columns, strict=True)], storage(bits))
-
-    return apply
 
 
 def _reader(kind: str, bits: int) -> Callable[[Value], Value]:
@@ -47,61 +24,55 @@ _WRAPPING = {"add": operator.add, "sub": operator.sub, "mul.lo": operator.mul}
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
-@instruction(rf"(add|sub|mul\.lo)\.{INTEGER}")
+@arithmetic(rf"(add|sub|mul\.lo)\.{INTEGER}")
 def _(ins: Instruction, name: str, _kind: str, bits: str) -> Execute:
-    function, mask, narrow = _WRAPPING[name], ones(int(bits)), bits == "16"
-    d, a, b = (x.slot(int(bits)) for x in ins.operands)
-
-    def execute(w: Warp) -> None:
-        result = function(w.regs[a], w.regs[b])
-        w.set(d, result & mask if narrow or type(result) is int else result)
-
-    return execute
+    function, mask = _WRAPPING[name], ones(int(bits))
+    return elementwise(ins, int(bits), lambda a, b: function(a, b) & mask)
 
 
-@instruction(rf"mad\.lo\.{INTEGER}")
+@arithmetic(rf"mad\.lo\.{INTEGER}")
 def _(ins: Instruction, _kind: str, bits: str) -> Execute:
     mask = ones(int(bits))
     return elementwise(ins, int(bits), lambda a, b, c: (a * b & mask) + c & mask)
 
 
-@instruction(r"(and|or|xor)\.(?:pred|b(16|32|64))")
+@arithmetic(r"(and|or|xor)\.(?:pred|b(16|32|64))")
 def _(ins: Instruction, name: str, bits: str | None) -> Execute:
     if not bits and any(x.negated for x in ins.operands):
         raise Unsupported("a negated operand")
     return elementwise(ins, int(bits or 1), _LOGIC[name])
 
 
-@instruction(r"not\.(?:pred|b(16|32|64))")
+@arithmetic(r"not\.(?:pred|b(16|32|64))")
 def _(ins: Instruction, bits: str | None) -> Execute:
     mask = ones(int(bits or 32))
     return elementwise(ins, int(bits or 1), lambda a: a ^ mask)
 
 
-@instruction(r"(neg|abs)\.s(16|32|64)")
+@arithmetic(r"(neg|abs)\.s(16|32|64)")
 def _(ins: Instruction, name: str, bits: str) -> Execute:
     function, width = getattr(operator, name), int(bits)
     return elementwise(ins, width, lambda a: resized(function(signed(a, width)), width))
 
 
-@instruction(rf"(shl|shr)\.{INTEGER}")
+@arithmetic(rf"(shl|shr)\.{INTEGER}")
 def _(ins: Instruction, name: str, kind: str, bits: str) -> Execute:
     width, mask = int(bits), ones(int(bits))
-    arithmetic, dtype = name == "shr" and kind == "s", storage(width)
+    keeps_sign, dtype = name == "shr" and kind == "s", storage(width)
 
     def shift(a: Value, count: Value) -> Value:
         if type(count) is int:
             count = min(count, width)
         else:
-            a, count = spread(a, dtype), np.minimum(count, width).astype(np.int8 if arithmetic else dtype)
-        if arithmetic:
+            a, count = spread(a, dtype), np.minimum(count, width).astype(np.int8 if keeps_sign else dtype)
+        if keeps_sign:
             return resized(signed(a, width) >> count, width)
         return a << count & mask if name == "shl" else a >> count
 
-    return elementwise(ins, width, shift)
+    return elementwise(ins, (width, 32), shift)
 
 
-@instruction(r"(min|max)(\.relu)?\.([su])(16|32|64)")
+@arithmetic(r"(min|max)(\.relu)?\.([su])(16|32|64)")
 def _(ins: Instruction, name: str, relu: str | None, kind: str, bits: str) -> Execute:
     width, read = int(bits), _reader(kind, int(bits))
     of_ints, of_arrays = (min, np.minimum) if name == "min" else (max, np.maximum)
@@ -113,7 +84,7 @@ def _(ins: Instruction, name: str, relu: str | None, kind: str, bits: str) -> Ex
     return elementwise(ins, width, choose)
 
 
-@instruction(r"(div|rem)\.([su])(16|32|64)")
+@arithmetic(r"(div|rem)\.([su])(16|32|64)")
 def _(ins: Instruction, name: str, kind: str, bits: str) -> Execute:
     read = _reader(kind, int(bits))
 
@@ -125,7 +96,7 @@ def _(ins: Instruction, name: str, kind: str, bits: str) -> Execute:
     return elementwise(ins, int(bits), lane_by_lane(divide, int(bits)))
 
 
-@instruction(r"(mul|mad)\.(hi|wide)\.([su])(16|32|64)")
+@arithmetic(r"(mul|mad)\.(hi|wide)\.([su])(16|32|64)")
 def _(ins: Instruction, _name: str, mode: str, kind: str, bits: str) -> Execute:
     width, read = int(bits), _reader(kind, int(bits))
     shift, out = (width, width) if mode == "hi" else (0, 2 * width)
@@ -136,21 +107,18 @@ def _(ins: Instruction, _name: str, mode: str, kind: str, bits: str) -> Execute:
         return resized(a * b >> shift, out)
 
     multiply = lane_by_lane(product, 64) if width == 64 else product
-    d, a, b = (x.slot(width) for x in ins.operands[:3])
     if len(ins.operands) == 3:
-        return lambda w: w.set(d, multiply(w.regs[a], w.regs[b]))
-    c = ins.operands[3].slot(out)
-    return lambda w: w.set(d, multiply(w.regs[a], w.regs[b]) + w.regs[c] & mask)
+        return elementwise(ins, width, multiply)
+    return elementwise(ins, (width, width, out), lambda a, b, c: multiply(a, b) + c & mask)
 
 
 def comparison(ins: Instruction, bits: int, combine: str | None, test: Callable[..., object]) -> Execute:
     """setp's forms: one result or a result and its negation, maybe combined with a third predicate."""
+    if len(ins.operands) == 3:
+        return elementwise(ins, bits, lambda a, b: to_mask(test(a, b)))
     operands = list(ins.operands)
     third = operands.pop() if combine else None
     *results, a, b = (x.slot(bits) for x in operands)
-    if len(results) == 1 and not third:
-        (d,) = results
-        return lambda w: w.set(d, to_mask(test(w.regs[a], w.regs[b])))
 
     def execute(w: Warp) -> None:
         truth = to_mask(test(w.regs[a], w.regs[b]))
@@ -161,7 +129,7 @@ def comparison(ins: Instruction, bits: int, combine: str | None, test: Callable[
     return execute
 
 
-@instruction(rf"setp\.(eq|ne|lt|le|gt|ge|lo|ls|hi|hs)(?:\.(and|or|xor))?\.{INTEGER}")
+@arithmetic(rf"setp\.(eq|ne|lt|le|gt|ge|lo|ls|hi|hs)(?:\.(and|or|xor))?\.{INTEGER}")
 def _(ins: Instruction, name: str, combine: str | None, kind: str, bits: str) -> Execute:
     test, width = (
         getattr(operator, {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}.get(name, name)),
@@ -173,27 +141,25 @@ def _(ins: Instruction, name: str, combine: str | None, kind: str, bits: str) ->
     return comparison(ins, width, combine, test)
 
 
-@instruction(r"selp\.[bsuf](16|32|64)")
+@arithmetic(r"selp\.[bsuf](16|32|64)")
 def _(ins: Instruction, bits: str) -> Execute:
-    d, a, b = (x.slot(int(bits)) for x in ins.operands[:3])
-    p, dtype = ins.operands[3].slot(1), storage(int(bits))
+    width, dtype = int(bits), storage(int(bits))
 
-    def execute(w: Warp) -> None:
-        regs = w.regs
-        chosen = regs[p] & w.mask
-        if chosen == w.mask or not chosen:
-            w.set(d, regs[a if chosen else b])
-        else:
-            w.set(d, np.where(flags(chosen), spread(regs[a], dtype), spread(regs[b], dtype)))
+    def select(a: Value, b: Value, chosen: Value) -> Value:
+        if type(chosen) is int:
+            if chosen in (0, FULL):
+                return a if chosen else b
+            chosen = flags(chosen)
+        return np.where(chosen, spread(a, dtype), spread(b, dtype))
 
-    return execute
+    return elementwise(ins, (width, width, 1), select)
 
 
-@instruction(r"mov\.(?:pred|[bsuf](16|32|64|128))")
+@arithmetic(r"mov\.(?:pred|[bsuf](16|32|64|128))")
 def _(ins: Instruction, bits: str | None) -> Execute:
     width, (d, a) = int(bits or 1), ins.operands
     if isinstance(a, tuple):
-        return _pack(d, a, width)
+        return _pack(ins, d, a, width)
     if isinstance(d, tuple):
         return _unpack(d, a, width)
     if a.text in TIMERS:
@@ -209,20 +175,19 @@ def _(ins: Instruction, bits: str | None) -> Execute:
     return execute
 
 
-def _pack(d: Scalar, parts: tuple[Scalar, ...], bits: int) -> Execute:
+def _pack(ins: Instruction, d: Scalar, parts: tuple[Scalar, ...], bits: int) -> Execute:
     width = bits // len(parts)
     sources = slots(parts, width)
     if bits == 128:  # held as its two halves
         return lambda w: w.set(d.index, tuple(w.regs[x] for x in sources))
 
-    def execute(w: Warp) -> None:
+    def join(*values: Value) -> Value:
         total = 0
-        for x in reversed(sources):
-            part = w.regs[x]
+        for part in reversed(values):
             total = total << width | (part.astype(U64) if bits == 64 and type(part) is not int else part)
-        w.set(d.index, total)
+        return total
 
-    return execute
+    return elementwise(replace(ins, operands=[d, *parts]), width, join)
 
 
 def _unpack(parts: tuple[Scalar, ...], a: Scalar, bits: int) -> Execute:

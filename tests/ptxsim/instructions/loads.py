@@ -7,8 +7,8 @@ import numpy as np
 from ptxsim.barriers import Signal
 from ptxsim.errors import Unsupported
 from ptxsim.instructions import flags, places
-from ptxsim.instructions.integer import elementwise
-from ptxsim.instructions.table import SHARED, Execute, any_of, instruction
+from ptxsim.instructions.elementwise import elementwise
+from ptxsim.instructions.table import SHARED, Execute, any_of, arithmetic, instruction
 from ptxsim.lanes import UNSIGNED, Value, resized, signed, spread, storage
 from ptxsim.onchip import OFFSET_MASK, RANK_SHIFT
 from ptxsim.parser import Instruction, Operand, slots, vector
@@ -95,7 +95,7 @@ def _(ins: Instruction, modifiers: str, bits: str) -> Execute:
     return execute
 
 
-@instruction(rf"cvta(\.to)?\.({SPACES})\.u(32|64)")
+@arithmetic(rf"cvta(\.to)?\.({SPACES})\.u(32|64)")
 def _(ins: Instruction, to: str | None, space: str, bits: str) -> Execute:
     if bits == "32":
         raise Unsupported("32-bit generic addresses")
@@ -104,7 +104,7 @@ def _(ins: Instruction, to: str | None, space: str, bits: str) -> Execute:
     return elementwise(ins, 64, lambda a: a + step & 2**64 - 1)
 
 
-@instruction(r"mapa(?:\.shared::cluster)?\.u(32|64)")
+@arithmetic(r"mapa(?:\.shared::cluster)?\.u(32|64)")
 def _(ins: Instruction, bits: str) -> Execute:
     width = int(bits)
     kept = (2**width - 2**32) | OFFSET_MASK
@@ -112,7 +112,7 @@ def _(ins: Instruction, bits: str) -> Execute:
     def in_peer(address: Value, rank: Value) -> Value:
         return address & kept | resized(rank & 255, width) << RANK_SHIFT
 
-    return elementwise(ins, width, in_peer)
+    return elementwise(ins, (width, 32), in_peer)
 
 
 @instruction(r"prefetchu?(?:\.global|\.param)?\.L[12](?:::evict_\w+)?")

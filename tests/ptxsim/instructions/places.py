@@ -154,8 +154,7 @@ def _global(
         ]
     buffer = memory.find(*span)
     offsets = starts - buffer.start
-    every_byte = offsets[:, None] + np.arange(size)
-    memory.access(buffer, lambda record: (record, every_byte), verb, stamp, w.clock)
+    memory.access(buffer, lambda record: (record, offsets[:, None] + np.arange(size)), verb, stamp, w.clock)
     skipped = -buffer.start % unit
     data = buffer.bytes[skipped : len(buffer.bytes) - buffer.end % unit].view(UNSIGNED[unit])
     return [Place(data, (offsets - skipped) // unit + np.arange(count)[:, None], mask, None)]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from ptxsim.errors import Unsupported, require
@@ -34,6 +34,7 @@ class Row:
     collective: bool  # all of the warp's lanes execute it together
     waits: bool  # it may return a signal
     batched: bool  # the builder gets a list of like instructions, none of which needs another's result
+    movable: bool  # it reads and writes nothing but the registers that it names
     targets: str
 
 
@@ -41,13 +42,22 @@ _ROWS: list[Row] = []
 
 
 def instruction(
-    pattern: str, *, collective: bool = False, waits: bool = False, batched: bool = False, targets: str = ".*"
+    pattern: str,
+    *,
+    collective: bool = False,
+    waits: bool = False,
+    batched: bool = False,
+    movable: bool = False,
+    targets: str = ".*",
 ) -> Callable[[Builder], Builder]:
     def add(build: Builder) -> Builder:
-        _ROWS.append(Row(re.compile(pattern), build, collective, waits, batched, targets))
+        _ROWS.append(Row(re.compile(pattern), build, collective, waits, batched, movable, targets))
         return build
 
     return add
+
+
+arithmetic = partial(instruction, movable=True)
 
 
 @cache

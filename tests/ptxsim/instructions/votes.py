@@ -1,11 +1,13 @@
 """What the lanes of a warp do together: shuffles, votes, reductions and elections."""
 
+from functools import cache
+
 import numpy as np
 
 from ptxsim.barriers import Signal
 from ptxsim.errors import Forbidden, Unsupported
 from ptxsim.instructions.table import Execute, instruction
-from ptxsim.lanes import FULL, LANES, flags, in_lane, signed, spread, to_mask
+from ptxsim.lanes import FULL, LANES, Value, flags, in_lane, signed, spread, to_mask
 from ptxsim.parser import Instruction, Scalar
 from ptxsim.warp import Warp
 
@@ -51,27 +53,35 @@ def _(ins: Instruction) -> Execute:
     return lambda w: w.set(ins.operands[0].index, w.mask)
 
 
-@instruction(r"shfl\.sync\.(idx|up|down|bfly)\.b32", waits=True)
+def _sources(mode: str, amount: Value, limits: Value) -> tuple[np.ndarray, int]:
+    """The lane that each lane reads, and the lanes for which that is in range."""
+    lanes, segment = LANES.astype(int), limits >> 8 & 31
+    last = lanes & segment | limits & 31 & (segment ^ 31)
+    if mode == "idx":
+        source = lanes & segment | amount & (segment ^ 31)
+    else:
+        source = lanes ^ amount if mode == "bfly" else lanes + amount if mode == "down" else lanes - amount
+    valid = source >= last if mode == "up" else source <= last
+    return np.where(valid, source, lanes), to_mask(valid)
+
+
+_fixed_sources = cache(_sources)
+
+
+@instruction(r"shfl\.sync\.(idx|up|down|bfly)\.b32", waits=True, movable=True)
 def _(ins: Instruction, mode: str) -> Execute:
-    *results, a, b, c = (x.slot() for x in ins.operands[:-1])
-    lanes = LANES.astype(int)
+    d, *in_range, a, b, c = (x.slot() for x in ins.operands[:-1])
 
     def execute(w: Warp) -> None:
         value, amount, limits = w.regs[a], w.regs[b] & 31, w.regs[c]
-        if mode == "idx" and type(amount) is type(limits) is int and limits == 31 and len(results) == 1:
-            return w.set(results[0], in_lane(value, amount))
-        segment = limits >> 8 & 31
-        last = lanes & segment | limits & 31 & (segment ^ 31)
-        if mode == "idx":
-            source = lanes & segment | amount & (segment ^ 31)
+        fixed = type(amount) is type(limits) is int
+        if mode == "idx" and type(limits) is int and limits == 31:
+            source, valid = amount, FULL
         else:
-            source = (
-                lanes ^ amount if mode == "bfly" else lanes + amount if mode == "down" else lanes - amount
-            )
-        valid = source >= last if mode == "up" else source <= last
-        w.set(results[0], value if type(value) is int else value[np.where(valid, source, lanes)])
-        for p in results[1:]:
-            w.set(p, to_mask(valid))
+            source, valid = (_fixed_sources if fixed else _sources)(mode, amount, limits)
+        w.set(d, in_lane(value, source) if int in (type(value), type(source)) else value.take(source))
+        for p in in_range:
+            w.set(p, valid)
 
     return together(ins.operands[-1], execute)
 

@@ -48,6 +48,7 @@ class _Scales:
     rf"mma{_MODIFIERS}\.(f32|f16|s32)\.{_ELEMENT}\.{_ELEMENT}\.(f32|f16|s32)(?:\.(ue4m3|ue8m0))?",
     collective=True,
     batched=True,
+    movable=True,
 )
 def _(run: list[Instruction], modifiers, d_type, a_type, b_type, c_type, scale_type) -> Execute:
     given, count = modifiers.split("."), len(run)
