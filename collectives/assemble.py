@@ -10,6 +10,7 @@ from cutebuild.collectives.epilogue.direct import DirectStore
 from cutebuild.collectives.epilogue.late_store import LateStore
 from cutebuild.collectives.epilogue.tma_store import TmaStore
 from cutebuild.collectives.kernel import Kernel
+from cutebuild.collectives.mainloop.promoting import PromotingTmemMainloop
 from cutebuild.collectives.mainloop.register import RegisterMainloop
 from cutebuild.collectives.mainloop.tmem import TmemMainloop
 from cutebuild.collectives.reduce.in_cluster import ClusterReduction
@@ -39,7 +40,9 @@ def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
     """The kernel's host function, and an example of each of its arguments but the last, the stream."""
     kernel = Kernel(
         plan,
-        MAINLOOPS[plan.mma],
+        PromotingTmemMainloop
+        if (plan.mma, plan.operands) == ("tcgen05", "blockwise")
+        else MAINLOOPS[plan.mma],
         REDUCTIONS[plan.reduction],
         LateStore if geometry.held_patches(plan) else STORES[plan.store],
         RowGroups if plan.valid_rows else ORDERS[plan.group_by],

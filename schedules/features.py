@@ -50,6 +50,9 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
     same_types = {"a": wanted.format} if wanted.format and not request.a else {}
     automatic = {"schedule": None, **same_types}
     before = len(report.violations)
+    if wanted.blockwise and not request.a:  # DeepSeek's pair, for activations and weights
+        request = replace(request, a="fp8_1x128", b=request.b or "fp8_128x128")
+        automatic |= {"a": request.a, "b": request.b}
     base = schedule.__bases__[0]
     if schedule.template and isinstance(base, Tag) and not wanted.lacks:
         request = replace(request, schedule=base)  # SM120's builder takes its own dispatch policies too

@@ -76,7 +76,7 @@ def _depths(draft: Plan) -> tuple[int, ...]:
 def _ctas_for(request: Request, draft: Plan, tile: tuple[int, int, int]) -> tuple[int, ...]:
     """CUTLASS's choice between one CTA and a pair first, and then the other."""
     cluster = request.cluster or (2 if tile[0] > 128 else 1, 1, 1)
-    if not FORMATS[draft.a].scale:
+    if not FORMATS[draft.a].mma_scale:
         pair = sm100_dense_is_2sm(tile, cluster)
     else:
         pair = tile[0] in (128, 256) and rules.is_2sm(tile, cluster, request.schedule)
@@ -108,9 +108,9 @@ def _clusters(request: Request, draft: Plan, ctas: int) -> list[tuple[int, int, 
     return [(ctas, 1, 1)]
 
 
-def _clocks(draft: Plan, problem: tuple[int, int, int], tiling: Tiling) -> float:
+def _clocks(draft: Plan, problem: tuple[int, ...], tiling: Tiling) -> float:
     """Waves of tiles, each bound by its MMAs or its loads, and never faster than memory allows."""
-    rates, (m, n, k) = _RATES[draft.arch], problem
+    rates, (m, n, k) = _RATES[draft.arch], problem[:3]
     (rows, columns, _), (down, across, _), ctas, teams = tiling[:4]
     rows //= ctas
     k_bytes = k * (0.5 if draft.kind.startswith("mxf4") else 32 / draft.instruction_k)

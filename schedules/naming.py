@@ -27,7 +27,7 @@ _READING_ORDER = (
 
 def _instruction(plan: Plan) -> str:
     k, operand, sp = plan.instruction_k, FORMATS[HALVED.get(plan.a, plan.a)], ".sp" * plan.sparse
-    scaling = f".block_scale.block{operand.block if operand.scale else 32}" * plan.kind.startswith("mx")
+    scaling = f".block_scale.block{operand.block if operand.mma_scale else 32}" * plan.kind.startswith("mx")
     if plan.mma == "tcgen05":
         shape = f"m{plan.tile[0]}n{plan.tile[1]}k{k}"
         return f"tcgen05.mma{sp}.cta_group::{plan.cta_group}.kind::{plan.kind}{scaling} {shape}"
@@ -39,7 +39,7 @@ def _instruction(plan: Plan) -> str:
 
 
 def _mainloop(plan: Plan) -> tuple[str, str]:
-    scaled = "_block_scaled" * bool(FORMATS[plan.a].scale) + "_sparse" * plan.sparse
+    scaled = "_block_scaled" * bool(FORMATS[plan.a].mma_scale) + f"_{plan.operands}".removeprefix("_plain")
     if plan.mma == "tcgen05":
         who = (
             "a pair of CTAs shares each MMA and its B"
@@ -68,7 +68,7 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     (mainloop, mainloop_reason), instruction = _mainloop(plan), _instruction(plan)
     estimate = f"the best estimate for {by_x(asked.problem)}" if asked.problem and all(asked.problem) else ""
     chosen = estimate or "the first legal choice for a large problem"
-    if geometry.promotion_columns(plan):
+    if geometry.promotion_columns(plan) and plan.operands != "blockwise":
         instruction_reason += "; sums are promoted to f32 as it goes (fast_accum=False)"
     report.note("schedule", schedule, ASKED if named else "CUTLASS's name for these types and this mainloop")
     report.note("mainloop", mainloop, mainloop_reason)
@@ -94,7 +94,7 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     if plan.tmem_columns:
         overlap = geometry.tmem_map(plan).overlap
         shared = f", which share {overlap} columns" * bool(overlap)
-        scales = ", and one stage's scales" * bool(FORMATS[plan.a].scale)
+        scales = ", and one stage's scales" * bool(FORMATS[plan.a].mma_scale)
         report.note("tmem", f"{plan.tmem_columns} columns", f"two accumulators{shared}{scales}")
     rank = {subject: index for index, subject in enumerate(_READING_ORDER)}
     decisions = sorted(report.decisions, key=lambda each: rank.get(each.subject, len(rank)))

@@ -46,6 +46,9 @@ def _check_pair(a: Format, b: Format, report: Report) -> bool:
     repairs = [{"b": a.name}, {"a": b.name, "b": b.name}, _both("bf16")]
     if unscaled_kind(a) is None or unscaled_kind(b) is None:
         reason = "tensor cores multiply no 32-bit integers"
+    elif a.is_blockwise != b.is_blockwise:
+        reason = "f32 scales are applied to each block's sum, so both operands need them"
+        repairs.insert(0, {"b": "fp8_128x128"} if a.is_blockwise else {"a": "fp8_1x128", "b": b.name})
     elif bool(a.scale) != bool(b.scale):
         reason = "a block-scaled MMA needs scales on both operands"
         repairs.insert(0, {"b": _with_scales(b)} if a.scale else {"a": _with_scales(a), "b": b.name})
@@ -64,7 +67,7 @@ def _check_pair(a: Format, b: Format, report: Report) -> bool:
 
 def _check_chip(a: Format, b: Format, chip: Chip, report: Report) -> None:
     pair = f"{a.name} x {b.name}"
-    if not chip.is_blackwell and (a.scale or b.scale or min(a.bits, b.bits) < 8):
+    if not chip.is_blackwell and (a.mma_scale or b.mma_scale or min(a.bits, b.bits) < 8):
         message = f"{pair}: {chip.name}'s tensor cores have neither block scaling nor FP4 and FP6"
         report.refuse("types_arch", message, {"arch": "sm100"}, {"arch": "sm120"}, _both("e4m3"))
     elif (a.is_dynamic or b.is_dynamic) and "tcgen05" not in chip.mmas:
@@ -80,8 +83,10 @@ def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> T
     """The tag by which to judge the operands further: the automatic one, if the request's does not fit."""
     schedule, wanted = request.schedule, traits(request.schedule)
     is_f8f6f4 = unscaled_kind(a) == "f8f6f4"
-    if wanted.scaled and not a.scale:
-        needs = "block-scaled operands"
+    if wanted.blockwise and not a.is_blockwise:
+        needs, types = "FP8 with f32 block scales", {"a": "fp8_1x128", "b": "fp8_128x128"}
+    elif wanted.scaled and not a.mma_scale:
+        needs = "operands with ue8m0 or ue4m3 block scales"
         types = _both(wanted.format) if wanted.format else {"a": _with_scales(a), "b": _with_scales(b)}
     elif wanted.scaled is False and a.scale:
         needs, types = "operands without block scales", {"a": a.element, "b": b.element}
@@ -172,7 +177,7 @@ def _alignment(request: Request, key: str, operand: Format, kind: str, report: R
 
 
 def _accumulator(request: Request, kind: str, a: Format, chip: Chip, report: Report) -> str:
-    legal = accumulators(kind, a)
+    legal = ("f32",) if a.is_blockwise else accumulators(kind, a)
     is_warp = request.mma == "warp" or (request.tile and request.tile[0] < 64)
     if request.sparse and kind == "f8f6f4" and is_warp and not chip.is_blackwell:
         legal = ("f32",)  # Hopper's sparse warp MMA has no other for FP8
@@ -203,7 +208,10 @@ def _output(request: Request, a: Format, chip: Chip, report: Report) -> str:
             f"d={d.name!r}: the epilogue's conversion is compiled in, so D's type cannot be set at run time"
         )
         report.refuse("d_type", message, {"d": _fixed(d)})
-    elif (d.scale or d.bits < 8) and not chip.is_blackwell:
+    elif d.block_rows > 1:
+        message = f"d={d.name!r}: a block of {d.block_rows} rows spans several warps, which never meet"
+        report.refuse("d_type", message, {"d": "fp8_1x128"})
+    elif (d.mma_scale or d.bits < 8) and not chip.is_blackwell:
         message = f"d={d.name!r}: {chip.name} has no conversions to FP4, FP6 or block scales"
         report.refuse("d_type", message, {"d": "e4m3"}, {"d": "bf16"}, {"arch": "sm100"})
     return d.name
@@ -212,6 +220,8 @@ def _output(request: Request, a: Format, chip: Chip, report: Report) -> str:
 def _choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> tuple[str, str]:
     """The kind of MMA, and why."""
     tag = _check_schedule(request, a, b, report)
+    if a.is_blockwise:
+        return "f8f6f4", f"plain FP8; each {a.block} of K is summed apart, and then scaled in f32"
     if a.scale:
         kind = _scaled_kind(request, tag, a, b, report)
         if kind != "mxf8f6f4":
@@ -256,6 +266,13 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
     if wanted.fast_accum and request.fast_accum is False:
         message = f"fast_accum=False, but {request.schedule} never promotes its partial sums"
         report.refuse("fast_accum", message, {"fast_accum": True}, {"schedule": None})
+    if a.is_blockwise and (request.fast_accum or wanted.fast_accum):
+        message = f"{a.name} is scaled as its partial sums are promoted, which fast_accum would skip"
+        report.refuse("fast_accum", message, {"fast_accum": False}, {"fast_accum": False, "schedule": None})
+    if a.is_blockwise and request.sparse:
+        report.refuse(
+            "no_kernel", f"there is no kernel yet for sparse {a.name}", {"sparse": False}, _both("e4m3")
+        )
     packed = kind.startswith("mxf4")
     step = INSTRUCTION_K_BITS // (4 if packed else max(a.bits, 8)) * (2 if request.sparse else 1)
     ultra = (
@@ -309,5 +326,5 @@ def _suits_ultra(request: Request, arch: str) -> bool:
     """It finishes a ragged K with SM100's MMA, so only a narrow or shallow problem is better without it."""
     if request.tile:
         return arch == "sm103" and request.tile[2] == ULTRA_TILE_K
-    _, n, k = request.problem or (0, ULTRA_TILE_N[0], ULTRA_TILE_K)
+    n, k = request.problem[1:3] if request.problem else (ULTRA_TILE_N[0], ULTRA_TILE_K)
     return arch == "sm103" and n >= ULTRA_TILE_N[0] and k >= ULTRA_TILE_K

@@ -63,7 +63,7 @@ class Request:
     swap_ab: bool | None = None
     bias: str | None = None
     epilogue: str | Expr | None = None
-    problem: tuple[int, int, int] | None = None
+    problem: tuple[int, ...] | None = None
 
 
 class NoKernel(ValueError):
@@ -171,7 +171,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "align_c": lambda value: _integer(value, least=0),  # CUTLASS writes 0 beside a void C
     "tile": lambda value: tuple(map(_integer, _extents(value, "(M, N, K)"))),
     "cluster": _cluster,
-    "problem": lambda value: tuple(_integer(extent, least=0) for extent in _extents(value, "(M, N, K)")),
+    "problem": lambda value: tuple(
+        _integer(extent, least=0) for extent in _extents(value, "(M, N, K) or (M, N, K, L)", (3, 4))
+    ),
     "mma": _choice("an MMA", "tcgen05", "wgmma", "warp", umma="tcgen05"),
     "warp_policy": _choice("a warp policy", "square", "full_row", "full_col"),
     "scheduler": _choice("a tile scheduler", "data_parallel", "persistent", "clc", "stream_k"),

@@ -18,6 +18,7 @@ from cutebuild.spec.plan import Plan
 
 TMA_BOX = 256  # the most elements along one mode of a TMA copy
 MAX_TILE_M = 2 * TMA_BOX
+PROMOTED_REGISTERS = 160
 MAX_STAGE_INSTRUCTIONS = 32  # a stage's MMAs are unrolled
 
 
@@ -81,7 +82,9 @@ def _check_k(plan: Plan, report: Report) -> None:
         _require(plan, 2, (ULTRA_TILE_K,), reason, report)
         return
     reason, most = f"one {plan.kind} MMA takes {step} of K", MAX_STAGE_INSTRUCTIONS * step
-    if operand.scale and 4 * operand.block > step:
+    if operand.is_blockwise:
+        step, most, reason = operand.block, operand.block, "a stage is the one block of K that shares a scale"
+    elif operand.scale and 4 * operand.block > step:
         step, reason = 4 * operand.block, f"scales travel in fours, each for {operand.block} elements"
     if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
@@ -136,7 +139,7 @@ def gating_misfit(plan: Plan) -> str | None:
     tile, columns = geometry.operand_tile(plan, "b"), geometry.warp_tile(plan).columns
     if gating(plan.epilogue) and columns % 16:
         return f"a gated epilogue needs a warp's columns in pairs of 8, and it has {columns}"
-    if tile.run and plan.mma == "tcgen05" and FORMATS[plan.b].scale and plan.tile[1] != 256:
+    if tile.run and plan.mma == "tcgen05" and FORMATS[plan.b].mma_scale and plan.tile[1] != 256:
         return "gate and up in halves each need a whole atom of 128 of B's scales, so tile N must be 256"
     unit = 128 if plan.kind == "tf32" or tile.smem_bits > tile.bits else 16
     if not tile.k_major and tile.run * tile.smem_bits // 8 % unit:
@@ -159,6 +162,13 @@ def check_tmem(plan: Plan, report: Report) -> int:
             f"one stage's scales, and an SM has {TMEM_COLUMNS}"
         )
         report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
+    warp = geometry.warp_tile(plan)
+    if plan.operands == "blockwise" and (needed := warp.strips * warp.columns // 2) > PROMOTED_REGISTERS:
+        message = (
+            f"tile {by_x(plan.tile)} is scaled and summed in {needed} registers of each draining thread, and "
+            f"{PROMOTED_REGISTERS} fit without spilling"
+        )
+        report.refuse("registers", message, *smaller_tiles(plan, (1,)))
     return rules.tmem_allocation(columns.used)
 
 

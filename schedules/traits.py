@@ -15,7 +15,6 @@ from cutebuild.spec.plan import Plan
 
 _TMA = "KernelTmaWarpSpecialized"
 _NO_KERNEL = {
-    "Blockwise": "FP8 with f32 block scales",
     "Complex": "complex GEMMs",
     "FastF": "f32 emulated in bf16",
     "MixedInput": "operands of mixed width that are converted before the MMA",
@@ -39,6 +38,7 @@ class Traits:
     format: str | None  # the operands', where it has only one
     grouped: bool
     sparse: bool
+    blockwise: bool
     ultra: bool  # SM103's K = 96 instruction
     fast_accum: bool
     lacks: str | None  # what it would need a kernel for
@@ -81,6 +81,7 @@ def traits(tag: Tag) -> Traits:
         format=fp4 if has_one_format else None,
         grouped="PtrArray" in name,
         sparse=sparse,
+        blockwise=tag.kind == "kernel" and "Blockwise" in name,
         ultra=ultra,
         fast_accum="FastAccum" in name,
         lacks="mainloops without warp specialisation" if name == "KernelTma" else lacks,
@@ -103,7 +104,16 @@ def counterpart(tag: Tag, form: str) -> str | None:
 def schedule_name(plan: Plan) -> str:
     """The most specific CUTLASS tag for a plan's mainloop."""
     operand, stem = FORMATS[plan.a], f"Kernel{'PtrArray' * plan.grouped}TmaWarpSpecialized"
-    scaling = {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.scale else ""
+    scaling = (
+        {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.mma_scale else ""
+    )
+    team = "Pingpong" if plan.teams == 2 else "Cooperative"
+    if operand.is_blockwise:
+        if plan.mma == "warp":
+            return f"{stem}{team}" if plan.grouped or plan.arch == "sm90" else f"{stem}Blockwise{team}Sm120"
+        return (
+            f"{stem}{team}FP8Blockwise" if plan.mma == "wgmma" else f"{stem}Blockwise{plan.cta_group}SmSm100"
+        )
     if plan.instruction_k == ULTRA_K:
         return str(TAGS[f"{stem}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
     if plan.sparse and (plan.mma == "tcgen05" or (scaling and plan.teams == 1)):
@@ -116,7 +126,7 @@ def schedule_name(plan: Plan) -> str:
     if scaling and (unpacked_fp4 or not plan.grouped):
         return f"{_TMA}{'Pingpong' * (plan.teams == 2)}{scaling}Sm120"
     fast = plan.fast_accum and plan.mma == "wgmma" and plan.kind == "f8f6f4"
-    return f"{stem}{'Pingpong' if plan.teams == 2 else 'Cooperative'}{'FP8FastAccum' * fast}"
+    return f"{stem}{team}{'FP8FastAccum' * fast}"
 
 
 def epilogue_name(plan: Plan, store: str) -> str:

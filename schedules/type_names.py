@@ -11,7 +11,7 @@ from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 VOID = "void"
-PLANNED = {"fp8_1x128": "mxfp8", "fp8_128x128": "mxfp8", "int4": "nvfp4"}
+PLANNED = {"int4": "nvfp4"}
 """Formats that have a name but no kernel yet, each with the nearest one that has."""
 
 CPP_NAMES = {
@@ -53,7 +53,7 @@ def cpp_pair(format: Format) -> tuple[str, str, int]:
     return CPP_NAMES[format.element], CPP_NAMES[str(format.scale)], format.block
 
 
-_BY_PAIR = {cpp_pair(format): name for name, format in reversed(FORMATS.items()) if format.scale}
+_BY_PAIR = {cpp_pair(format): name for name, format in reversed(FORMATS.items()) if format.mma_scale}
 
 
 def format_name(value: object, schedule: Tag | str = "KernelScheduleAuto") -> str:

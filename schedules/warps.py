@@ -28,9 +28,11 @@ def hopper_mma(request: Request, draft: Plan) -> str:
 
 def accumulator_registers(plan: Plan) -> int:
     warp = geometry.warp_tile(plan)
-    return (
-        warp.strips * warp.columns // (4 if plan.acc == "f16" else 2) + geometry.promotion_columns(plan) // 2
-    )
+    own = warp.strips * warp.columns // (4 if plan.acc == "f16" else 2)
+    if plan.operands != "blockwise":
+        return own + geometry.promotion_columns(plan) // 2
+    scales = 2 * warp.strips + geometry.ceil_div(warp.columns, geometry.columns_per_scale(plan) or 32)
+    return own + (own if plan.mma == "warp" else geometry.promotion_columns(plan) // 2) + 2 * scales
 
 
 def register_budget(plan: Plan) -> int:

@@ -62,7 +62,14 @@ def operand(name, shape, k_major, device, rich=True, pattern=None):
     if element in DTYPES and not format.scale:
         return matrix(values, element, "row" if k_major else "col"), values
     result = cb.quantize(values.float().cpu(), element)
-    if format.scale:
+    if format.is_blockwise:
+        blocks = -(-shape[-2] // format.block_rows), -(-shape[-1] // format.block)
+        scales = draw((0.375, 0.5, 1, 1.5), (*shape[:-2], *blocks), "cpu").float()
+        scales = random.choice((scales, scales.mT.contiguous().mT))
+        result = cb.Quantized(result.data, scales, name, scale_layout="linear")
+        factors = scales.repeat_interleave(format.block_rows, -2).repeat_interleave(format.block, -1)
+        values = values * factors[..., : shape[-2], : shape[-1]].to(device)
+    elif format.scale:
         concrete = next(
             f
             for f in (format, *FORMATS.values())

@@ -22,6 +22,7 @@ FAMILIES = {
     "narrow": ("sm100", "sm103", "sm120", "sm121"),
     "block_scaled": ("sm100", "sm103", "sm120", "sm121"),
     "dynamic": ("sm100", "sm103"),
+    "blockwise": ("sm90", "sm100", "sm103", "sm120", "sm121"),
     "sparse": ("sm90", "sm100", "sm103", "sm120", "sm121"),
     "fused": ("sm90", "sm100", "sm103", "sm120", "sm121"),
 }
@@ -183,11 +184,27 @@ def _sparse(pick, arch):
     return {key: value for key, value in request.items() if value != "KernelScheduleAuto"}
 
 
+def _blockwise(pick, arch):
+    """A dense or a fused request, on FP8 with f32 scales."""
+    request = pick((_request(pick, "dense", arch), _fused(pick, arch)))
+    schedule = request.get("schedule", "")
+    request |= {
+        "a": pick(("fp8_1x128",) * 3 + ("fp8_128x128",)),
+        "b": pick(("fp8_128x128",) * 3 + ("fp8_1x128",)),
+        "d": pick(("bf16", "f32", "e4m3", "fp8_1x128")),
+        "schedule": schedule if schedule.endswith(("Cooperative", "Pingpong")) else None,
+        "tile": request.get("tile") and (*request["tile"][:2], 128),
+        **dict.fromkeys(("acc", "fast_accum")),
+        **dict.fromkeys(() if "tcgen05" in CHIPS[arch].mmas else ("layout_a", "layout_b")),
+    }
+    return {key: value for key, value in request.items() if value is not None}
+
+
 def _request(pick, family, arch):
     family = family or pick([name for name, chips in FAMILIES.items() if arch in (None, *chips)])
     arch = arch or pick(FAMILIES[family])
-    if family in ("fused", "sparse"):
-        return (_fused if family == "fused" else _sparse)(pick, arch)
+    if family not in GROUPS:
+        return {"fused": _fused, "sparse": _sparse, "blockwise": _blockwise}[family](pick, arch)
     request = {"arch": arch, **_types(pick, family, arch)}
     request |= (_tcgen05 if "tcgen05" in CHIPS[arch].mmas else _registers)(pick, request, arch)
     request |= {

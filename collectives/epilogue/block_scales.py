@@ -1,4 +1,4 @@
-"""Block-scaled output: find each block's scale, store it in the 128x4 layout, and divide by it."""
+"""Block-scaled output: find each block's scale, store it, and divide by it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,21 @@ from cutlass import Float32, Int32, Int64
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.epilogue.functions import magnitude, maximum
+from cutebuild.collectives.epilogue.functions import magnitude, maximum, minimum
 from cutebuild.collectives.epilogue.patch import Pair, Patch
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 from cutebuild.spec.geometry import SCALE_ATOM_BYTES
-from cutebuild.spec.scaling import LEAST_UE4M3_SCALE, top_exponent
+from cutebuild.spec.scaling import LARGEST_F32, LEAST_F32_SCALE, LEAST_UE4M3_SCALE, top_exponent
 
 
 def _scale(largest: Float32, format: Format) -> tuple[Int32, Float32]:
-    """The scale's byte and its reciprocal, by the rules that `quantize` follows by default."""
+    """The scale's bits and its reciprocal, by the rules that `quantize` follows by default."""
+    if format.is_blockwise:
+        scale = ptx.pure(
+            Float32, "div.rn.f32 #0, $0, $1;", minimum(largest, LARGEST_F32), Float32(LARGEST[format.element])
+        )
+        scale = maximum(scale, LEAST_F32_SCALE)
+        return convert.bits_of(scale), ptx.pure(Float32, "rcp.rn.f32 #0, $0;", scale)
     if format.scale == "ue4m3":
         wanted = maximum(largest * (1 / LARGEST[format.element]), Float32(LEAST_UE4M3_SCALE))
         byte = convert.encode_pair(wanted, wanted, "e4m3")[0] & 0xFF
@@ -24,6 +30,13 @@ def _scale(largest: Float32, format: Format) -> tuple[Int32, Float32]:
     exponent = convert.bits_of(largest) >> 23 & 0xFF
     byte = exponent - ptx.minimum(exponent, top_exponent(format.element))
     return ptx.select(exponent == 0xFF, 0xFF, byte), (254 - byte << 23).bitcast(Float32)
+
+
+def _offset(ctx: Context, line: Int32, block: Int32, blocks: Int32) -> Int64:
+    if FORMATS[ctx.plan.d].is_blockwise:
+        return Int64(line) * ctx.args["d_scales_pitch"] + Int64(block) * ctx.args["d_scales_block_pitch"]
+    atom = Int64(line >> 7) * Int64(blocks + 3 >> 2) + Int64(block >> 2)
+    return atom * SCALE_ATOM_BYTES + Int64((line & 31) * 16 + (line >> 5 & 3) * 4 + (block & 3))
 
 
 def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
@@ -45,13 +58,10 @@ def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
             largest = maximum(
                 largest, ptx.shuffle(convert.bits_of(largest), distance, "bfly").bitcast(Float32)
             )
-        byte, reciprocal = _scale(largest, format)
-        block = ptx.divide(patch.place + place, format.block)[0]
-        atom = Int64(line >> 7) * Int64(blocks + 3 >> 2) + Int64(block >> 2)
-        address = (
-            scales + atom * SCALE_ATOM_BYTES + Int64((line & 31) * 16 + (line >> 5 & 3) * 4 + (block & 3))
-        )
-        ptx.store("global", address, 1, (byte,), (lane & 3 == 0) & patch.holds(lane, offset, place))
+        bits, reciprocal = _scale(largest, format)
+        address = scales + _offset(ctx, line, ptx.divide(patch.place + place, format.block)[0], blocks)
+        size = 4 if format.is_blockwise else 1
+        ptx.store("global", address, size, (bits,), (lane & 3 == 0) & patch.holds(lane, offset, place))
         return [(values[i] * reciprocal, values[i + 1] * reciprocal) for i in range(0, len(values), 2)]
 
     count = format.block // 8

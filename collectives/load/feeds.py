@@ -193,6 +193,6 @@ class ScaleFeed:
 
 
 def feeds(plan: Plan) -> list[Feed]:
-    scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].scale]
+    scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].mma_scale]
     metadata = [MetadataFeed(plan, sharers(plan, "a"))] * (plan.metadata == "smem")
     return [*(OperandFeed(plan, x) for x in "ab"), *(ScaleFeed(plan, x) for x in scaled), *metadata]

@@ -7,7 +7,7 @@ epilogue runs under the other's MMAs.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32
 
@@ -15,6 +15,7 @@ from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.math import sparse_wgmma
+from cutebuild.collectives.math.blockwise import BlockwiseWarpMma, BlockwiseWgmma
 from cutebuild.collectives.math.sparse_warp_mma import SparseWarpMma
 from cutebuild.collectives.math.warp_mma import WarpMma
 from cutebuild.collectives.math.wgmma import Wgmma
@@ -22,11 +23,9 @@ from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
-MATHS: dict[tuple[str, bool], Callable[[Context, Int32], Wgmma | WarpMma]] = {
-    ("wgmma", False): Wgmma.create,
-    ("wgmma", True): sparse_wgmma.create,
-    ("warp", False): WarpMma.create,
-    ("warp", True): SparseWarpMma.create,
+MATHS: dict[str, dict[str, Callable[[Context, Int32], Any]]] = {
+    "wgmma": {"plain": Wgmma.create, "sparse": sparse_wgmma.create, "blockwise": BlockwiseWgmma.create},
+    "warp": {"plain": WarpMma.create, "sparse": SparseWarpMma.create, "blockwise": BlockwiseWarpMma.create},
 }
 
 
@@ -48,7 +47,7 @@ class RegisterMainloop:
         self.ctx, self.epilogue = ctx, epilogue
         team_warps = geometry.team_warps(plan)
         self.team, member = ptx.divide(ctx.warp, team_warps)
-        self.math = MATHS[plan.mma, plan.sparse](ctx, member)
+        self.math = MATHS[plan.mma][plan.operands](ctx, member)
         self.ring = Ring.create(ctx.barriers, plan.stages, 1, team_warps * tma.readers(ctx))
         self.turns = ctx.barriers.add(2, team_warps) if plan.teams == 2 else None
 

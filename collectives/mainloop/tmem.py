@@ -99,19 +99,28 @@ class TmemMainloop:
     def begin_drain(self) -> Turn:
         return self.attach(self.epilogue.begin())
 
-    def drain(self, work: Work, turn: Turn) -> Turn:
-        ctx, tile = self.ctx, geometry.warp_tile(self.ctx.plan)
-        warp_n, warp_m = ptx.divide(ctx.warp, ctx.plan.warp_grid[0])
-        drain = self.epilogue.prepare(work, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
+    @property
+    def place(self) -> Place:
+        tile = geometry.warp_tile(self.ctx.plan)
+        warp_n, warp_m = ptx.divide(self.ctx.warp, self.ctx.plan.warp_grid[0])
+        return Place(warp_m * tile.strips * 16, warp_n * tile.columns)
+
+    def take_over(self, turn: Turn) -> tensor_memory.TmemTile:
+        """Wait for the next accumulator. It goes back to the MMAs once it has been read."""
 
         def release() -> None:
             cute.arch.sync_warp()
-            pipelines.arrive(self.handovers.empty(turn.handover), ctx.lane == 0, self.leader)
+            pipelines.arrive(self.handovers.empty(turn.handover), self.ctx.lane == 0, self.leader)
 
         self.handovers.wait_full(turn.handover)
         tensor_memory.fence_after_sync()
-        acc = tensor_memory.TmemTile(ctx.plan, self.accumulator(turn) + (32 * ctx.warp << 16), release)
-        return Turn(turn.tmem, self.handovers.after(turn.handover), drain(acc, turn.carried))
+        return tensor_memory.TmemTile(
+            self.ctx.plan, self.accumulator(turn) + (32 * self.ctx.warp << 16), release
+        )
+
+    def drain(self, work: Work, turn: Turn) -> Turn:
+        drain = self.epilogue.prepare(work, self.place)
+        return Turn(turn.tmem, self.handovers.after(turn.handover), drain(self.take_over(turn), turn.carried))
 
     def finish(self) -> None:
         """Free the tensor memory once nobody, in either CTA of a pair, can still use it or signal here."""

@@ -37,7 +37,7 @@ def instruction_descriptor(ctx: Context) -> Int32:
             return _PACKED_FP4_CODE
         return ctx.args[f"{operand}_format"] if format.is_dynamic else _ELEMENT_CODES[format.element]
 
-    scale = FORMATS[plan.a].scale
+    scale = FORMATS[plan.a].mma_scale
     fixed = (
         ((scale == "ue8m0") << 23 if scale else _ACCUMULATOR_CODES[plan.acc] << 4)
         | (plan.layout_a == "col") << 15
@@ -129,7 +129,7 @@ class Umma:
         plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
         opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.kind}"
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
-        if format.scale:
+        if format.mma_scale:
             k_atom, byte = divmod(depth // format.block, 4)
             # A tile of 64 or 192 columns may start in the middle of an atom, 32 rows to a column.
             skipped = (work.n & 127) >> 5 if plan.tile[1] % 128 else 0

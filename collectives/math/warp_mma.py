@@ -41,7 +41,7 @@ class FragmentReader:
         registers = tuple(x for row in range(0, self.rows, 16) for x in self.matrices(stage, step, row))
         format = FORMATS[getattr(self.ctx.plan, self.operand)]
         atom, byte = divmod(step * self.ctx.plan.instruction_k // format.block, 4)
-        if format.scale is None:
+        if format.mma_scale is None:
             return Fragment(registers, ())
         return Fragment(registers, previous.scales if byte and previous else self.scales(work, stage, atom))
 
@@ -112,8 +112,15 @@ class WarpMma:
         return cls(ctx, acc, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
 
     def multiply(
-        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
+        self,
+        work: Work,
+        ring: Ring,
+        slot: Slot,
+        release: Release,
+        issued: Callable[[], None],
+        summed: Callable[[Int32], None] = lambda k: None,
     ) -> Slot:
+        """`summed` runs after the last MMA of each K tile."""
         steps = self.ctx.plan.tile[2] // self.ctx.plan.instruction_k
         a = self.readers[0](self.ctx, "a", self.place.row, 16 * self.acc.strips)
         b = self.readers[1](self.ctx, "b", self.place.column, self.acc.columns)
@@ -137,6 +144,7 @@ class WarpMma:
             slot = ring.after(state[0])
             ahead = first_step(k, slot)
             self.issue(steps - 1, *last)
+            summed(k - 1)
             return slot, ahead
 
         self.acc.clear()
@@ -144,6 +152,7 @@ class WarpMma:
         slot, fragments = flow.repeat(work.k_begin + 1, work.k_end, (slot, first), stage)
         issued()
         self.issue(steps - 1, *all_but_last_step(work.k_end - 1, slot, fragments))
+        summed(work.k_end - 1)
         return ring.after(slot)
 
     def issue(self, step: int, a: Fragment, b: Fragment) -> None:
@@ -175,7 +184,7 @@ class WarpMma:
         types = f"{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}.{plan.acc}"
         core = f"m16n8k{plan.instruction_k}.row.col.{types}"
         if plan.kind.startswith("mx"):
-            count = plan.instruction_k // a.block if a.scale else 1
+            count = plan.instruction_k // a.block if a.mma_scale else 1
             kind = f"kind::{plan.kind}.block_scale.scale_vec::{count}X"
-            return f"mma.sync.aligned.{kind}.{core}.{a.scale or 'ue8m0'}"
+            return f"mma.sync.aligned.{kind}.{core}.{a.mma_scale or 'ue8m0'}"
         return f"mma.sync.aligned.{'kind::f8f6f4.' * (min(a.bits, b.bits) < 8)}{core}"

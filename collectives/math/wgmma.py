@@ -127,8 +127,7 @@ class PromotingWgmma(Wgmma):
                 ptx.asm("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;")
                 if (strip, column) == pieces[-1]:
                     release(slot, None)
-                sums = zip(self.acc.names(strip, column, width), self.partial.names(0, 0, width), strict=True)
-                ptx.asm("\n".join(f"add.f32 {total}, {total}, {part};" for total, part in sums))
+                self.promote(strip, column)
             return ring.after(slot)
 
         self.acc.clear()
@@ -141,3 +140,8 @@ class PromotingWgmma(Wgmma):
         ptx.asm("wgmma.fence.sync.aligned;")
         for depth in self.depths:
             self.issue(self.partial.operand(0, 0, width), slot, depth, strip, column, width, depth > 0)
+
+    def promote(self, strip: int, column: int) -> None:
+        width = self.partial.columns
+        sums = zip(self.acc.names(strip, column, width), self.partial.names(0, 0, width), strict=True)
+        ptx.asm("\n".join(f"add.f32 {total}, {total}, {part};" for total, part in sums))

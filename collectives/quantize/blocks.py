@@ -33,7 +33,10 @@ def quantize(share: Share) -> None:
         values = share.values(run)
         if format.scale:
             byte, words = _scaled(share, format, values, overall[i])
-            scale_bytes |= ptx.select(share.has(row, share.column & -format.block), byte, 0) << 8 * i
+            if format.is_blockwise:
+                _store_f32_scale(share, format, row, byte)
+            else:
+                scale_bytes |= ptx.select(share.has(row, share.column & -format.block), byte, 0) << 8 * i
         else:
             if format.bits < 8:  # these have no NaN: it becomes the largest value, whatever its sign
                 values = [f32("min", value, LARGEST[format.element]) for value in values]
@@ -41,7 +44,7 @@ def quantize(share: Share) -> None:
         step = 1 if format.bits == 6 else len(words)
         for at in range(0, len(words), step):
             ptx.store("global", start + 4 * at, 4 * step, words[at : at + step], share.has(row, share.column))
-    if format.scale:
+    if format.mma_scale:
         _store_scales(share, format, scale_bytes)
 
 
@@ -56,7 +59,11 @@ def _scaled(
     """The block's scale and the run's words. A block with a NaN has a NaN scale and zero elements."""
     largest = reduce(lambda x, y: f32("max.NaN", x, y), (f32("abs", value) for value in values))
     largest = across_lanes("max.NaN", largest, format.block // RUN)
-    if overall is None:
+    if format.is_blockwise:
+        scale = f32("div.rn", f32("min", largest, scaling.LARGEST_F32), LARGEST[format.element])
+        scale = f32("max", scale, scaling.LEAST_F32_SCALE)
+        byte, factor, nan = convert.bits_of(scale), f32("rcp.rn", scale), 0x7FC00000
+    elif overall is None:
         exponent = (ptx.minimum(convert.bits_of(largest), INFINITY) + share.args["carry"]) >> 23
         byte = exponent - ptx.minimum(exponent, scaling.top_exponent(format.element))
         factor, nan = ((254 - byte) << 23).bitcast(Float32), 0xFF
@@ -69,6 +76,16 @@ def _scaled(
     words = narrow.pack([f32("mul.rn", value, factor) for value in values], format.element, share.job.target)
     is_nan = convert.bits_of(largest) & 0x7FFFFFFF > INFINITY
     return ptx.select(is_nan, nan, byte), [ptx.select(is_nan, 0, word) for word in words]
+
+
+def _store_f32_scale(share: Share, format: Format, row: Int32, bits: Int32) -> None:
+    blocks = ptx.ceil_divide(share.args["columns"], format.block)
+    line = Int64(share.batch) * Int64(share.args["rows"]) + Int64(row)
+    index = line * Int64(blocks) + Int64(ptx.divide(share.column, format.block)[0])
+    first_of_block = share.column & (format.block - 1) == 0
+    ptx.store(
+        "global", share.args["scales"] + 4 * index, 4, (bits,), share.has(row, share.column) & first_of_block
+    )
 
 
 def _store_scales(share: Share, format: Format, word: Int32) -> None:

@@ -17,7 +17,8 @@ from cutebuild.spec.geometry import ceil_div, round_up
 
 def scale_shape(shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
     """[..., rows, blocks] for a tensor with blocks along its last axis. A vector is one row."""
-    return (*(shape[:-1] or (1,)), ceil_div(shape[-1], kind.block))
+    *batch, rows = shape[:-1] or (1,)
+    return (*batch, ceil_div(rows, kind.block_rows), ceil_div(shape[-1], kind.block))
 
 
 def padded_rows(
@@ -93,6 +94,8 @@ def wrap_scales(
     scales: torch.Tensor | None, kind: Format, shape: torch.Size, layout: Any, device: torch.device
 ) -> torch.Tensor:
     layouts.check_layout(layout)
+    if kind.is_blockwise:
+        return _wrap_f32_scales(scales, kind, shape, layout, device)
     dtype = STORAGE[str(kind.scale)]
     if not isinstance(scales, torch.Tensor) or scales.dtype not in (dtype, torch.uint8):
         raise TypeError(
@@ -112,6 +115,30 @@ def wrap_scales(
             "the buffer as its quantiser wrote it, not a transpose or a slice, and use .T on the result"
         )
     return layouts.arrange(layouts.to_linear(stored, logical, layout), "128x4").view(dtype)
+
+
+def _wrap_f32_scales(
+    scales: Any, kind: Format, shape: torch.Size, layout: str, device: torch.device
+) -> torch.Tensor:
+    """The kernels take any strides, so f32 scales are never copied."""
+    if not isinstance(scales, torch.Tensor) or not scales.is_floating_point():
+        raise TypeError(
+            f"{kind.name} scales must be a float tensor, not {getattr(scales, 'dtype', type(scales))}"
+        )
+    if layout != "linear":
+        raise ValueError(f"{kind.name} scales are a plain matrix: pass scale_layout='linear', not {layout!r}")
+    if scales.device != device:
+        raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
+    wanted = scale_shape(shape, kind)
+    if scales.shape == (*wanted[:-1], 1, wanted[-1], 1):  # as ModelOpt stores them
+        scales = scales[..., 0, :, 0]
+    if scales.shape != wanted and (len(shape) > 1 or scales.shape != wanted[1:]):
+        raise ValueError(
+            f"scales have shape {tuple(scales.shape)}, but {kind.name} elements of shape {tuple(shape)} have "
+            f"one for each block of {kind.block_rows}x{kind.block}, which is {wanted}. Wrap a weight as [N, K], "
+            "and use .T on the result"
+        )
+    return scales.detach().float().reshape(wanted)
 
 
 def _check_scale_shape(

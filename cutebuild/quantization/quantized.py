@@ -28,7 +28,8 @@ class Quantized:
     """A tensor whose value is element × block scale × global scale.
 
     The constructor wraps what was quantised elsewhere, as [..., rows, K] with blocks along K. It never copies
-    packed `data`. Scales are kept in the 128x4 layout that the kernels read, so others are converted, once.
+    packed `data`. Scales are kept in the 128x4 layout that the kernels read, so others are converted, once;
+    blockwise FP8's f32 scales stay as they are.
     `packed=False` takes FP4 or FP6 with one code a byte, which is how torchao stores FP6.
     """
 
@@ -39,7 +40,6 @@ class Quantized:
     shape: torch.Size  # in elements
     block_axis: int  # -1, or -2 in a transpose
     packed_axis: int  # the axis along which FP4 and FP6 elements share bytes
-    scale_layout = "128x4"
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Quantized:
         data = torch.empty((*shape[:-1], round_up(room, 16)), dtype=STORAGE[kind.element], device=device)
         scales = None
         if kind.scale:
-            stored = layouts.stored_shape(scale_shape(shape, kind), cls.scale_layout)
+            stored = layouts.stored_shape(scale_shape(shape, kind), layouts.native(kind))
             scales = torch.empty(stored, dtype=STORAGE[kind.scale], device=device)
         return cls._along_rows(
             data if length == data.shape[-1] else data[..., :length], scales, None, kind.name, shape
@@ -136,9 +136,11 @@ class Quantized:
             raise ValueError(f"expected [..., rows, K] tensors of one format and one K, not {list(parts)}")
         first, scales, overall = parts[0], None, None
         data = padded(combine([part.data.view(torch.uint8) for part in parts])).view(first.data.dtype)
-        if first.scales is not None:
+        if FORMATS[first.format].is_blockwise:
+            scales = _by_blocks(combine([part._row_scales() for part in parts]), first.format)
+        elif first.scales is not None:
             linear = combine([part.scales_as("linear").view(torch.uint8) for part in parts])
-            scales = layouts.arrange(linear, cls.scale_layout).view(first.scales.dtype)
+            scales = layouts.arrange(linear, first.scale_layout).view(first.scales.dtype)
         if any(part.global_scale is not None for part in parts):
             one = torch.ones((), device=first.device)
             by_row = [(one if x.global_scale is None else x.global_scale).expand(x.shape[:-1]) for x in parts]
@@ -166,6 +168,10 @@ class Quantized:
 
     def _with(self, **changes: Any) -> Quantized:
         return self._of(**vars(self) | changes)
+
+    @property
+    def scale_layout(self) -> str:
+        return layouts.native(FORMATS[self.format])
 
     @property
     def device(self) -> torch.device:
@@ -219,6 +225,8 @@ class Quantized:
             raise ValueError(f"{self.format} has no block scales")
         if scale_layout == self.scale_layout:
             return self.scales
+        if self.scale_layout == "linear":
+            raise ValueError(f"{self.format} has f32 scales, which have only the linear layout")
         shape = scale_shape(self.shape if self.block_axis == -1 else self.T.shape, FORMATS[self.format])
         linear = layouts.to_linear(self.scales.view(torch.uint8), shape, self.scale_layout)
         return layouts.arrange(linear, scale_layout).view(self.scales.dtype)
@@ -229,11 +237,18 @@ class Quantized:
         kind, wide = FORMATS[self.format], torch.float64 if dtype == torch.float64 else torch.float32
         values = elements.decode(self._codes(), kind.element).to(wide)
         if kind.scale:
-            blocks = elements.decode(self.scales_as("linear"), kind.scale)
+            blocks = self._row_scales()
             values = values * blocks.repeat_interleave(kind.block, -1)[..., : self.shape[-1]].view_as(values)
         if self.global_scale is not None:
             values = values * self.global_scale.unsqueeze(-1)
         return values.to(dtype)
+
+    def _row_scales(self) -> torch.Tensor:
+        """Each row's block scales, in f32."""
+        kind, linear = FORMATS[self.format], self.scales_as("linear")
+        if not kind.is_blockwise:
+            return elements.decode(linear, str(kind.scale))
+        return linear.repeat_interleave(kind.block_rows, -2)[..., : (1, *self.shape)[-2], :]
 
     def _codes(self) -> torch.Tensor:
         """One code a byte, in the logical shape."""
@@ -243,6 +258,16 @@ class Quantized:
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
+
+
+def _by_blocks(by_row: torch.Tensor, format: str) -> torch.Tensor:
+    rows = FORMATS[format].block_rows
+    scales = by_row[..., ::rows, :].contiguous()
+    if rows > 1 and not torch.equal(scales.repeat_interleave(rows, -2)[..., : by_row.shape[-2], :], by_row):
+        raise ValueError(
+            f"{format} has one scale for {rows} rows, so it is cut and joined at multiples of {rows}"
+        )
+    return scales
 
 
 torch.serialization.add_safe_globals([Quantized])

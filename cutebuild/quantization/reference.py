@@ -20,7 +20,9 @@ def quantize(x: torch.Tensor, kind: Format, rounding: str, global_scale: torch.T
         finite = values.nan_to_num(0.0, 0.0, 0.0).abs()
         largest = finite.amax() if finite.numel() else finite.new_zeros(())
         global_scale = (largest / scaling.NVFP4_RANGE).clamp(min=scaling.LEAST_GLOBAL_SCALE)
-    if kind.scale:
+    if kind.is_blockwise:
+        values, result.scales = _blockwise(values, kind)
+    elif kind.scale:
         shape = scale_shape(x.shape, kind)
         blocks = F.pad(values, (0, -x.shape[-1] % kind.block)).reshape(*shape, kind.block)
         amax = blocks.abs().amax(-1)
@@ -34,6 +36,19 @@ def quantize(x: torch.Tensor, kind: Format, rounding: str, global_scale: torch.T
     result.data.view(torch.uint8).copy_(elements.pack(elements.encode(values, kind.element), kind.bits))
     result.global_scale = global_scale
     return result
+
+
+def _blockwise(values: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scaled values, and the scales."""
+    matrix = torch.atleast_2d(values)
+    *batch, rows, columns = matrix.shape
+    *_, down, across = scale_shape(values.shape, kind)
+    whole = F.pad(matrix, (0, -columns % kind.block, 0, -rows % kind.block_rows))
+    blocks = whole.reshape(*batch, down, kind.block_rows, across, kind.block)
+    amax = blocks.abs().amax((-3, -1), keepdim=True).clamp(max=scaling.LARGEST_F32)
+    scales = (amax / amax.new_full((1,), LARGEST[kind.element])).clamp(min=scaling.LEAST_F32_SCALE)
+    scaled = (blocks * scales.reciprocal()).masked_fill(amax.isnan(), 0.0).reshape(whole.shape)
+    return scaled[..., :rows, :columns].reshape(values.shape), scales[..., 0, :, 0].contiguous()
 
 
 def _ue4m3_scales(amax: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

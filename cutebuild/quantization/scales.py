@@ -5,10 +5,16 @@ import math
 import torch
 import torch.nn.functional as F
 
+from cutebuild.spec.formats import Format
 from cutebuild.spec.geometry import round_up
 
 TILE_ROWS = {"128x4": 128, "8x4": 8}  # both have tiles of 4 columns, a row of tiles after another
 LAYOUTS = ("linear", *TILE_ROWS)
+
+
+def native(kind: Format) -> str:
+    """The layout in which the kernels read a format's scales."""
+    return "linear" if kind.is_blockwise else "128x4"
 
 
 def check_layout(layout: str) -> None:

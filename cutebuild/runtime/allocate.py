@@ -47,10 +47,10 @@ def allocator(
     if format.scale:
         blocked = shape if demand.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
         logical = scale_shape(blocked, format)
-        stored = layouts.stored_shape(logical, "128x4")
+        stored = layouts.stored_shape(logical, layouts.native(format))
         make_bytes = torch.empty if stored == logical else torch.zeros  # padding is always zero
-        scale_dtype = STORAGE[format.scale]
-        make_scales = lambda: make_bytes(stored, dtype=torch.uint8, device=device).view(scale_dtype)  # noqa: E731
+        scale_dtype, words = STORAGE[format.scale], torch.int32 if format.is_blockwise else torch.uint8
+        make_scales = lambda: make_bytes(stored, dtype=words, device=device).view(scale_dtype)  # noqa: E731
     facts: dict[str, Any] = {
         "format": format.name,
         "shape": torch.Size(shape[axis] for axis in kept),

@@ -118,6 +118,7 @@ def prepare(
     for name, view in batching.views.items():
         step = batching.kernel.steps[name]
         values |= {f"{name}_pitch": step if name in ports.COUNTS else view.pitch, f"{name}_batch_pitch": step}
+        values[f"{name}_block_pitch"] = view.block_pitch
     values |= {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
     call.arguments = [values.get(name, 0) for name in slots]
     call.later_launches = [[(slots[x], offset) for x, offset in at.items()] for at in batching.offsets()[1:]]

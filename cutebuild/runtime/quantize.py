@@ -43,7 +43,12 @@ def quantize(
         )
     x, global_scale = x.detach(), as_global_scale(global_scale, x.shape, x.device)
     building_ahead = isinstance(machine.current, machine.Absent)
-    if (x.is_cuda or building_ahead) and x.numel() and (gpu := machine.current.gpu_of(x)):
+    if (
+        (x.is_cuda or building_ahead)
+        and x.numel()
+        and kind.block_rows == 1
+        and (gpu := machine.current.gpu_of(x))
+    ):
         result = quantizer.quantize(x, kind, mode, global_scale, gpu)
         if not building_ahead:
             return result

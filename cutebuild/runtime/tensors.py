@@ -65,6 +65,7 @@ class View:
     batch_steps: tuple[int, ...]  # one for each batch dimension of the result
     pitch_axis: str  # what the pitch steps along: "M", "N", "K", or "" for scales
     varies_with_m: bool
+    block_pitch: int = 0  # of f32 scales, along their rows
 
 
 def format_of(label: str, operand: Operand, declared: Format) -> Format:
@@ -80,7 +81,8 @@ def format_of(label: str, operand: Operand, declared: Format) -> Format:
     if (
         actual
         and actual.element in elements
-        and (actual.scale, actual.block) == (declared.scale, declared.block)
+        and (actual.scale, actual.block, actual.block_rows)
+        == (declared.scale, declared.block, declared.block_rows)
     ):
         return actual
     if declared.scale or declared.bits < 8:
@@ -134,6 +136,10 @@ def vector_view(tensor: torch.Tensor, axis: str, batch: tuple[int, ...]) -> View
 
 def scales_view(demand: Demand, operand: Quantized, batch: tuple[int, ...]) -> View:
     assert operand.scales is not None
+    if demand.format.is_blockwise:
+        pitch, block_pitch = (4 * stride for stride in operand.scales.stride()[-2:])
+        axis = demand.axes[-3 - demand.block_axis] * (demand.format.block_rows == 1)
+        return View(4, pitch, batch_steps(operand.scales, 2, batch), axis, "M" in demand.axes, block_pitch)
     return View(16, 0, batch_steps(operand.scales, 2, batch), "", "M" in demand.axes)
 
 

@@ -8,6 +8,7 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | a, b, d, and each matrix of the epilogue | the address; `_pitch` between lines; `_batch_pitch` |
 | each vector of the epilogue | the address; `_pitch` between values (0: one value); `_batch_pitch` |
 | a_scales, b_scales, d_scales | the address of scales in the 128x4 layout; `_batch_pitch` |
+| the same, if f32 | of a matrix: also `_pitch` between its rows, and `_block_pitch` along them |
 | a_metadata; with `swap_ab`, b_metadata | the address of a sparse operand's metadata; `_batch_pitch` |
 | a_format, b_format | for a run-time type, the entry of `FORMAT_CODES` |
 | alpha, beta and the epilogue's other numbers | their values |
@@ -49,7 +50,7 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
         format = FORMATS[getattr(plan, name)]
         tensor(name, "pitch", "batch_pitch")
         if format.scale:
-            tensor(f"{name}_scales", "batch_pitch")
+            tensor(f"{name}_scales", "batch_pitch", *("pitch", "block_pitch") * format.is_blockwise)
         if format.is_dynamic:
             names[f"{name}_format"] = "i32"
     if plan.sparse:
@@ -92,7 +93,7 @@ def cluster_tiles(plan: Plan, m: int, n: int, batches: int) -> int:
     """How many there are; for groups of rows, at most."""
     rows, columns = _tile_grid(plan, m, n)
     if plan.group_by == "m":
-        return (rows + batches * (2 if FORMATS[plan.a].scale else 1)) * columns
+        return (rows + batches * (2 if FORMATS[plan.a].mma_scale else 1)) * columns
     return rows * columns * batches
 
 

@@ -27,6 +27,7 @@ class Format:
     element: str
     scale: str | None = None
     block: int = 1
+    block_rows: int = 1
 
     @property
     def bits(self) -> int:
@@ -39,6 +40,16 @@ class Format:
     @property
     def is_dynamic(self) -> bool:
         return self.element in DYNAMIC_ELEMENTS
+
+    @property
+    def mma_scale(self) -> str | None:
+        """The scale's type, if it is one that tensor cores apply. Those scales lie in the 128x4 layout."""
+        return self.scale if self.scale in ("ue8m0", "ue4m3") else None
+
+    @property
+    def is_blockwise(self) -> bool:
+        """Its scales are f32, in a plain matrix with any strides."""
+        return self.scale == "f32"
 
     @property
     def has_global_scale(self) -> bool:
@@ -57,6 +68,8 @@ FORMATS = {
         Format("mxfp6_e2m3", "e2m3", "ue8m0", 32),
         Format("mxfp8", "e4m3", "ue8m0", 32),
         Format("mxfp8_e5m2", "e5m2", "ue8m0", 32),
+        Format("fp8_1x128", "e4m3", "f32", 128),
+        Format("fp8_128x128", "e4m3", "f32", 128, 128),
         Format("nvfp4_dynamic", "f4_dynamic", "ue4m3", 16),
         Format("mxfp4_dynamic", "f4_dynamic", "ue8m0", 32),
         Format("mxfp6_dynamic", "f6_dynamic", "ue8m0", 32),
@@ -65,7 +78,9 @@ FORMATS = {
 }
 
 DOUBLED = {
-    name: f"{name.removesuffix('_16')}_{2 * format.block}" for name, format in FORMATS.items() if format.scale
+    name: f"{name.removesuffix('_16')}_{2 * format.block}"
+    for name, format in FORMATS.items()
+    if format.mma_scale
 }
 """A sparse MMA reads half of each block, so both its operands have blocks of twice the length: "nvfp4_32"."""
 HALVED = {doubled: name for name, doubled in DOUBLED.items()}

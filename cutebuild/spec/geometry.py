@@ -138,7 +138,7 @@ class ScaleTile:
 def scale_tile(plan: Plan, operand: str) -> ScaleTile:
     """Empty if the operand has no scales. Both CTAs of a pair hold all of B's."""
     format = FORMATS[getattr(as_run(plan), operand)]
-    if format.scale is None:
+    if format.mma_scale is None:
         return ScaleTile(0, 0)
     runs = 2 if in_halves(plan, operand) else 1
     rows = cta_tile(plan)["ab".index(operand)] // runs
@@ -216,6 +216,13 @@ def promotion_columns(plan: Plan) -> int:
     return columns if columns <= 128 else columns // 2
 
 
+def columns_per_scale(plan: Plan) -> int:
+    """With f32 scales, the runs of a warp's columns that always share one of B's; 0 if those are short."""
+    run = output_columns(plan) if in_halves(plan, "b") else warp_tile(plan).columns
+    run = gcd(run, FORMATS[as_run(plan).b].block_rows)
+    return run if run >= 32 else 0
+
+
 def patch_bytes(plan: Plan) -> int:
     return round_up(plan.patch[0] * plan.patch[1] * FORMATS[plan.d].bits // 8, 128)
 
@@ -229,7 +236,12 @@ def held_patches(plan: Plan) -> int:
     """Those that wait in spare registers for the next tile's MMAs, because the staging buffers are full."""
     if (plan.mma, plan.teams, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
         return 0
-    if plan.reduction or plan.sparse or plan.group_by == "list" or plan.scheduler == "data_parallel":
+    if (
+        plan.reduction
+        or plan.operands != "plain"
+        or plan.group_by == "list"
+        or plan.scheduler == "data_parallel"
+    ):
         return 0
     taken = partial_bytes(plan) // 128 + promotion_columns(plan) // 2
     spare = register_limits(plan)[1] - taken - 56  # what the epilogue's arithmetic needs
@@ -241,7 +253,7 @@ def patches(plan: Plan) -> list[tuple[int, int]]:
     plan = as_run(plan)
     warp, format = warp_tile(plan), FORMATS[plan.d]
     tall = 16 * warp.strips if warp.strip_step == 16 else 16
-    widths = [w for w in (64, 32, 16, 8) if output_columns(plan) % w == 0]
+    widths = [w for w in (*[128] * format.is_blockwise, 64, 32, 16, 8) if output_columns(plan) % w == 0]
     if plan.layout_d == "row":
         shapes = [((16, w), w) for w in widths]
     else:

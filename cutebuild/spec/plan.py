@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from cutebuild.spec.expression import Expr
+from cutebuild.spec.formats import FORMATS
 
 PLAN_FORMAT = 1
 
@@ -60,7 +61,7 @@ class Plan:
     swap_ab: bool = False
     bias: str | None = None
     epilogue: str | Expr | None = None
-    problem: tuple[int, int, int] | None = field(default=None, compare=False)
+    problem: tuple[int, ...] | None = field(default=None, compare=False)  # M, N, K and perhaps a batch
 
     # What the builder derived from them.
     target: str  # the compiler's name for the chip, such as "sm_100a"
@@ -78,6 +79,11 @@ class Plan:
     smem_bytes: int = 0
     tmem_columns: int = 0
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
+
+    @property
+    def operands(self) -> str:
+        """What the mainloop does beyond feeding the MMA: "plain" (nothing), "sparse" or "blockwise"."""
+        return "sparse" if self.sparse else "blockwise" if FORMATS[self.a].is_blockwise else "plain"
 
     def keywords(self) -> dict[str, Any]:
         """The request that spells out this plan: `select(**plan.keywords()) == plan`."""

@@ -9,6 +9,8 @@ ROUNDINGS = ("floor", "rceil", "ceil", "even")
 NVFP4_RANGE = LARGEST["e4m3"] * LARGEST["e2m1"]  # the largest value over the global scale
 LEAST_UE4M3_SCALE = 2.0**-6
 LEAST_GLOBAL_SCALE = 2.0**-120  # keeps 1 / (global scale × block scale) finite, so that zeros stay zeros
+LEAST_F32_SCALE = LEAST_GLOBAL_SCALE
+LARGEST_F32 = 3.4028234663852886e38
 
 
 def top_exponent(element: str) -> int:

@@ -26,7 +26,7 @@ def exchanged(x: Any) -> dict[str, Any]:
         "layout_b": _OTHER[x.layout_a],
         "layout_c": _OTHER[x.layout_c],
         "layout_d": _OTHER[x.layout_d],
-        "problem": x.problem and (x.problem[1], x.problem[0], x.problem[2]),
+        "problem": x.problem and (x.problem[1], x.problem[0], *x.problem[2:]),
     }
 
 
@@ -40,7 +40,9 @@ def arguments_as_run(plan: Plan, names: Iterable[str], values: Iterable[Any]) ->
     other = dict(zip("abmn", "banm", strict=True)) if plan.swap_ab else {}
 
     def rename(name: str) -> str:
-        is_operand = re.fullmatch(r"[mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_format)?", name)
+        is_operand = re.fullmatch(
+            r"[mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_block_pitch|_format)?", name
+        )
         return other.get(name[0], name[0]) + name[1:] if is_operand else name
 
     return dict(zip(map(rename, names), values, strict=True))

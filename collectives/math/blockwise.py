@@ -1,0 +1,167 @@
+"""FP8 with f32 scales, which no MMA applies: each stage's sum is scaled and added up in registers.
+
+A stage is one block of K. The scales come straight from global memory, one stage ahead, so they may have
+any strides and take no shared memory. Like the accumulator, they live in registers named in PTX.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Int32, Int64
+
+from cutebuild.collectives import ptx
+from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.collectives.math.registers import RegisterTile
+from cutebuild.collectives.math.warp_mma import WarpMma
+from cutebuild.collectives.math.wgmma import PromotingWgmma, Release, Wgmma
+from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.spec import geometry
+from cutebuild.spec.formats import FORMATS
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A lane's scales: one for each of its rows, and then those of B.
+
+    Where runs of columns share a scale, every lane holds each run's. Otherwise lane i holds the scale of
+    every 32nd column from i on, and shuffles bring them where they are used.
+    """
+
+    ctx: Context
+    place: Place
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Those of the present scales and the next. A kernel with a fallback cluster has two sets."""
+        return f"scale{self.ctx.cluster_size}_", f"ahead{self.ctx.cluster_size}_"
+
+    @property
+    def rows(self) -> list[int]:
+        tile = geometry.warp_tile(self.ctx.plan)
+        return [strip * tile.strip_step + half for strip in range(tile.strips) for half in (0, 8)]
+
+    @property
+    def run(self) -> int:
+        return geometry.columns_per_scale(self.ctx.plan)
+
+    @property
+    def columns(self) -> range:
+        return range(0, geometry.warp_tile(self.ctx.plan).columns, self.run or 32)
+
+    def declare(self) -> Scales:
+        """Call once, outside every branch and loop."""
+        ptx.asm("\n".join(f".reg .b32 {name}<{len(self.rows) + len(self.columns)}>;" for name in self.names))
+        return self
+
+    def fetch(self, work: Work, k: Int32) -> None:
+        """Start loading a K tile's scales. Past an end they are the last ones, and multiply zeros."""
+        ctx = self.ctx.within(work) if self.ctx.plan.group_by == "list" else self.ctx
+        block = ptx.minimum(k, ptx.divide(ctx.args["k"] - 1, ctx.plan.tile[2])[0])
+        first_row = work.m + self.place.row + (ctx.lane >> 2)
+        first_column = self.place.column + (0 if self.run else ctx.lane)
+        places = [
+            *(("a", first_row + row) for row in self.rows),
+            *(("b", _row_of_b(ctx, work, first_column + column)) for column in self.columns),
+        ]
+        for i, (operand, row) in enumerate(places):
+            ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", _address(ctx, work, operand, row, block))
+
+    def advance(self, work: Work, k: Int32) -> None:
+        """Make those that were fetched last the present ones, and fetch the next."""
+        (now, ahead), count = self.names, len(self.rows) + len(self.columns)
+        ptx.asm("\n".join(f"mov.b32 {now}{i}, {ahead}{i};" for i in range(count)))
+        self.fetch(work, k + 1)
+
+    def add(self, acc: RegisterTile, strip: int, column: int, parts: Sequence[str], *inputs: Any) -> None:
+        """Add scaled partial sums, which are registers or the `inputs`, to a strip from `column` on."""
+        lines, lane, totals = [], f"${len(inputs)}", acc.names(strip, column, 2 * len(parts))
+        for i, (total, part) in enumerate(zip(totals, parts, strict=True)):
+            at, half, odd = column + i // 4 * 8, i >> 1 & 1, i & 1
+            of_row = f"{self.names[0]}{2 * strip + half}"
+            of_column = f"{self.names[0]}{len(self.rows) + at // (self.run or 32)}"
+            if self.run:
+                if not odd and (at == column or at % self.run == 0):
+                    lines.append(f"mul.f32 both{half}, {of_row}, {of_column};")
+                lines.append(f"fma.rn.f32 {total}, {part}, both{half}, {total};")
+                continue
+            if not half:
+                lines.append(f"add.s32 source, {lane}, {at % 32 + odd};")
+                lines.append(f"shfl.sync.idx.b32 own{odd}, {of_column}, source, 31, 0xffffffff;")
+            lines.append(f"mul.f32 both0, {of_row}, own{odd};\nfma.rn.f32 {total}, {part}, both0, {total};")
+        text = "\n".join(["{", ".reg .b32 both<2>;", ".reg .b32 own<2>;", ".reg .b32 source;", *lines, "}"])
+        ptx.asm(text, *inputs, *([] if self.run else [2 * (self.ctx.lane & 3)]))
+
+
+def _row_of_b(ctx: Context, work: Work, column: Int32) -> Int32:
+    """Where a column of the tile comes from, as B's feed has it."""
+    if not geometry.in_halves(ctx.plan, "b"):
+        return work.n + column
+    width = geometry.output_columns(ctx.plan)
+    run, within = ptx.divide(column, width)
+    return (run & 1) * (ctx.args["n"] >> 1) + (work.n >> 1) + (run >> 1) * width + within
+
+
+def _address(ctx: Context, work: Work, operand: str, row: Int32, block: Int32) -> Int64:
+    args, name = ctx.args, f"{operand}_scales"
+    row = ptx.minimum(row, args["m" if operand == "a" else "n"] - 1)
+    line = ptx.divide(row, FORMATS[getattr(ctx.plan, operand)].block_rows)[0]
+    start = args[name] + Int64(work.batch) * args[f"{name}_batch_pitch"] + Int64(line) * args[f"{name}_pitch"]
+    return start + Int64(block) * args[f"{name}_block_pitch"]
+
+
+@dataclass(frozen=True)
+class BlockwiseWgmma(PromotingWgmma):
+    scales: Scales
+
+    @staticmethod
+    def create(ctx: Context, warp: Int32) -> Wgmma:
+        plain = Wgmma.create(ctx, warp)
+        return BlockwiseWgmma(**vars(plain), scales=Scales(ctx, plain.place).declare())
+
+    def multiply(
+        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
+    ) -> Slot:
+        self.scales.fetch(work, work.k_begin)
+        return super().multiply(work, ring, slot, release, issued)
+
+    def issue_piece(self, work: Work, k: Int32, slot: Slot, strip: int, column: int) -> None:
+        super().issue_piece(work, k, slot, strip, column)
+        if strip == column == 0:  # under the MMAs
+            self.scales.advance(work, k)
+
+    def promote(self, strip: int, column: int) -> None:
+        self.scales.add(self.acc, strip, column, self.partial.names(0, 0, self.partial.columns))
+
+
+@dataclass(frozen=True)
+class BlockwiseWarpMma:
+    """The plain MMAs sum one stage at a time, in a second accumulator."""
+
+    plain: WarpMma
+    acc: RegisterTile
+    place: Place
+    scales: Scales
+
+    @staticmethod
+    def create(ctx: Context, warp: Int32) -> BlockwiseWarpMma:
+        plain = WarpMma.create(ctx, warp)
+        total = RegisterTile("total", plain.acc.strips, plain.acc.columns, "f32").declare()
+        return BlockwiseWarpMma(plain, total, plain.place, Scales(ctx, plain.place).declare())
+
+    def multiply(
+        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
+    ) -> Slot:
+        partial = self.plain.acc
+
+        def promote(k: Int32) -> None:
+            self.scales.advance(work, k)
+            for strip in range(partial.strips):
+                self.scales.add(self.acc, strip, 0, partial.names(strip, 0, partial.columns))
+            partial.clear()
+
+        self.scales.fetch(work, work.k_begin)
+        self.acc.clear()
+        return self.plain.multiply(work, ring, slot, release, issued, promote)
