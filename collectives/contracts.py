@@ -38,6 +38,7 @@ class Work(NamedTuple):
     valid: Boolean
     span: tuple[Int32, ...] = ()  # where its group begins and ends, along M or K
     share: Share | tuple[()] = ()
+    followed: tuple[Boolean, ...] = ()  # by more work for this CTA, if the scheduler can tell
 
 
 @dataclass(frozen=True)

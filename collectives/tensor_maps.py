@@ -65,8 +65,21 @@ def prefetch(map: Any) -> None:
     ptx.asm("prefetch.tensormap [$0];", map)
 
 
+def cache_policy(evict_first: Boolean) -> Int64:
+    first, normal = (
+        ptx.pure(Int64, f"createpolicy.fractional.L2::evict_{x}.b64 #0, 1.0;") for x in ("first", "normal")
+    )
+    return ptx.select(evict_first, first, normal, Int64)
+
+
 def load(
-    map: Any, at: Sequence[ptx.Int], to: Int32, barrier: Int32, multicast: Int32 | None, pair: bool
+    map: Any,
+    at: Sequence[ptx.Int],
+    to: Int32,
+    barrier: Int32,
+    multicast: Int32 | None,
+    pair: bool,
+    policy: Int64,
 ) -> None:
     """With `pair`, the barrier is the leader's, and each destination signals that of its own pair."""
     where = f"[$0], [$1, {ptx.vector('$', len(at), 3)}], [$2]"
@@ -77,13 +90,14 @@ def load(
     if multicast is not None:
         opcode, where = f"{opcode}.multicast::cluster", f"{where}, ${len(inputs)}"
         inputs.append(Int16(multicast))
-    ptx.asm(f"{opcode}{'.cta_group::2' * pair} {where};", *inputs)
+    ptx.asm(f"{opcode}{'.cta_group::2' * pair}.L2::cache_hint {where}, ${len(inputs)};", *inputs, policy)
 
 
-def prefetch_box(map: Any, at: Sequence[ptx.Int]) -> None:
+def prefetch_box(map: Any, at: Sequence[ptx.Int], policy: Int64) -> None:
     """Into L2, which is coherent: whatever is written later is what a load then sees."""
     where = f"[$0, {ptx.vector('$', len(at), 1)}]"
-    ptx.asm(f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global {where};", map, *map_coordinates(at))
+    opcode = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global.L2::cache_hint"
+    ptx.asm(f"{opcode} {where}, ${len(at) + 1};", map, *map_coordinates(at), policy)
 
 
 def store(map: Any, at: Sequence[ptx.Int], source: Int32, only_if: Boolean) -> None:

@@ -53,7 +53,7 @@ def _grow_staging(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
     for patch in patches:
         grown = amend(plan, patch=patch)
         if buffers := room // geometry.staging_bytes(grown):
-            return amend(grown, store_buffers=min(buffers, 4 if plan.mma == "tcgen05" else 2))
+            return amend(grown, store_buffers=min(buffers, max(2, geometry.patch_count(grown)), 8))
     return plan
 
 

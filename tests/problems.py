@@ -179,6 +179,8 @@ class Trial:
             else self.linear.abs().max()
         )
         slack = {name: 0.0 if linear else 4e-6 * (1 + x.abs() + reach) for name, x in answers.items()}
+        if plan.epilogue == "gelu_tanh" and FORMATS[plan.d].bits <= 16:  # with the hardware's tanh
+            slack["d"] = slack["d"] + self.linear.abs().max() / 4096
         written = self.written.any(0) if plan.group_by == "m" else self.written
         for name, (element, buffer) in self.frames.items():
             got, key = self.keywords[name], "d" if name == "out" else name

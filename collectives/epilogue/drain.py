@@ -75,14 +75,14 @@ class Epilogue:
     def compute(
         self, region: Region, inputs: dict[int, Input], acc: Accumulator, strips: range, column: int
     ) -> list[list[tuple[Values, Values]]]:
-        plan, program, users = self.ctx.plan, self.steps, functions.users_functions(self.ctx.plan.epilogue)
+        plan, program, table = self.ctx.plan, self.steps, functions.table(self.ctx.plan)
         width, number = plan.patch[1], Int32 if is_integral(plan) else Float32
 
         def evaluate(sides: dict[Any, list[Any]], index: int, row: int, column: int) -> Values:
             values: Values = []
             for i, (node, side, args) in enumerate(program):
                 if args:
-                    values.append(functions.apply(node, [values[arg] for arg in args], users))
+                    values.append(functions.apply(node, [values[arg] for arg in args], table))
                 elif node.op == "load":
                     values.append(number(inputs[i].at(row, column)))
                 elif node.op == "acc":

@@ -11,6 +11,8 @@ from cutlass import Float32
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.spec.expression import Expr
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
 
 LOG2_E = math.log2(math.e)
 
@@ -65,6 +67,12 @@ def gelu_tanh(x: Float32) -> Float32:
     return x * _logistic2(x * _fma(x * x, 0.044715 * slope, slope))
 
 
+def quick_gelu_tanh(x: Float32) -> Float32:
+    """With the hardware's tanh, at half the cost. It is within |x| / 4096, about as the formula is of GELU."""
+    slope, half = math.sqrt(2 / math.pi), 0.5 * x
+    return _fma(half, _instruction("tanh.approx", 1)(x * _fma(x * x, 0.044715 * slope, slope)), half)
+
+
 def tanh(x: Float32) -> Float32:
     """Near 0 the logistic form would cancel, and the series takes over."""
     square = x * x
@@ -77,15 +85,17 @@ def cast(x: Float32, element: str) -> Float32:
     return Float32(convert.decode(convert.encode_pair(x, Float32(0), element)[0], element))
 
 
-def users_functions(epilogue: Expr | str | None) -> dict[str, Any]:
-    """By name. Expressions are cached by value, and an equal one that was stored has lost its functions."""
-    return {x.name: x.function for x in epilogue.find("function")} if isinstance(epilogue, Expr) else {}
+def table(plan: Plan) -> dict[str, Any]:
+    """The functions by name. Users' come from the plan itself: an equal, stored expression has lost them."""
+    own = plan.epilogue.find("function") if isinstance(plan.epilogue, Expr) else []
+    quick = {"gelu_tanh": quick_gelu_tanh} if FORMATS[plan.d].bits <= 16 else {}
+    return FUNCTIONS | quick | {node.name: node.function for node in own}
 
 
-def apply(node: Expr, args: list[Any], users: dict[str, Any]) -> Any:
+def apply(node: Expr, args: list[Any], functions: dict[str, Any]) -> Any:
     if node.op == "cast":
         return cast(args[0], node.dtype)
-    return Float32(users[node.name](*args)) if node.op == "function" else FUNCTIONS[node.op](*args)
+    return Float32(functions[node.name](*args)) if node.op == "function" else functions[node.op](*args)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

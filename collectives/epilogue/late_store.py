@@ -6,7 +6,9 @@ stage a whole tile, so without this the tensor cores would idle for that long.
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, field
+from functools import reduce
 
 from cutlass import Int32
 
@@ -63,10 +65,11 @@ class LateStore(TmaStore):
             return state
         whole, (place, line, batch) = tma_store.suits_tma(plan, patch), tma_store.coordinates(region, patch)
         words = [word for row in tma_store.encoded(plan, patch) for word in row]
+        whole = reduce(operator.and_, region.work.followed, whole)
         flow.when(whole, lambda: None, now)
         _set(**dict(zip(self.entry(index), (place, ptx.select(whole, line, -1), batch, *words), strict=True)))
         if index == held - 1:
-            _set(held_stages=_GAP * held)
+            _set(held_stages=reduce(lambda x, y: ptx.select(y, x, 0), region.work.followed, _GAP * held))
         return state
 
     def catch_up(self) -> None:

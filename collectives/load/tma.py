@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from cutebuild.collectives import flow, pipelines, ptx, tensor_maps
 from cutebuild.collectives.contracts import Context, Role, Work
+from cutebuild.collectives.load import caching
 from cutebuild.collectives.load.feeds import Feed, feeds, sharers
 from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.spec import abi
 from cutebuild.spec.geometry import smem_map
 from cutebuild.spec.swap import as_run
 
-_WARM_UP_BYTES = 96 << 10
+_WARM_UP_BYTES = 16 << 10  # of each operand: TMA takes as long over a prefetch as over a load
 
 
 def multicast_mask(ctx: Context, operand: str) -> Int32:
@@ -37,6 +39,7 @@ def readers(ctx: Context) -> int:
 class Loader:
     ctx: Context
     ring: Ring
+    policies: dict[str, Int64] = field(default_factory=dict)
 
     @property
     def feeds(self) -> list[Feed]:
@@ -47,8 +50,13 @@ class Loader:
         end = self.ring.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
         return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
 
+    def within(self, work: Work) -> Loader:
+        ctx = self.ctx.within(work)
+        whole = ctx if ctx.plan.group_by == "list" else self.ctx
+        return Loader(ctx, self.ring, {operand: caching.policy(whole, operand) for operand in "ab"})
+
     def load_tile(self, work: Work, slot: Slot) -> Slot:
-        own = replace(self, ctx=self.ctx.within(work))
+        own = self.within(work)
         return flow.repeat(work.k_begin, work.k_end, slot, lambda k, slot: own.load_stage(work, k, slot))
 
     def load_stage(self, work: Work, k: Int32, slot: Slot) -> Slot:
@@ -69,25 +77,33 @@ class Loader:
         stage = ctx.smem + getattr(smem_map(plan), feed.name) + slot.stage * feed.stage_bytes
         mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
+        policy = self.policies[feed.operand]
+
         def load(offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
-            tensor_maps.load(ctx.maps[feed.name], at, stage + offset, barrier, mask, plan.cta_group == 2)
+            tensor_maps.load(
+                ctx.maps[feed.name], at, stage + offset, barrier, mask, plan.cta_group == 2, policy
+            )
 
         self.for_own_boxes(feed, work, k, load)
 
     def warm_up(self, work: Work) -> None:
-        """Keep memory busy through the gap between two kernels, by asking L2 for the first stages."""
-        own = replace(self, ctx=self.ctx.within(work))
-        stages = max(1, _WARM_UP_BYTES // sum(feed.transaction_bytes for feed in self.feeds))
+        """Start memory on the first stages in the gap between two kernels.
 
-        def stage(k: Int32, _: tuple[()]) -> tuple[()]:
-            with cute.arch.elect_one():
-                for feed in self.feeds:
-                    prefetch = partial(tensor_maps.prefetch_box, own.ctx.maps[feed.name])
-                    own.for_own_boxes(feed, work, k, lambda _, at, prefetch=prefetch: prefetch(at))
-            return ()
+        The tiles that read the same rows each ask for a different stage, so nothing is asked for twice.
+        """
+        own = self.within(work)
+        for feed in self.feeds:
+            axis = int(feed.operand == "a")  # the one along which its readers lie
+            extent, step = own.ctx.args["mn"[axis]], abi.cluster_tile(self.ctx.asked)[axis]
+            readers, mine = ptx.ceil_divide(extent, step), ptx.divide(work[axis], step)[0]
+            for i in range(max(1, _WARM_UP_BYTES // feed.transaction_bytes) if feed.name in "ab" else 1):
+                k = work.k_begin + mine + i * readers
+                flow.when(work.valid & (k < work.k_end), partial(own.prefetch, feed, work, k))
 
-        end = ptx.select(work.valid, ptx.minimum(work.k_end, work.k_begin + stages), 0)
-        flow.repeat(work.k_begin, end, (), stage)
+    def prefetch(self, feed: Feed, work: Work, k: Int32) -> None:
+        map, policy = self.ctx.maps[feed.name], self.policies[feed.operand]
+        with cute.arch.elect_one():
+            self.for_own_boxes(feed, work, k, lambda _, at: tensor_maps.prefetch_box(map, at, policy))
 
     def for_own_boxes(self, feed: Feed, work: Work, k: Int32, action: Callable[..., None]) -> None:
         ctx, count = self.ctx, sharers(self.ctx.plan, feed.operand)

@@ -24,8 +24,11 @@ class StaticScheduler:
 
     def next(self, position: State) -> tuple[Work, State]:
         index, cursor = position
-        work, cursor = self.order.tile(index, locate(self.ctx, cute.arch.block_idx()[0])[1], cursor)
-        return work, (index + self.ctx.args["clusters"], cursor)
+        cta, following = locate(self.ctx, cute.arch.block_idx()[0])[1], index + self.ctx.args["clusters"]
+        work, cursor = self.order.tile(index, cta, cursor)
+        if not self.order.reads_device:
+            work = work._replace(followed=(self.order.tile(following, cta, cursor)[0].valid,))
+        return work, (following, cursor)
 
     def look_ahead(self, position: State) -> None:
         pass

@@ -13,11 +13,15 @@ Name = TypeVar("Name")
 
 _LEAST_REPLAY_US = 1000  # long enough to hide a graph's own launch
 _MOST_CALLS = 512
+_CACHES = 40
 
 
 def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
-    """How many sets of inputs to rotate through, so that no call finds its own in the L2 cache."""
-    return min(math.ceil(3 * l2_bytes / max(input_bytes, 1)), _MOST_CALLS)
+    """How many sets of inputs to rotate through, so that no call finds its own in the L2 cache.
+
+    A kernel whose loads are evicted first leaves older lines in place, so a few times the cache is too little.
+    """
+    return min(math.ceil(_CACHES * l2_bytes / max(input_bytes, 1)), _MOST_CALLS)
 
 
 def device_us(

@@ -205,7 +205,10 @@ def inbox_bytes(plan: Plan) -> int:
 
 def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
-    return {4: (255, 255), 8: (40, 232), 12: (32, 160), 16: (32, 112)}[draining_warps(plan)]
+    simple = plan.mma == "wgmma" and not (plan.group_by or plan.valid_rows or plan.reduction or plan.sparse)
+    return {4: (255, 255), 8: (24, 240) if simple else (40, 232), 12: (32, 160), 16: (32, 112)}[
+        draining_warps(plan)
+    ]
 
 
 def promotion_columns(plan: Plan) -> int:
@@ -233,7 +236,7 @@ def patch_count(plan: Plan) -> int:
 
 
 def held_patches(plan: Plan) -> int:
-    """Those that wait in spare registers for the next tile's MMAs, because the staging buffers are full."""
+    """Those that wait in spare registers to be stored under the next tile's MMAs."""
     if (plan.mma, plan.teams, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
         return 0
     if (
@@ -244,8 +247,8 @@ def held_patches(plan: Plan) -> int:
     ):
         return 0
     taken = partial_bytes(plan) // 128 + promotion_columns(plan) // 2
-    spare = register_limits(plan)[1] - taken - 56  # what the epilogue's arithmetic needs
-    return max(0, min(patch_count(plan) - plan.store_buffers, spare // (3 + patch_bytes(plan) // 128)))
+    spare = register_limits(plan)[1] - taken - (56 if plan.epilogue or plan.c else 36)  # for the arithmetic
+    return max(0, min(patch_count(plan), spare // (3 + patch_bytes(plan) // 128)))
 
 
 def patches(plan: Plan) -> list[tuple[int, int]]:

@@ -115,6 +115,12 @@ def _(ins: Instruction, bits: str) -> Execute:
     return elementwise(ins, (width, 32), in_peer)
 
 
+@arithmetic(r"createpolicy\.fractional\.L2::evict_(?:first|normal|last|unchanged)\.b64")
+def _(ins: Instruction) -> Execute:
+    """The policy is opaque, and only ever a hint."""
+    return lambda w: w.set(ins.operands[0].index, 0)
+
+
 @instruction(r"prefetchu?(?:\.global|\.param)?\.L[12](?:::evict_\w+)?")
 def _(ins: Instruction) -> Execute:
     """A hint: it neither reads nor faults."""
