@@ -94,4 +94,5 @@ class MBarrier(Phased):
             self.complete()
 
     def __str__(self) -> str:
-        return f"{self.name} (phase {self.phase}, {self.pending} of {self.count} arrivals and {self.bytes} bytes pending)"
+        pending = f"{self.pending} of {self.count} arrivals and {self.bytes} bytes pending"
+        return f"{self.name} (phase {self.phase}, {pending})"

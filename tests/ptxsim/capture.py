@@ -12,23 +12,23 @@ import operator
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
 from contextlib import contextmanager, suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from cutlass import cute
+from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm
 from cutlass._mlir.dialects import cute as cute_ir
-from cutlass._mlir import ir
 from cutlass.cute.runtime import make_fake_stream
 from cutlass.cutlass_dsl import CuTeDSL
 
 from cutebuild.runtime.resources import measure
 from ptxsim.errors import Unsupported
+from ptxsim.host import HostFunction, Operation
 from ptxsim.launch import Launch
 from ptxsim.tensor_map import TensorMap
-from ptxsim.host import HostFunction, Operation
 
 
 def _raw(value: Any) -> ir.Value:
@@ -101,14 +101,18 @@ _KEEP_SIGNATURE = "cute{use-auto-fdd-pass=false use-grid-invariant-code-motion-p
 Reader = Callable[[], Any]
 
 
-def outside_launch(function: Callable[..., None], arguments: tuple[Any, ...], target: str) -> tuple[str, Launch]:
+def outside_launch(
+    function: Callable[..., None], arguments: tuple[Any, ...], target: str
+) -> tuple[str, Launch]:
     """The PTX and the launch of a `cute.jit` function of run-time arguments that launches one kernel."""
     compile_, recorder = cute.compile[cute.DisableCuteExtCompile], _Recorder()
     with tempfile.TemporaryDirectory() as folder:
         options = f"--gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {folder} {_KEEP_SIGNATURE}"
         compiled = compile_(function, *arguments, options=options)
         ptx, resources = compiled.__ptx__, measure(compiled.__cubin__, str(compiled.ir_module))
-    compile_(function, *arguments, options=f"--gpu-arch {target}", trace_finalize_hooks=recorder.rewrite)(*arguments)
+    compile_(function, *arguments, options=f"--gpu-arch {target}", trace_finalize_hooks=recorder.rewrite)(
+        *arguments
+    )
     return ptx, Launch(
         parameters=tuple(read() for read in recorder.parameters),
         smem_bytes=resources.dynamic_smem_bytes,
@@ -175,7 +179,9 @@ class _Recorder:
         config = launch.operands[0].owner.operation
         setters = [use.owner.operation for use in config.result.uses if use.owner.operation != launch]
         shapes = {"block": config.operands[0:3], "grid": config.operands[4:7]}
-        shapes |= {op.name.split(".")[-1][:-4]: op.operands[1:] for op in setters if op.name.endswith("cluster_dim")}
+        shapes |= {
+            op.name.split(".")[-1][:-4]: op.operands[1:] for op in setters if op.name.endswith("cluster_dim")
+        }
         with module.context, launch.location, ir.InsertionPoint(launch):
             self.shapes = {name: [self.scalar(x)[1] for x in values] for name, values in shapes.items()}
             sharers = _block_copy_sharers(module)
@@ -213,7 +219,9 @@ class _Recorder:
         if kind.startswith("!cute.tiled_mma"):
             if value.owner.operation.name not in ("cute.make_tiled_mma", "cute.static"):
                 raise Unsupported("a TiledMma whose fields were set on the host")
-            return bytes if re.search(r"sm10\d\.mma|sm90\.mma|mma_bs", kind) else None  # its state is all zero
+            return (
+                bytes if re.search(r"sm10\d\.mma|sm90\.mma|mma_bs", kind) else None
+            )  # its state is all zero
         if kind.startswith("!cute.tiled_copy") and "?" not in kind:
             return None
         if re.fullmatch(r"(i|f|bf)\d+", kind):
@@ -224,7 +232,10 @@ class _Recorder:
         elif kind.startswith("!cute.ptr"):
             scalars = [self.pointer(value)]
         elif kind.startswith("!cute.memref"):
-            scalars = [self.pointer(cute_ir.GetIterOp(value).result), *self.dynamic(cute_ir.GetLayoutOp(value).result)]
+            scalars = [
+                self.pointer(cute_ir.GetIterOp(value).result),
+                *self.dynamic(cute_ir.GetLayoutOp(value).result),
+            ]
         elif kind.startswith("!cute.coord_tensor") and "?" not in kind.split('"')[1]:
             scalars = self.dynamic(cute_ir.GetLayoutOp(value).result)
         elif re.match(r"!cute\.(layout|composed_layout|shape|stride|int_tuple|tile|coord)<", kind):
@@ -259,14 +270,23 @@ class _Recorder:
             trees = _layout(layout_text, [value() for _, value in dynamic])
             shape, strides = [], []
             for dimension in paths:  # it may stand for several modes of the tensor
-                modes = [[reduce(operator.getitem, path, tree) for tree in trees] for path in _leaves(dimension)]
+                modes = [
+                    [reduce(operator.getitem, path, tree) for tree in trees] for path in _leaves(dimension)
+                ]
                 step = math.gcd(*(stride for _, stride in modes))
-                shape.append(1 + sum((n - 1) * stride // step for n, stride in modes) if step else modes[0][0])
+                shape.append(
+                    1 + sum((n - 1) * stride // step for n, stride in modes) if step else modes[0][0]
+                )
                 strides.append(step * tensor_bits // 8)
             shape[0] = shape[0] * tensor_bits // bits
-            box, parts = [math.prod(_leaves(mode)) for mode in box_modes], sharers or int(declared[1] if declared else 1)
+            box, parts = (
+                [math.prod(_leaves(mode)) for mode in box_modes],
+                sharers or int(declared[1] if declared else 1),
+            )
             for i in reversed(range(len(box))):  # each CTA of a multicast loads one slice
                 box[i], parts = -(-box[i] // parts), -(-parts // box[i])
-            return TensorMap(address(), element, tuple(shape), tuple(strides[1:]), tuple(box), span, unit).to_bytes()
+            return TensorMap(
+                address(), element, tuple(shape), tuple(strides[1:]), tuple(box), span, unit
+            ).to_bytes()
 
         return read

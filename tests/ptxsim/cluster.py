@@ -102,7 +102,7 @@ class Cta:
         if user not in barrier.users:
             if not barrier.made.known(user.clock):
                 raise Race(
-                    f"{barrier.name} is used with nothing to order that after its initialisation\n  by {barrier.made}"
+                    f"{barrier.name} is used with nothing to order its initialisation first\n  by {barrier.made}"
                 )
             barrier.users.add(user)
         return barrier

@@ -50,11 +50,6 @@ class GlobalMemory:
         self._buffers = [old.get((start, end)) or Buffer(start, end) for start, end in merged]
         self._starts = [start for start, _ in merged]
 
-    def keep_only(self, ranges: Iterable[tuple[int, int]]) -> None:
-        ranges = list(ranges)
-        self._buffers = [b for b in self._buffers if any(s < b.end and b.start < e for s, e in ranges)]
-        self.expose(ranges)
-
     def holder(self, start: int, end: int) -> Buffer | None:
         at = bisect.bisect_right(self._starts, start) - 1
         return self._buffers[at] if at >= 0 and end <= self._buffers[at].end else None
@@ -95,7 +90,7 @@ class GlobalMemory:
             for number in np.unique(found).tolist():
                 if number and (kind := conflict(self._stamps[number], stamp, clock, proxy)):
                     where = buffer.start + int((buffer.records[other] == number).argmax())
-                    what = f"a {verb} of global memory near {where:#x} (byte {where - buffer.start} of its tensor)"
+                    what = f"a {verb} near global {where:#x} (its tensor's byte {where - buffer.start})"
                     raise report(kind, what, self._stamps[number], other, stamp)
         view, index = pick(buffer.record(verb))
         view[index] = len(self._stamps)

@@ -28,7 +28,10 @@ class Grid:
         self.world, self.device, self.program, self.launch = world, device, program, launch
         self.threads = math.prod(launch.block)
         self._check()
+        require(math.prod(launch.cluster) <= world.sms, f"a cluster of {launch.cluster} on {world.sms} SMs")
         self.parameters = self._parameters()
+        # Among several devices each launch gets a narrow band of priorities, so that some run far ahead.
+        self._band = (world.random.random(), 0.01) if world.devices > 1 else (0, 1)
         self.first_agent = device * world.sms * ordering.AGENTS_PER_SM
         world.time = self.started = world.time + 1
         self.start_clock = world.stream_clocks[device].copy()
@@ -87,6 +90,10 @@ class Grid:
             for cta in self.running[-1].ctas:
                 for warp in cta.warps:
                     warp.wake()
+
+    def priority(self) -> float:
+        low, width = self._band
+        return low * (1 - width) + width * self.world.random.random()
 
     def cancel(self, shape: Dim3) -> Dim3 | None:
         """Take a cluster of that shape that has not started, and give its origin."""

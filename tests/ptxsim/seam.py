@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -21,9 +22,11 @@ from ptxsim import host, program
 from ptxsim.errors import Forbidden, TooLarge
 from ptxsim.host import HostFunction
 from ptxsim.launch import Launch
+from ptxsim.ranks import Ranks
 from ptxsim.world import World
 
 MAX_BYTES = 32 << 20
+_MULTICAST_WINDOW = 1 << 56  # no address of the process is this high
 
 
 def extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -77,17 +80,35 @@ def _keeping_host_functions() -> Iterator[None]:
 
 class Simulator:
     def __init__(self, arch: str, sms: int, seed: int, strict: bool, max_bytes: int) -> None:
-        self.gpu = Gpu(0, arch, sms, f"simulated {arch}", 50 << 20)
-        self.seed, self.strict, self.max_bytes = seed, strict, max_bytes
+        self.arch, self.sms, self.seed, self.strict, self.max_bytes = arch, sms, seed, strict, max_bytes
         self.launches: list[Launch] = []
         self.forms: set[str] = set()  # the opcodes of the kernels launched, and the descriptors' forms
-        self.edit = lambda ptx: ptx  # for seeding faults
+        self.edit: Callable[[str], str] = lambda ptx: ptx  # for seeding faults
+        self._ranks: Ranks | None = None
+        self._kept: list[torch.Tensor] = []
+        self._multicast: dict[tuple[int, int], list[torch.Tensor]] = {}
+
+    def ranks(self, count: int, function: Callable[[int], Any]) -> list[Any]:
+        """Call `function(rank)` for each of `count` devices, whose kernels run side by side."""
+        self._ranks = Ranks(self._world(self.sms, count))
+        try:
+            return self._ranks.run(function)
+        finally:
+            self._ranks, self._kept = None, []
+
+    def multicast(self, copies: Sequence[torch.Tensor]) -> int:
+        """The multimem address of a buffer that each rank has a copy of."""
+        start, end = extent(copies[0])
+        address = _MULTICAST_WINDOW + (len(self._multicast) << 40)
+        self._multicast[address, address + end - start] = list(copies)
+        return address
 
     def local_gpu(self) -> Gpu:
-        return self.gpu
+        index = self._ranks.current if self._ranks else 0
+        return Gpu(index, self.arch, self.sms, f"simulated {self.arch}", 50 << 20)
 
     def gpu_of(self, tensor: torch.Tensor) -> Gpu | None:
-        return self.gpu if tensor.device.type == "cpu" else None
+        return self.local_gpu() if tensor.device.type == "cpu" else None
 
     def stream(self, gpu: Gpu) -> int:
         return 0
@@ -98,29 +119,36 @@ class Simulator:
     def launch(
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
     ) -> None:
-        ranges = [extent(tensor) for tensor in tensors]
-        size = sum(
-            min(t.numel() * t.itemsize, end - start) for t, (start, end) in zip(tensors, ranges, strict=True)
-        )
+        size = sum(min(x.numel() * x.itemsize, end - start) for x in tensors for start, end in [extent(x)])
         if size > self.max_bytes:
-            raise TooLarge(
-                f"the launch's tensors hold {size:,} bytes, and the simulator's max_bytes is {self.max_bytes:,}"
-            )
+            raise TooLarge(f"the launch's tensors hold {size:,} bytes, and max_bytes is {self.max_bytes:,}")
         if not gpu.runs(kernel.program.target):
             raise Forbidden(f"a kernel for {kernel.program.target} does not run on {gpu.arch}")
-        code = program.load(self.edit(kernel.ptx))
-        self.forms |= code.opcodes
         for launch in host.launches(host_function(kernel.program), arguments, kernel.resources.registers):
-            self.launches.append(launch)
-            self.execute(code, launch, ranges)
+            self.execute(self.edit(kernel.ptx), launch, tensors)
 
-    def execute(self, code: program.Program, launch: Launch, ranges: list[tuple[int, int]]) -> None:
-        sms = max(min(self.gpu.sms, math.prod(launch.grid)), math.prod(launch.cluster))
-        world = World(sms, self.seed + 4 * (len(self.launches) - 1), self.strict)
-        world.memory.expose(ranges)
-        world.start(code, launch)
-        world.run()
-        self.forms |= world.forms
+    def execute(self, ptx: str, launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
+        """Run one launch of any PTX, which may touch these tensors and no other memory."""
+        code = program.load(ptx)
+        sms = max(min(self.sms, math.prod(launch.grid)), math.prod(launch.cluster))
+        world = self._ranks.world if self._ranks else self._world(sms, 1)
+        self.launches.append(launch)
+        self.forms |= code.opcodes
+        for addresses, copies in self._multicast.items():
+            world.memory.multicast[addresses] = [x.data_ptr() for x in copies]
+            tensors = [*tensors, *copies]
+        world.memory.expose(map(extent, tensors))
+        if self._ranks:
+            self._kept += tensors  # or another rank could be given their memory, and inherit its history
+            self._ranks.launch(code, launch)
+        else:
+            world.start(code, launch)
+            world.run()
+
+    def _world(self, sms: int, devices: int) -> World:
+        world = World(sms, self.seed + 4 * len(self.launches), self.strict, devices)
+        world.forms = self.forms
+        return world
 
 
 @contextmanager

@@ -75,7 +75,7 @@ class TensorMap:
             "a box's line is a multiple of 16 bytes": self.line_bytes % 16 == 0,
             "a box's line fits the swizzle's span": not self.span or self.line_bytes <= self.span,
             "packed 4-bit lines have an even length": self.bits != 4 or self.shape[0] % 2 == 0,
-            "padded types have lines in multiples of 128, boxes of 128, and no 32B or 64B swizzle": not self.padded
+            "padded types have lines of 128n, boxes of 128, and no narrow swizzle": not self.padded
             or (self.shape[0] % 128 == 0 and self.box[0] == 128 and self.span in (0, 128)),
         }
         for rule, holds in rules.items():

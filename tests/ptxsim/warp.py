@@ -59,7 +59,7 @@ class Warp:
         self.live = self.mask = FULL >> max(0, 32 * (index + 1) - cta.grid.threads)
         self.paths = {0: self.live}
         self.blocked: dict[int, Signal | str] = {}
-        self.priority, self.queued, self.jumps = self.world.random.random(), False, 0
+        self.priority, self.queued, self.jumps = cta.grid.priority(), False, 0
         self.regs: list = self.program.file.initial.copy()
         self._temporary, self._bits = self.program.temporary, self.program.file.bits
         known = cta.names | self._special_registers()

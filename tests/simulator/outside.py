@@ -55,7 +55,9 @@ class Array:
         self.bytes = torch.from_numpy(codes).clone().numpy()  # torch aligns to 64 bytes
 
     def encoded(self, values):
-        codes = values.transpose(self.order).astype(NUMPY_TYPES[self.element], order="C").view(np.uint8).ravel()
+        codes = (
+            values.transpose(self.order).astype(NUMPY_TYPES[self.element], order="C").view(np.uint8).ravel()
+        )
         bits = min(8, dsl_type(self.element).width)
         return np.packbits(np.unpackbits(codes[:, None], 1, bits, "little"), bitorder="little")
 
@@ -78,9 +80,18 @@ def operand(element, batch, rows, k, major="k"):
     if element in ("s8", "u8"):
         grid = (0, 1, 3, 130) if element == "u8" else (-5, -1, 0, 2, 3)
     else:
-        grid = (0, 0.5, 1, 1.5, 2, *{"e2m1": (3, 4, 6), "e2m3": (0.125, 5.5), "e3m2": (0.25, 3.5)}.get(element, ()))
+        grid = (
+            0,
+            0.5,
+            1,
+            1.5,
+            2,
+            *{"e2m1": (3, 4, 6), "e2m3": (0.125, 5.5), "e3m2": (0.25, 3.5)}.get(element, ()),
+        )
         grid = (*grid, *(-x for x in grid))
-    return Array(element, RANDOM.choice(grid, (batch, rows, k)).astype(float), (0, 1, 2) if major == "k" else (0, 2, 1))
+    return Array(
+        element, RANDOM.choice(grid, (batch, rows, k)).astype(float), (0, 1, 2) if major == "k" else (0, 2, 1)
+    )
 
 
 def scales(element, block, batch, rows, k):
@@ -105,7 +116,10 @@ class Problem:
 
     def make(self):
         m, n, k, batch = self.size
-        a, b = operand(self.a, batch, m, k, self.majors[0]), operand(self.b or self.a, batch, n, k, self.majors[1])
+        a, b = (
+            operand(self.a, batch, m, k, self.majors[0]),
+            operand(self.b or self.a, batch, n, k, self.majors[1]),
+        )
         (a_scales, a_factors), (b_scales, b_factors) = (
             scales(*self.scale, batch, rows, k) if self.scale else (None, 1) for rows in (m, n)
         )
@@ -127,7 +141,9 @@ def accumulator(problem):
     return dsl_type("s32" if problem.a in ("s8", "u8") else "f32")
 
 
-def sm100(problem, arrays, pointers, stream, tile, cluster=(1, 1), pair=False, tma_store=True, clc=False, acc=None):
+def sm100(
+    problem, arrays, pointers, stream, tile, cluster=(1, 1), pair=False, tma_store=True, clc=False, acc=None
+):
     module = nvidia("sm100_persistent_impl")
     scheduler = module.PersistentTileSchedulerType["CLC" if clc else "STATIC_PERSISTENT"]
     acc = dsl_type(acc) if acc else accumulator(problem)
@@ -138,7 +154,14 @@ def sm100(problem, arrays, pointers, stream, tile, cluster=(1, 1), pair=False, t
 def sm100_preferred(problem, arrays, pointers, stream, tile, preferred, fallback):
     module = nvidia("sm100_persistent_preferred_cluster_impl")
     kernel = module.PersistentDenseGemmPreferredClusterKernel(
-        accumulator(problem), True, tile, preferred, fallback, True, module.PersistentTileSchedulerType.CLC, lambda x: x
+        accumulator(problem),
+        True,
+        tile,
+        preferred,
+        fallback,
+        True,
+        module.PersistentTileSchedulerType.CLC,
+        lambda x: x,
     )
     kernel(*plain_tensors(arrays, pointers), CLUSTERS, CLUSTERS, stream)
 
@@ -156,17 +179,24 @@ def sm100_scaled(problem, arrays, pointers, stream, tile, cluster=(1, 1), operat
     if operator:  # this copy of the kernel hangs at a tile N of 256, which its package never asks for
         kind = nvidia("sm100_dense_blockscaled_static_persistent_impl").PersistentDenseBlockScaledGemmKernel
     else:
-        module = importlib.import_module("cutlass.kernels.rubin.gemm.base.blackwell_blockscaled_dense_gemm_persistent")
+        module = importlib.import_module(
+            "cutlass.kernels.rubin.gemm.base.blackwell_blockscaled_dense_gemm_persistent"
+        )
         kind = module.Sm100BlockScaledPersistentDenseGemmKernel
     modes = cute.nvgpu.OperandMajorMode
-    layouts = *(modes.K if x == "k" else modes.MN for x in problem.majors[:2]), cutlass.tensor_utils.LayoutEnum.ROW_MAJOR
+    layouts = (
+        *(modes.K if x == "k" else modes.MN for x in problem.majors[:2]),
+        cutlass.tensor_utils.LayoutEnum.ROW_MAJOR,
+    )
     a, b, d, a_scales, b_scales = pointers
     size = tuple(map(cutlass.Int32, problem.size))
     kind(problem.scale[1], tile, cluster)(a, b, a_scales, b_scales, d, layouts, size, CLUSTERS, stream)
 
 
 def sm90(problem, arrays, pointers, stream, tile, cluster=(1, 1)):
-    kernel = nvidia("sm90_static_persistent_impl").Sm90StaticPersistentGemmKernel(accumulator(problem), tile, cluster)
+    kernel = nvidia("sm90_static_persistent_impl").Sm90StaticPersistentGemmKernel(
+        accumulator(problem), tile, cluster
+    )
     kernel(*plain_tensors(arrays, pointers), CLUSTERS, stream)
 
 
@@ -183,7 +213,9 @@ def quack(problem, arrays, pointers, stream, chip, tile, cluster=(1, 1, 1), **op
         options["sf_vec_size"] = problem.scale[1]
     if problem.b:
         options |= {"a_mma_dtype": dsl_type(problem.a), "b_mma_dtype": dsl_type(problem.b)}
-    kernel = getattr(gemm_default_epi, f"GemmDefaultSm{chip}")(accumulator(problem), pointers[0].dtype, tile, cluster, **options)
+    kernel = getattr(gemm_default_epi, f"GemmDefaultSm{chip}")(
+        accumulator(problem), pointers[0].dtype, tile, cluster, **options
+    )
     a, b, d, *block_scales = (x.tensor(p) for x, p in zip(arrays, pointers, strict=True))
     scheduler = TileSchedulerOptions(max_active_clusters=cutlass.Int32(CLUSTERS))
     kernel(a, b, d, None, kernel.EpilogueArguments(), scheduler, None, stream, *block_scales)
@@ -194,20 +226,38 @@ SMALL, SMALL_SCALED = (160, 160, 224, 1), (160, 160, 384, 1)
 CASES = {
     "sm_90a": {
         "f16": (Problem(RAGGED, d="f16"), partial(sm90, tile=(128, 256), cluster=(2, 1))),
-        "bf16-mn-major": (Problem(RAGGED, "bf16", majors="mnm"), partial(sm90, tile=(128, 128), cluster=(1, 2))),
+        "bf16-mn-major": (
+            Problem(RAGGED, "bf16", majors="mnm"),
+            partial(sm90, tile=(128, 128), cluster=(1, 2)),
+        ),
         "fp8": (Problem(EVEN, "e4m3", "e5m2", "bf16"), partial(sm90, tile=(64, 128))),
         "int8": (Problem(EVEN, "s8", d="s32"), partial(sm90, tile=(128, 128))),
         "cp-async": (Problem(SMALL, d="f16"), sm80),
-        "quack-a-in-registers": (Problem(EVEN, "bf16"), partial(quack, chip=90, tile=(128, 128), mma_is_rs=True)),
+        "quack-a-in-registers": (
+            Problem(EVEN, "bf16"),
+            partial(quack, chip=90, tile=(128, 128), mma_is_rs=True),
+        ),
     },
     "sm_100a": {
         "1sm": (Problem(RAGGED, d="f16"), partial(sm100, tile=(128, 128))),
-        "2sm-multicast": (Problem(RAGGED, "bf16", d="bf16"), partial(sm100, tile=(256, 128), cluster=(4, 2), pair=True)),
+        "2sm-multicast": (
+            Problem(RAGGED, "bf16", d="bf16"),
+            partial(sm100, tile=(256, 128), cluster=(4, 2), pair=True),
+        ),
         "1sm-m64": (Problem(RAGGED, d="f16"), partial(sm100, tile=(64, 128), cluster=(2, 2))),
-        "2sm-m128-clc": (Problem(RAGGED), partial(sm100, tile=(128, 128), cluster=(2, 1), pair=True, clc=True)),
-        "mn-major": (Problem(RAGGED, d="f16", majors="mnm"), partial(sm100, tile=(256, 64), cluster=(2, 1), pair=True)),
+        "2sm-m128-clc": (
+            Problem(RAGGED),
+            partial(sm100, tile=(128, 128), cluster=(2, 1), pair=True, clc=True),
+        ),
+        "mn-major": (
+            Problem(RAGGED, d="f16", majors="mnm"),
+            partial(sm100, tile=(256, 64), cluster=(2, 1), pair=True),
+        ),
         "mn-major-n16": (Problem((128, 48, 128, 1), majors="knn"), partial(sm100, tile=(128, 16))),
-        "mn-major-n8": (Problem((128, 48, 128, 1), majors="knn"), partial(sm100, tile=(128, 8), tma_store=False)),
+        "mn-major-n8": (
+            Problem((128, 48, 128, 1), majors="knn"),
+            partial(sm100, tile=(128, 8), tma_store=False),
+        ),
         "fp8": (Problem(EVEN, "e4m3", d="bf16"), partial(sm100, tile=(128, 128), cluster=(1, 2))),
         "fp8-mn-major": (Problem(EVEN, "e5m2", majors="mnn"), partial(sm100, tile=(128, 64))),
         "fp8-mn-major-n32": (Problem(SMALL, "e4m3", majors="knn"), partial(sm100, tile=(128, 32))),
@@ -217,28 +267,64 @@ CASES = {
         "tf32-mn-major": (Problem(RAGGED, "f32", majors="mnn"), partial(sm100, tile=(128, 64))),
         "int8": (Problem(EVEN, "s8", d="s32"), partial(sm100, tile=(128, 128))),
         "direct-store": (Problem((256, 256, 328, 1)), partial(sm100, tile=(128, 128), tma_store=False)),
-        "preferred-cluster": (Problem((1024, 256, 128, 1)), partial(sm100_preferred, tile=(256, 64), preferred=(4, 1), fallback=(2, 1))),
+        "preferred-cluster": (
+            Problem((1024, 256, 128, 1)),
+            partial(sm100_preferred, tile=(256, 64), preferred=(4, 1), fallback=(2, 1)),
+        ),
         "a-in-tmem": (Problem(EVEN, "s8", "bf16"), partial(sm100_mixed, tile=(128, 128, 64))),
-        "a-in-tmem-2sm": (Problem(EVEN, "s8", "bf16"), partial(sm100_mixed, tile=(256, 128, 64), cluster=(2, 1), pair=True)),
-        "nvfp4-1sm": (Problem(SCALED, "e2m1", scale=NVFP4), partial(sm100_scaled, tile=(128, 128), operator=True)),
-        "nvfp4-2sm": (Problem(SCALED, "e2m1", d="bf16", scale=NVFP4), partial(sm100_scaled, tile=(256, 256), cluster=(2, 2))),
+        "a-in-tmem-2sm": (
+            Problem(EVEN, "s8", "bf16"),
+            partial(sm100_mixed, tile=(256, 128, 64), cluster=(2, 1), pair=True),
+        ),
+        "nvfp4-1sm": (
+            Problem(SCALED, "e2m1", scale=NVFP4),
+            partial(sm100_scaled, tile=(128, 128), operator=True),
+        ),
+        "nvfp4-2sm": (
+            Problem(SCALED, "e2m1", d="bf16", scale=NVFP4),
+            partial(sm100_scaled, tile=(256, 256), cluster=(2, 2)),
+        ),
         "nvfp4-n192": (Problem(SCALED, "e2m1", scale=NVFP4), partial(sm100_scaled, tile=(128, 192))),
-        "nvfp4-n64": (Problem(SCALED, "e2m1", scale=NVFP4), partial(sm100_scaled, tile=(256, 64), cluster=(2, 1), operator=True)),
+        "nvfp4-n64": (
+            Problem(SCALED, "e2m1", scale=NVFP4),
+            partial(sm100_scaled, tile=(256, 64), cluster=(2, 1), operator=True),
+        ),
         "mxfp4": (Problem(SCALED, "e2m1", scale=MX), partial(sm100_scaled, tile=(128, 256))),
         "mxfp8": (Problem(SCALED, "e4m3", scale=MX), partial(sm100_scaled, tile=(256, 128), cluster=(2, 1))),
         "quack-bf16": (Problem(EVEN, "bf16"), partial(quack, chip=100, tile=(256, 128), cluster=(2, 2, 1))),
-        "quack-mxfp8-mxfp4": (Problem(SCALED, "e4m3", "e2m1", scale=MX), partial(quack, chip=100, tile=(128, 128))),
-        "quack-mxfp6-mxfp8": (Problem(SCALED, "e3m2", "e5m2", scale=MX), partial(quack, chip=100, tile=(256, 128), cluster=(2, 1, 1))),
+        "quack-mxfp8-mxfp4": (
+            Problem(SCALED, "e4m3", "e2m1", scale=MX),
+            partial(quack, chip=100, tile=(128, 128)),
+        ),
+        "quack-mxfp6-mxfp8": (
+            Problem(SCALED, "e3m2", "e5m2", scale=MX),
+            partial(quack, chip=100, tile=(256, 128), cluster=(2, 1, 1)),
+        ),
     },
     "sm_120a": {
         "f16": (Problem(EVEN, d="bf16"), partial(quack, chip=120, tile=(128, 128))),
-        "bf16-pingpong-mn-major": (Problem(SMALL, "bf16", d="bf16", majors="mnm"), partial(quack, chip=120, tile=(64, 128), pingpong=True)),
-        "fp8-clc": (Problem(EVEN, "e4m3", d="bf16"), partial(quack, chip=120, tile=(128, 128), use_clc_persistence=True)),
+        "bf16-pingpong-mn-major": (
+            Problem(SMALL, "bf16", d="bf16", majors="mnm"),
+            partial(quack, chip=120, tile=(64, 128), pingpong=True),
+        ),
+        "fp8-clc": (
+            Problem(EVEN, "e4m3", d="bf16"),
+            partial(quack, chip=120, tile=(128, 128), use_clc_persistence=True),
+        ),
         "nvfp4": (Problem(SCALED, "e2m1", d="bf16", scale=NVFP4), partial(quack, chip=120, tile=(128, 128))),
         "mxfp4": (Problem(SMALL_SCALED, "e2m1", scale=MX), partial(quack, chip=120, tile=(128, 128))),
-        "mxfp8-n-major": (Problem(SMALL_SCALED, "e4m3", majors="knn", scale=MX), partial(quack, chip=120, tile=(128, 128))),
-        "mxfp8-mxfp4": (Problem(SMALL_SCALED, "e4m3", "e2m1", scale=MX), partial(quack, chip=120, tile=(128, 128))),
-        "mxfp6-mxfp8": (Problem(SMALL_SCALED, "e2m3", "e5m2", scale=MX), partial(quack, chip=120, tile=(128, 128))),
+        "mxfp8-n-major": (
+            Problem(SMALL_SCALED, "e4m3", majors="knn", scale=MX),
+            partial(quack, chip=120, tile=(128, 128)),
+        ),
+        "mxfp8-mxfp4": (
+            Problem(SMALL_SCALED, "e4m3", "e2m1", scale=MX),
+            partial(quack, chip=120, tile=(128, 128)),
+        ),
+        "mxfp6-mxfp8": (
+            Problem(SMALL_SCALED, "e2m3", "e5m2", scale=MX),
+            partial(quack, chip=120, tile=(128, 128)),
+        ),
     },
 }
 

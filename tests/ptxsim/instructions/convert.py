@@ -152,3 +152,16 @@ def _(ins: Instruction, modifiers: str, to: str, element: str) -> Execute:
         return high << spacing | low
 
     return elementwise(ins, 32, convert)
+
+
+@arithmetic(r"cvt\.rn(\.satfinite)?(?:\.scaled::n2::ue8m0)?\.bf16x2\.s2f6x2")
+def _(ins: Instruction, saturate: str | None) -> Execute:
+    """From bytes in fixed point, 6 bits after it, each with a scale of its own."""
+
+    def convert(a: Value, scales: Value = 0x7F7F) -> Value:
+        pairs = ((spread(a) >> shift, spread(scales) >> shift) for shift in (8, 0))
+        products = (numbers.decode(x, "s8") / 64 * numbers.decode(scale, "ue8m0") for x, scale in pairs)
+        high, low = (numbers.encode(x, "bf16", "rn", bool(saturate)) for x in products)
+        return high << 16 | low
+
+    return elementwise(ins, 16, convert)

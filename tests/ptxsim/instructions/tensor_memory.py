@@ -149,7 +149,7 @@ def _(ins: Instruction, name: str, shape: str, repeats: str, packed: str | None)
             first = at >> 16
             if first // 32 != w.index % 4 or first % (int(lane.max()) + 1):
                 raise BadAddress(
-                    f"warp {w.index} reaches tensor memory lanes from {w.index % 4 * 32} only, not from {first}"
+                    f"warp {w.index} has the 32 lanes from {w.index % 4 * 32}, not those from {first}"
                 )
             index = (columns + (at & 0xFFFF)) * TMEM_LANES + lane + first
             w.program.cache[key] = w.program.tensor.pieces(index, 1), index
