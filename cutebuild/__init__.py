@@ -18,6 +18,7 @@ _HOMES = {
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
     "Quantized": "cutebuild.quantization.quantized",
+    "Checkpoint": "cutebuild.quantization.checkpoints",
     "quantize": "cutebuild.ops.functional",
     "matmul": "cutebuild.ops.functional",
     "linear": "cutebuild.ops.functional",

@@ -13,6 +13,13 @@ class Chips:
     def __init__(self, build_only):
         self.build_only = build_only
 
+    def simulates(self, arch):
+        """Whether a test on that chip should keep its problems small."""
+        from cutebuild.runtime import machine
+
+        gpu = machine.Cuda().local_gpu()
+        return not (self.build_only or (gpu and gpu.arch == arch))
+
     @contextmanager
     def __call__(self, arch, *, simulate=True, **simulation):
         """`simulate=False` is for what only silicon can do. Other keywords go to `ptxsim.simulating`."""

@@ -103,6 +103,12 @@ def _block_scaled(format: str) -> Case:
     return Case(operands, linear, "torch._scaled_mm", peer, blackwell_only=True)
 
 
+def _blockwise(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+    x, w = make.quantized(m, k, "fp8_1x128"), make.quantized(n, k, "fp8_128x128")
+    assert x.scales is not None
+    return x, w, x.scales.T.contiguous().T  # as the peer wants them
+
+
 def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
     if make.blank:  # pruning a whole weight would take longer than compiling
         few = compress(make.normal(128, k).zero_())
@@ -139,6 +145,12 @@ CASES = {
     "fp8_rows": _fp8(by_row=True),
     "grouped": Case(
         _experts, grouped_matmul, "torch._grouped_mm", torch._grouped_mm, lambda shape: len(shape) == 4
+    ),
+    "fp8_blocks": Case(
+        _blockwise,
+        lambda x, w, _: linear(x, w),
+        "torch._scaled_mm",
+        lambda x, w, of_x: torch._scaled_mm(x.data, w.data.T, of_x, w.scales.T, out_dtype=BF16),
     ),
     "sparse": Case(
         _sparse,

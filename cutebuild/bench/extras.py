@@ -17,7 +17,7 @@ _CHECKED_ROWS = 128
 _QUANTIZERS: dict[str, dict[str, Any]] = {
     "nvfp4": {"format": "nvfp4", "global_scale": 2.0**-9},
     "nvfp4, finding its global scale": {"format": "nvfp4"},
-    **{name: {"format": name} for name in ("mxfp4", "mxfp6_e2m3", "mxfp8")},
+    **{name: {"format": name} for name in ("mxfp4", "mxfp6_e2m3", "mxfp8", "fp8_1x128")},
 }
 
 

@@ -1,5 +1,6 @@
 """Run any built kernel on random operands, check it against float64, and time it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,7 @@ from cutebuild.spec.plan import Plan
 _GROUPS = 4
 
 
-def trial(gemm: Gemm, shape: tuple[int, int, int], gpu: Gpu) -> dict[str, Any]:
+def trial(gemm: Gemm, shape: tuple[int, ...], gpu: Gpu) -> dict[str, Any]:
     call = operands(gemm.plan, shape, "cuda")
     report = {
         "gpu": gpu.name,
@@ -33,18 +34,22 @@ def trial(gemm: Gemm, shape: tuple[int, int, int], gpu: Gpu) -> dict[str, Any]:
     }
     if report["failure"] is None:
         us = timing.device_us({"ours": lambda each: check.run(gemm, each)}, rotation(call, gpu))["ours"]
-        report |= {"us": us, "tflop_per_s": 2 * shape[0] * shape[1] * shape[2] / us / 1e6}
+        report |= {
+            "us": us,
+            "tflop_per_s": 2 * math.prod(shape[:3] if gemm.plan.grouped else shape) / us / 1e6,
+        }
     return report
 
 
-def operands(plan: Plan, shape: tuple[int, int, int], device: str) -> dict[str, Any]:
+def operands(plan: Plan, shape: tuple[int, ...], device: str) -> dict[str, Any]:
     """The keywords of a call that uses everything the plan declares, with results of about unit size."""
-    m, n, k = shape
+    m, n, k, count = (*shape, _GROUPS if plan.group_by in ("m", "k") else 1)[:4]
+    batch = [count] * (count > 1 and not plan.group_by)
     call: dict[str, Any] = {node.name: 1 for node in fusion(plan).find("scalar")}
     call["alpha"] = 1 if is_integral(plan) else k**-0.5
-    call["a"] = _matrix(plan, "a", (m, k), device)
-    call["b"] = _matrix(plan, "b", (*[_GROUPS] * (plan.group_by == "m"), k, n), device)
-    batch = [_GROUPS] * (plan.group_by == "k")
+    call["a"] = _matrix(plan, "a", (*batch, m, k), device)
+    call["b"] = _matrix(plan, "b", (*([count] if plan.group_by == "m" else batch), k, n), device)
+    batch = [count] if plan.group_by == "k" else batch
     for name, port in ports(plan).items():
         columns = n // 2 if gating(plan.epilogue) and not port.wide else n
         if port.axes == "mn":
@@ -55,7 +60,7 @@ def operands(plan: Plan, shape: tuple[int, int, int], device: str) -> dict[str, 
             call[name] = _values(FORMATS[port.dtype], tuple(extents), device)
     if plan.group_by in ("m", "k"):
         extent = m if plan.group_by == "m" else k
-        call["offs"] = (torch.arange(1, _GROUPS + 1, device=device) * extent // _GROUPS).int()
+        call["offs"] = (torch.arange(1, count + 1, device=device) * extent // count).int()
     if plan.valid_rows:
         call["valid_rows"] = torch.full((), m, dtype=torch.int32, device=device)
     return call

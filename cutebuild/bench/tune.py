@@ -34,7 +34,7 @@ Product = tuple[Question, dict[str, Any]]
 class Tuned:
     """One product's result. `times` has each candidate's microseconds, the fastest first."""
 
-    size: tuple[int, int, int]
+    size: tuple[int, ...]
     plan: Plan
     us: float
     default_us: float
@@ -127,7 +127,7 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
         return Question(
             gpu, {name: x for name, x in request.items() if name != "problem"}, plan.problem
         ), call
-    options = {"activation": plan.epilogue, "out_dtype": plan.d, "bias": call.get("bias")}
+    options: dict[str, Any] = {"activation": plan.epilogue, "out_dtype": plan.d, "bias": call.get("bias")}
     options |= {"fast_accum": plan.fast_accum, "batch_invariant": plan.batch_invariant}
     return products_of(lambda: matmul(call["a"], call["b"], **options))[0]
 

@@ -37,8 +37,8 @@ def build_ahead(
 ) -> list[Plan]:
     """Compile in parallel all that `linear` would for inputs of up to `max_rows` rows, and return the plans.
 
-    `w` is a weight, or a model, which stands for its `nn.Linear` layers. `x` is the inputs' format, by default
-    the weight's. With `arch` it needs no GPU, and the tensors may be on any device.
+    `w` is a weight, or a model, which stands for its `nn.Linear` layers. `x` is the inputs' format, by
+    default the weight's. With `arch` it needs no GPU, and the tensors may be on any device.
     """
     if not 1 <= operator.index(max_rows) <= _MOST_ROWS:
         raise ValueError(f"max_rows is {max_rows}: it must be from 1 to {_MOST_ROWS}")

@@ -51,7 +51,7 @@ def ignore_tuning(ignore: bool) -> None:
 
 @contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
-    """In the block, `watcher` is shown each product: how its kernel was chosen, and what that is called with."""
+    """In the block, `watcher` is shown each product: how its kernel was chosen, and its operands."""
     watchers.append(watcher)
     try:
         yield

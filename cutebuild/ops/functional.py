@@ -139,6 +139,9 @@ def _run(
             if tracking and getattr(x, "requires_grad", False):
                 direct = False
             given[name] = x
+    for name in ("a", "b"):
+        if type(x := given[name]) is Quantized and x.global_scale is not None:
+            _move_global_scale(name, x, given)
     if (out := given.get("out")) is not None:
         if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
@@ -193,6 +196,16 @@ def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
     if name == "out_global_scale":
         return x.reshape(()) if x.numel() == 1 else x.squeeze(-1)
     return x
+
+
+def _move_global_scale(name: str, x: Quantized, given: dict[str, Any]) -> None:
+    """Only NVFP4 kernels take one as part of the operand. For any other format it is scale_a or scale_b."""
+    along_k = x.block_axis == (-2 if name == "b" and x.ndim > 1 else -1)
+    if x.global_scale is not None and along_k and not FORMATS[x.format].has_global_scale:
+        scale = x.global_scale.unsqueeze(-1 if name == "a" else -2) if x.global_scale.ndim else x.global_scale
+        if (other := given.get(f"scale_{name}")) is not None:
+            scale = scale * (other[:, None] if name == "a" and other.ndim == 1 else other)
+        given.update({name: x._with(global_scale=None), f"scale_{name}": scale})
 
 
 def _autocast(given: dict[str, Any]) -> dict[str, Any]:

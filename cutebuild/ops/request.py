@@ -18,8 +18,6 @@ from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
 from cutebuild.spec.spelling import UnknownName
 
-_TILE_ROWS = 128
-
 
 class Options(NamedTuple):
     activation: str | None = None
@@ -102,16 +100,13 @@ def _layouts(request: Mapping[str, Any], given: Mapping[str, Any], problem: Prob
     }
 
 
-def typical_size(problem: Problem, shares_b: bool) -> tuple[int, int, int]:
-    """One M, N and K with about as many tiles as all the batches or groups, and tiles as full."""
-    m, n, k, count = problem.m, problem.n, problem.k, max(math.prod(problem.batch), 1)
-    if problem.group_by == "m":
-        m = -(-m // count)
-    elif problem.group_by == "k":
-        k = -(-k // count)
-    size = (m * count, n, k) if m >= _TILE_ROWS or (shares_b and not problem.group_by) else (m, n * count, k)
-    m, n, k = (min(max(extent, 1), MAX_EXTENT - _TILE_ROWS) for extent in size)
-    return rounded_rows(m), n, k
+def typical_size(problem: Problem, shares_b: bool) -> tuple[int, ...]:
+    """M, N, K and the number of batches or groups, if there are several. Against one B they are more rows."""
+    m, count = problem.m, math.prod(problem.batch)
+    if shares_b and not problem.group_by:
+        m, count = m * count, 1
+    m, n, k = (min(max(extent, 1), MAX_EXTENT - 64) for extent in (m, problem.n, problem.k))
+    return (rounded_rows(m), n, k, count)[: 4 if count > 1 else 3]
 
 
 def rounded_rows(m: int) -> int:

@@ -13,7 +13,7 @@ from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.files import write
 
 VERSION = 1
-Size = tuple[int, int, int]
+Size = tuple[int, ...]  # M, N, K, and perhaps the number of batches or groups
 
 
 class Slot(NamedTuple):
@@ -24,6 +24,7 @@ class Slot(NamedTuple):
     m: int  # the top of its range
     n: int
     k: int
+    count: int = 1
 
     @classmethod
     def of(cls, gpu: str, request: Mapping[str, Any], size: Size) -> Slot:

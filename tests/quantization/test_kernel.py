@@ -61,6 +61,7 @@ def compare(x, format, rounding="floor", global_scale=None):
         ("sm90", "mxfp8_e5m2", F16, 33),
         ("sm90", "nvfp4_32", BF16, 176),
         ("sm90", "mxfp8_64", BF16, 336),
+        ("sm90", "fp8_1x128", BF16, 400),
         ("sm90", "e4m3", F32, 64),
         ("sm90", "e2m1", F32, 64),
         ("sm90", "e3m2", F32, 64),

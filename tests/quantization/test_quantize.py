@@ -4,14 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.utils import to_blocked
 
 import cutebuild as cb
 from cutebuild.quantization import elements
 from cutebuild.spec.formats import FORMATS, LARGEST
 from cutebuild.spec.scaling import ROUNDINGS
+
+mx_tensor = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+nvfp4_tensor = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+ScaleCalculationMode, to_blocked = mx_tensor.ScaleCalculationMode, mx_tensor.to_blocked
 
 TORCHAO_MX = {
     "mxfp4": torch.float4_e2m1fn_x2,

@@ -4,8 +4,6 @@ import io
 
 import pytest
 import torch
-from torchao.prototype.mx_formats.mx_tensor import MXTensor
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
 import cutebuild as cb
 
@@ -48,6 +46,8 @@ def test_swizzled_scales_go_in_with_no_copy_in_any_shape(form, dtype):
     "format", ["nvfp4", torch.float4_e2m1fn_x2, torch.float8_e4m3fn, "fp6_e3m2"], ids=str
 )
 def test_torchao_tensors(format, swizzled):
+    MXTensor = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor").MXTensor
+    NVFP4Tensor = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor").NVFP4Tensor
     x = torch.randn(200, 160)
     if format == "nvfp4":
         theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=torch.tensor(0.01), is_swizzled_scales=swizzled)
