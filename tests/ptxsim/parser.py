@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from dataclasses import dataclass, field
 
 from ptxsim.errors import Unsupported
@@ -132,9 +133,23 @@ class _Scope:
     registers: dict[str, Scalar] = field(default_factory=dict)
 
 
+def _number(text: str, opcode: str) -> int:
+    """An integer, or a float's bits."""
+    try:
+        if text[:2] in ("0f", "0F", "0d", "0D"):
+            return int(text[2:], 16)
+        if "." in text:
+            return int.from_bytes(
+                struct.pack("<d" if opcode.endswith("f64") else "<f", float(text)), "little"
+            )
+        return int(text.rstrip("U"), 0)
+    except ValueError:
+        raise Unsupported(f"the number {text}") from None
+
+
 class _Parser:
     def __init__(self) -> None:
-        self.file, self.scopes = RegisterFile(), []
+        self.file, self.scopes, self.opcode = RegisterFile(), [], ""
 
     def declare(self, text: str) -> None:
         kind, names = re.fullmatch(r"\.reg ?\.(\w+) (.*)", text).groups()
@@ -144,13 +159,7 @@ class _Parser:
 
     def scalar(self, text: str) -> Scalar:
         if text[0].isdigit() or text[0] == "-":
-            is_float = text[:2] in ("0f", "0F", "0d", "0D")
-            try:
-                number = Scalar(
-                    self.file, text, number=int(text[2:], 16) if is_float else int(text.rstrip("U"), 0)
-                )
-            except ValueError:
-                raise Unsupported(f"the number {text}") from None
+            number = Scalar(self.file, text, number=_number(text, self.opcode))
             for bits in (1, 16, 32, 64):  # so that the file is complete before any warp copies it
                 number.slot(bits)
             return number
@@ -164,7 +173,8 @@ class _Parser:
                 return scope.registers.setdefault(text, Scalar(self.file, text, slot))
         return Scalar(self.file, text, self.file.add(0, 64) if text == "_" else self.file.name(text))
 
-    def operands(self, text: str) -> list[Operand]:
+    def operands(self, opcode: str, text: str) -> list[Operand]:
+        self.opcode = opcode
         stack: list[list] = [[]]
         for token in _TOKEN.findall(text.replace(" + ", "+")):
             if token in "[{":
@@ -216,7 +226,7 @@ def parse(source: str) -> Entry:
             if opcode in ("bra", "bra.uni"):
                 branches.append((instruction, rest, list(parser.scopes)))
             else:
-                instruction.operands = parser.operands(rest)
+                instruction.operands = parser.operands(opcode, rest)
             instructions.append(instruction)
     for branch, label, visible in branches:
         branch.target = next(scope.labels[label] for scope in reversed(visible) if label in scope.labels)

@@ -64,6 +64,24 @@ def _(ins: Instruction, bits: str) -> Execute:
     return elementwise(ins, (int(bits), int(bits), 32, 32), lane_by_lane(insert, int(bits)))
 
 
+@arithmetic(r"szext\.(clamp|wrap)\.([su])32")
+def _(ins: Instruction, mode: str, kind: str) -> Execute:
+    def extend(a: int, bits: int) -> int:
+        bits = min(bits, 32) if mode == "clamp" else bits & 31
+        return signed(a, bits) if kind == "s" and bits else a & ones(bits)
+
+    return elementwise(ins, 32, lane_by_lane(extend, 32))
+
+
+@arithmetic(r"bmsk\.(clamp|wrap)\.b32")
+def _(ins: Instruction, mode: str) -> Execute:
+    def mask(*both: int) -> int:
+        start, length = (min(x, 32) if mode == "clamp" else x & 31 for x in both)
+        return ones(length) << start
+
+    return elementwise(ins, 32, lane_by_lane(mask, 32))
+
+
 @arithmetic(r"shf\.([lr])\.(clamp|wrap)\.b32")
 def _(ins: Instruction, direction: str, mode: str) -> Execute:
     def funnel(low: Value, high: Value, count: Value) -> Value:

@@ -25,7 +25,7 @@ def _(ins: Instruction, direction: str) -> Execute:
 
     def execute(w: Warp) -> Signal | None:
         cta, group = w.cta, w.index // 4
-        if not w.at_register_change:
+        if w.strict and not w.at_register_change:  # published kernels give one warpgroup's warps other counts
             barrier = cta.barrier(("setmaxnreg", group, count), f"its warpgroup at setmaxnreg {count}")
             barrier.expected = min(4, len(cta.warps) - 4 * group)
             if wait := meet(w, barrier, cta.live, orders=False):

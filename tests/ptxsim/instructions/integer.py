@@ -112,6 +112,30 @@ def _(ins: Instruction, _name: str, mode: str, kind: str, bits: str) -> Execute:
     return elementwise(ins, (width, width, out), lambda a, b, c: multiply(a, b) + c & mask)
 
 
+@arithmetic(r"(dp4a|dp2a\.lo|dp2a\.hi)\.([su])32\.([su])32")
+def _(ins: Instruction, name: str, a_kind: str, b_kind: str) -> Execute:
+    width, first = 8 if name == "dp4a" else 16, 2 * (name == "dp2a.hi")
+
+    def part(word: Value, index: int, bits: int, kind: str) -> Value:
+        return resized(_reader(kind, bits)(word >> index * bits & ones(bits)), 32)
+
+    def dot(a: Value, b: Value, total: Value) -> Value:
+        for i in range(32 // width):
+            total = total + (part(a, i, width, a_kind) * part(b, first + i, 8, b_kind) & FULL) & FULL
+        return total
+
+    return elementwise(ins, 32, dot)
+
+
+@arithmetic(r"(mul|mad)24\.(lo|hi)\.([su])32")
+def _(ins: Instruction, _name: str, half: str, kind: str) -> Execute:
+    def product(a: int, b: int, c: int = 0) -> int:
+        a, b = (signed(x, 24) if kind == "s" else x & ones(24) for x in (a, b))
+        return (a * b >> 16 * (half == "hi")) + c
+
+    return elementwise(ins, 32, lane_by_lane(product, 32))
+
+
 def comparison(ins: Instruction, bits: int, combine: str | None, test: Callable[..., object]) -> Execute:
     """setp's forms: one result or a result and its negation, maybe combined with a third predicate."""
     if len(ins.operands) == 3:
