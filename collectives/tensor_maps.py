@@ -67,7 +67,7 @@ def prefetch(map: Any) -> None:
 
 def cache_policy(evict_first: Boolean) -> Int64:
     first, normal = (
-        ptx.pure(Int64, f"createpolicy.fractional.L2::evict_{x}.b64 #0, 1.0;") for x in ("first", "normal")
+        ptx.pure(Int64, f"createpolicy.fractional.L2::evict_{x}.b64 #0;") for x in ("first", "normal")
     )
     return ptx.select(evict_first, first, normal, Int64)
 
