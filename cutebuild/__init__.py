@@ -11,6 +11,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "select": "cutebuild.schedules.select",
     "explain": "cutebuild.schedules.select",
+    "explore": "cutebuild.views.table",
+    "save_request": "cutebuild.schedules.files",
+    "load_request": "cutebuild.schedules.files",
+    "read_gemm_options": "cutebuild.trtllm.reader",
     "Plan": "cutebuild.spec.plan",
     "IllegalConfig": "cutebuild.spec.errors",
     "build_gemm": "cutebuild.api",

@@ -1,5 +1,6 @@
 """The `cutebuild` command. It exits with 2 if a request is refused, and 1 if a kernel fails its check."""
 
+import functools
 import inspect
 import json
 import sys
@@ -12,8 +13,10 @@ from typing import Annotated, Any
 import typer
 
 import cutebuild
+from cutebuild.schedules import files
 from cutebuild.schedules.select import explain as explain_request
 from cutebuild.spec.plan import KEYWORDS, Plan
+from cutebuild.spec.spelling import UnknownName
 
 app = typer.Typer(
     help="CUTLASS's collective builder in Python: check a GEMM request, select its parts, compile and run.",
@@ -63,6 +66,10 @@ _HELP = {
 BuildOnly = Annotated[
     str | None, typer.Option(metavar="ARCH", help="Only fill the kernel cache for that chip. Needs no GPU.")
 ]
+RequestFile = Annotated[
+    Path | None,
+    typer.Option("--request", help="A request in JSON, or TensorRT-LLM's GemmOptions. Flags override it."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
@@ -79,8 +86,30 @@ def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
             inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )
     own = list(inspect.signature(command).parameters.values())[:-1]
-    command.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
-    return command
+    command.__annotations__["file"] = RequestFile
+    file = inspect.Parameter("file", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=RequestFile)
+    command.__signature__ = inspect.Signature([*own, file, *options])  # type: ignore[attr-defined]
+
+    @functools.wraps(command)
+    def with_file(file: Path | None, **given: Any) -> None:
+        flags = {name: value for name, value in given.items() if value is not None}
+        command(**given | _read_request(file, given["arch"]) | flags if file else given)
+
+    return with_file
+
+
+def _read_request(path: Path, arch: str | None) -> dict[str, Any]:
+    text = files.read_text(path)
+    if text.lstrip().startswith(("{", "[")):
+        request = files.from_json(text, path)
+        if unknown := [key for key in request if key not in KEYWORDS]:
+            raise ValueError(f"{path}: {UnknownName('a keyword', unknown[0], KEYWORDS)}")
+        return request
+    from cutebuild.trtllm.reader import from_text
+
+    options = from_text(text, path, arch)
+    print(options, end="\n\n", file=sys.stderr)
+    return options.request
 
 
 def _print_version(wanted: bool) -> None:
@@ -115,13 +144,47 @@ def _print_json(data: Any) -> None:
 
 @app.command()
 @_takes_a_request
-def explain(as_json: AsJson = False, **request: Any) -> None:
+def explain(
+    cpp: Annotated[bool, typer.Option("--cpp", help="Print only the declaration in CUTLASS C++.")] = False,
+    save: Annotated[Path | None, typer.Option(help="Write the request to this file, as JSON.")] = None,
+    as_json: AsJson = False,
+    **request: Any,
+) -> None:
     """Say what a request selects and why, or which rules it breaks. Compiles nothing."""
     plan = _plan_or_exit(request, as_json, sys.stdout)
+    if save:
+        files.save_request(save, **{key: value for key, value in request.items() if value is not None})
     if as_json:
         _print_json({"legal": True, "plan": plan.to_json(), "violations": [], "fixes": []})
     else:
-        print(plan)
+        print(plan.to_cpp() if cpp else plan.report())
+
+
+@app.command()
+@_takes_a_request
+def explore(
+    top: Annotated[int, typer.Option(min=0, help="How many rows to print; 0 is all. JSON has all.")] = 20,
+    as_json: AsJson = False,
+    **request: Any,
+) -> None:
+    """List the legal completions of a request, the fastest by the cost model's estimate first."""
+    table = cutebuild.explore(**request)
+    if table.empty:
+        _plan_or_exit(request, as_json, sys.stderr)
+    if as_json:
+        _print_json(table.to_dict("records"))
+        return
+    shown = [name for name in table if name in ("tile", "stages") or table[name].nunique(dropna=False) > 1]
+    hidden = ("mainloop", "align_c", "align_d")
+    print(
+        table[[x for x in shown if x not in hidden]][: top or None].to_string(
+            index=False, float_format="%.1f"
+        )
+    )
+    size = "×".join(map(str, table["problem"][0])) if len(table) else "the problem"
+    print(
+        f"{len(table):,} legal completions. estimated_us is a model's figure for {size}, not a measurement."
+    )
 
 
 @app.command()

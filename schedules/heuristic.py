@@ -130,6 +130,12 @@ def _clocks(draft: Plan, problem: tuple[int, ...], tiling: Tiling) -> float:
     return bound + drain + 0.15 * l2 + _CLUSTER_CLOCKS * (down * across > 1)
 
 
+def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
+    """Microseconds, at 1.7 GHz."""
+    size = (problem[1], problem[0], problem[2]) if plan.swap_ab else problem
+    return _clocks(plan, size, Tiling(plan.tile, plan.cluster, plan.cta_group, plan.teams)) / 1700
+
+
 def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
     """The tilings that agree with what the request fixes, the most promising first."""
     tcgen05 = draft.mma == "tcgen05"

@@ -46,6 +46,9 @@ def _check_pair(a: Format, b: Format, report: Report) -> bool:
     repairs = [{"b": a.name}, {"a": b.name, "b": b.name}, _both("bf16")]
     if unscaled_kind(a) is None or unscaled_kind(b) is None:
         reason = "tensor cores multiply no 32-bit integers"
+    elif any(x.is_blockwise and x.block != 128 for x in (a, b)):
+        reason = "f32 scales for fewer than 128 elements are only for an output"
+        repairs.insert(0, {"a": "fp8_1x128", "b": "fp8_128x128"})
     elif a.is_blockwise != b.is_blockwise:
         reason = "f32 scales are applied to each block's sum, so both operands need them"
         repairs.insert(0, {"b": "fp8_128x128"} if a.is_blockwise else {"a": "fp8_1x128", "b": b.name})

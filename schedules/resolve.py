@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from cutebuild.schedules.request import Request, parse
 from cutebuild.spec import geometry
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.plan import Plan, amend
+
+Tilings = Callable[[Request, Plan], Iterable[heuristic.Tiling]]
 
 _BEYOND_TILINGS = {"align_d", "stages", "cluster_k"}  # no other tiling would mend these
 
@@ -49,11 +51,13 @@ def _attempt(draft: Draft, tiling: heuristic.Tiling) -> tuple[Plan, Report]:
     return plan, report
 
 
-def _attempts(request: Request, first: Draft) -> Iterator[tuple[Draft, Plan, Report]]:
+def _attempts(
+    request: Request, first: Draft, tilings: Tilings = heuristic.tilings
+) -> Iterator[tuple[Draft, Plan, Report]]:
     """Each candidate of the heuristic, in its order, but for those whose own draft is illegal."""
     own = bool(first.request.swap_ab), first.plan.mma
     made = {own: first}
-    for tiling in heuristic.tilings(first.request, first.plan):
+    for tiling in tilings(first.request, first.plan):
         key = own[0] if tiling.swap_ab is None else tiling.swap_ab, tiling.mma or own[1]
         if key != own and (first.violations or (request.sparse and key[0] != own[0])):
             continue  # a swap would also change which operand is the sparse one
@@ -92,10 +96,10 @@ def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
     return finish(request, draft, plan, report.decisions + last.decisions)
 
 
-def ranked(keywords: Mapping[str, Any]) -> Iterator[Plan]:
+def ranked(keywords: Mapping[str, Any], tilings: Tilings = heuristic.tilings) -> Iterator[Plan]:
     """Every legal candidate, the best first. That one is what `resolve` gives."""
     request, first, report = _begin(keywords)
     if not (report.violations or first.violations):
-        for draft, plan, last in _attempts(request, first):
+        for draft, plan, last in _attempts(request, first, tilings):
             if not last.violations:
                 yield finish(request, draft, plan, report.decisions + last.decisions)

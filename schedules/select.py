@@ -43,6 +43,11 @@ class Explanation:
             "fixes": self.fixes,
         }
 
+    def _repr_html_(self) -> str:
+        from cutebuild.views import html
+
+        return html.of_plan(self.plan) if self.plan else html.of_refusal(self.violations, self.fixes)
+
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 

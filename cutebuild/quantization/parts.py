@@ -135,8 +135,8 @@ def _wrap_f32_scales(
     if scales.shape != wanted and (len(shape) > 1 or scales.shape != wanted[1:]):
         raise ValueError(
             f"scales have shape {tuple(scales.shape)}, but {kind.name} elements of shape {tuple(shape)} have "
-            f"one for each block of {kind.block_rows}x{kind.block}, which is {wanted}. Wrap a weight as [N, K], "
-            "and use .T on the result"
+            f"one for each block of {kind.block_rows}x{kind.block}, which is {wanted}. Wrap a weight as "
+            "[N, K], and use .T on the result"
         )
     return scales.detach().float().reshape(wanted)
 

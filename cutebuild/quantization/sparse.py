@@ -152,6 +152,19 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     return Compressed(values, _to_lines(nibbles, format), format.name, pattern, w.shape[-1])
 
 
+def from_rows(values: Dense, metadata: torch.Tensor, format: str, pattern: str) -> Compressed:
+    """From what was compressed elsewhere: [rows, K / 2] values, and [rows, bytes] metadata in plain order."""
+    depth, group = 2 * values.shape[-1], sparsity.GROUPS[pattern]
+    unit = sparsity.padding(FORMATS[format].bits, pattern)
+    if depth % unit or metadata.dtype != torch.uint8 or 2 * metadata.shape[-1] * group < depth:
+        raise ValueError(
+            f"K is {depth}, and the metadata is {metadata.dtype} of shape {tuple(metadata.shape)}: K must be a "
+            f"multiple of {unit}, with a byte of metadata for every {2 * group} elements"
+        )
+    nibbles = elements.unpack(metadata, 4, 2 * metadata.shape[-1])[..., : depth // group]
+    return Compressed(values, _to_lines(nibbles, FORMATS[format]), format, pattern, depth)
+
+
 def _check_dense(w: Dense, least_ndim: int) -> None:
     if not isinstance(w, Quantized) and (not isinstance(w, torch.Tensor) or w.layout != torch.strided):
         raise TypeError(f"w must be a dense torch.Tensor or a Quantized, not {type(w).__name__}")

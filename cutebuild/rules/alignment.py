@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from cutebuild.rules.elements import UNPACKED_TYPES, as_element, bare, sizeof_bits
 from cutebuild.rules.layouts import Layout, Major, tag_to_umma_major_A
 from cutebuild.rules.tags import TagLike, as_tag
+from cutebuild.rules.trail import recorded
 
 UNPACK_ELEMENTS = 128
 """TMA widens 4- and 6-bit elements to a byte's room only in runs of this many."""
 
 
+@recorded
 def get_input_alignment_bits(element: str, is_f8f6f4_subbytes: bool = False) -> int:
     """16 bytes, or a whole run of 128 elements for a 4- or 6-bit operand that TMA unpacks."""
     bits = sizeof_bits(element)
@@ -32,6 +34,7 @@ def _compression(layout_a: Layout) -> int:
     return 2 if tag_to_umma_major_A(layout_a) is Major.K else 1
 
 
+@recorded
 def sm1xx_gemm_is_aligned(
     a: str, align_a: int, b: str, align_b: int, schedule: TagLike = "KernelScheduleAuto"
 ) -> bool:
@@ -40,12 +43,14 @@ def sm1xx_gemm_is_aligned(
     return _both_aligned(a, align_a, b, align_b, unpacks=True)
 
 
+@recorded
 def sm1xx_blockscaled_gemm_is_aligned(a: str, align_a: int, b: str, align_b: int, schedule: TagLike) -> bool:
     """The same for block-scaled operands. Only the plain Mxf8f6f4 tags demand the unpacking alignment."""
     unpacks = as_tag(schedule).derives_from("KernelScheduleMxf8f6f4Sm100", "KernelScheduleMxf8f6f4Sm120")
     return _both_aligned(a, align_a, b, align_b, unpacks)
 
 
+@recorded
 def sm1xx_sparse_gemm_is_aligned(
     a: str, align_a: int, layout_a: Layout, b: str, align_b: int, schedule: TagLike = "KernelScheduleAuto"
 ) -> bool:
@@ -54,6 +59,7 @@ def sm1xx_sparse_gemm_is_aligned(
     return _both_aligned(a, align_a, b, align_b, True, _compression(layout_a))
 
 
+@recorded
 def sm1xx_blockscaled_sparse_gemm_is_aligned(
     a: str, align_a: int, layout_a: Layout, b: str, align_b: int, schedule: TagLike
 ) -> bool:
@@ -64,6 +70,7 @@ def sm1xx_blockscaled_sparse_gemm_is_aligned(
     return _both_aligned(a, align_a, b, align_b, unpacks, _compression(layout_a))
 
 
+@recorded
 def sm1xx_gemm_check_for_f8f6f4_mix8bit_requirement(
     a: str,
     b: str,

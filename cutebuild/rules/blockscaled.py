@@ -14,6 +14,7 @@ from cutebuild.rules.asserts import StaticAssertError
 from cutebuild.rules.elements import F8F6F4_TYPES, RUNTIME_TYPES, as_element, bare, sizeof_bits
 from cutebuild.rules.layouts import Major
 from cutebuild.rules.tags import Tag, TagLike, as_tag
+from cutebuild.rules.trail import recorded
 
 UE8M0, UE4M3 = "float_ue8m0_t", "float_ue4m3_t"
 
@@ -55,6 +56,7 @@ _WRAPPER = re.compile(r"(nv_float4_t|mx_float[468]_t)<(\w+)>")
 _TUPLE = re.compile(r"tuple<(\w+),(\w+)(?:,(?:(?:Int|C)<(\d{1,9})>|_(\d{1,9})))?>")
 
 
+@recorded
 def find_vector_size(schedule: TagLike) -> int:
     """The elements along K that share a scale under this tag: 32 unless the tag names another size."""
     tag = as_tag(schedule)
@@ -68,6 +70,7 @@ def find_vector_size(schedule: TagLike) -> int:
     return (16 if "Nvf4" in name else 32) * (2 if tag.derives_from(*_SPARSE) else 1)
 
 
+@recorded
 def blockscaled_type(schedule: TagLike, pair: Pair) -> BlockScaledType:
     """Split an operand type into its data type, its scale type and its scale vector size."""
     tag = as_tag(schedule)
@@ -175,6 +178,7 @@ def _check_fp4(
         _require_k_major("f4_auto_major", *majors)
 
 
+@recorded
 def check_input_datatypes(
     schedule: TagLike, a: Pair, b: Pair, major_a: Major | str, major_b: Major | str
 ) -> bool:
@@ -193,6 +197,7 @@ def check_input_datatypes(
     return widest <= 8
 
 
+@recorded
 def select_instr(
     a: Pair, b: Pair, acc: str, major_a: Major | str, major_b: Major | str, schedule: TagLike
 ) -> BlockScaledInstr | None:
@@ -219,6 +224,7 @@ def select_instr(
     return BlockScaledInstr.MXF4F6F8
 
 
+@recorded
 def is_2sm(tile: Sequence[int], cluster: Sequence[int | str | None], schedule: TagLike) -> bool:
     """Whether a pair of CTAs shares each MMA. A cluster extent of None or `"dynamic"` is set at run time."""
     tag = as_tag(schedule)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from cutebuild.rules.trail import recorded
 from cutebuild.spec.spelling import UnknownName
 
 _UNPACKED = {
@@ -52,6 +53,7 @@ def sizeof_bits(element: str) -> int:
     return _BITS[as_element(element)]
 
 
+@recorded
 def sm1xx_kernel_input_element_to_mma_input_element(element: str, is_f8f6f4: bool = True) -> str:
     """The type that the tensor core sees: TF32 for `float`; for F8F6F4, FP4 and FP6 in a byte each."""
     element = as_element(element)

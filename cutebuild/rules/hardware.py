@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cutebuild.rules.trail import recorded
 from cutebuild.spec.formats import Format
 
 
@@ -53,11 +54,13 @@ def accumulators(kind: str, operand: Format) -> tuple[str, ...]:
     return ("f32", "f16") if kind == "f8f6f4" or operand.element == "f16" else ("f32",)
 
 
+@recorded
 def tcgen05_m(kind: str, cta_group: int, sparse: bool = False) -> Sequence[int]:
     """The M of one tcgen05.mma, over both CTAs of a pair. Metadata and scales come in atoms of 128 rows."""
     return (128 * cta_group,) if sparse or kind.startswith("mx") else (64 * cta_group, 128 * cta_group)
 
 
+@recorded
 def tcgen05_n(kind: str, cta_group: int, sparse: bool = False) -> Sequence[int]:
     if kind.startswith("mx"):
         return range(64, 257, 64)  # the ISA has steps of 8, but B's scales are addressed in units of 64 rows

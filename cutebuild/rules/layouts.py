@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from cutebuild.rules.asserts import StaticAssertError
 from cutebuild.rules.elements import bare
+from cutebuild.rules.trail import recorded
 
 
 class Major(StrEnum):
@@ -58,11 +59,13 @@ def _major(layout: Layout, k_major_tag: str) -> Major:
     )
 
 
+@recorded
 def tag_to_umma_major_A(layout: Layout) -> Major:
     """The contiguous mode of A[M, K]."""
     return _major(layout, "RowMajor")
 
 
+@recorded
 def tag_to_umma_major_B(layout: Layout) -> Major:
     """The contiguous mode of B[K, N]."""
     return _major(layout, "ColumnMajor")

@@ -8,6 +8,7 @@ from fractions import Fraction
 from cutebuild.rules.asserts import StaticAssertError
 from cutebuild.rules.elements import as_element, sizeof_bits
 from cutebuild.rules.layouts import Major
+from cutebuild.rules.trail import recorded
 
 WARP_ROWS, WARP_COLUMNS = 16, 8
 WARPGROUP = 4
@@ -40,6 +41,7 @@ def check_wgmma(a: str, b: str, acc: str, k: int, major_a: Major | str, major_b:
     return k * bits % 256 == 0 and (bits == 16 or Major(major_a) is Major(major_b) is Major.K)
 
 
+@recorded
 def get_gemm_inst(
     arch: str,
     m: int,
@@ -82,6 +84,7 @@ def _warpgroup_partition(m: int, n: int, warps: int, policy: GemmWarpPolicy) -> 
     return down, warps // down
 
 
+@recorded
 def compute_warp_partition(
     m: int, n: int, warps: int, policy: GemmWarpPolicy | str, use_wgmma: bool = False
 ) -> tuple[int, int]:

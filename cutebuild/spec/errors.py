@@ -21,6 +21,10 @@ class Violation:
         return f"[{self.rule}] {self.message}"
 
 
+def describe_fix(fix: Mapping[str, Any]) -> str:
+    return ", ".join(f"no {key}" if value is None else f"{key}={value!r}" for key, value in fix.items())
+
+
 def describe_refusal(violations: Sequence[Violation], fixes: Sequence[Mapping[str, Any]]) -> str:
     lines = [f"This request breaks {len(violations)} rule{'s' * (len(violations) != 1)}:"]
     lines += [textwrap.indent(str(violation), "  ") for violation in violations]
@@ -28,10 +32,7 @@ def describe_refusal(violations: Sequence[Violation], fixes: Sequence[Mapping[st
         lines.append(
             "Any one of these changes makes it legal:" if fixes[1:] else "This change makes it legal:"
         )
-    for fix in fixes:
-        changes = (f"no {key}" if value is None else f"{key}={value!r}" for key, value in fix.items())
-        lines.append("  " + ", ".join(changes))
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"  {describe_fix(fix)}" for fix in fixes)])
 
 
 class IllegalConfig(ValueError):

@@ -70,6 +70,10 @@ FORMATS = {
         Format("mxfp8_e5m2", "e5m2", "ue8m0", 32),
         Format("fp8_1x128", "e4m3", "f32", 128),
         Format("fp8_128x128", "e4m3", "f32", 128, 128),
+        *(
+            Format(f"fp8_1x{block}", "e4m3", "f32", block) for block in (32, 64)
+        ),  # these five are only outputs
+        *(Format(f"fp4_1x{block}", "e2m1", "f32", block) for block in (16, 32, 64)),
         Format("nvfp4_dynamic", "f4_dynamic", "ue4m3", 16),
         Format("mxfp4_dynamic", "f4_dynamic", "ue8m0", 32),
         Format("mxfp6_dynamic", "f6_dynamic", "ue8m0", 32),

@@ -256,7 +256,7 @@ def patches(plan: Plan) -> list[tuple[int, int]]:
     plan = as_run(plan)
     warp, format = warp_tile(plan), FORMATS[plan.d]
     tall = 16 * warp.strips if warp.strip_step == 16 else 16
-    widths = [w for w in (*[128] * format.is_blockwise, 64, 32, 16, 8) if output_columns(plan) % w == 0]
+    widths = [w for w in (*[128] * (format.block == 128), 64, 32, 16, 8) if output_columns(plan) % w == 0]
     if plan.layout_d == "row":
         shapes = [((16, w), w) for w in widths]
     else:

@@ -115,21 +115,39 @@ class Plan:
         except TypeError as error:
             raise ValueError(f"not a plan that this cutebuild can read: {error}") from error
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    @property
+    def headline(self) -> str:
+        operands = f"{self.a} ({self.layout_a}) x {self.b} ({self.layout_b})"
+        addends = "".join(
+            f" + {name} {dtype}" for name, dtype in (("C", self.c), ("bias", self.bias)) if dtype
+        )
+        then = f", {self.epilogue!s:.200}" * bool(self.epilogue)
+        return f"{operands} in {self.acc}{addends}{then} -> {self.d} ({self.layout_d}) on {self.arch}"
 
     def __str__(self) -> str:
-        operands = f"{self.a} ({self.layout_a}) x {self.b} ({self.layout_b})"
-        addends = [f" + {name} {dtype}" for name, dtype in (("C", self.c), ("bias", self.bias)) if dtype]
-        then = f", {self.epilogue if isinstance(self.epilogue, str) else 'an expression'}" * bool(
-            self.epilogue
-        )
-        lines = [
-            f"{operands} in {self.acc}{''.join(addends)}{then} -> {self.d} ({self.layout_d}) on {self.arch}"
-        ]
         width = max((len(each.subject) for each in self.decisions), default=0)
-        lines += [f"  {each.subject:<{width}}  {each.value}: {each.reason}" for each in self.decisions]
-        return "\n".join(lines)
+        lines = [f"  {each.subject:<{width}}  {each.value}: {each.reason}" for each in self.decisions]
+        return "\n".join([self.headline, *lines])
+
+    def report(self) -> str:
+        """All that a notebook shows, as text: the choices, the budgets, the warps, the rules and the C++."""
+        from cutebuild.views import text
+
+        return text.of_plan(self)
+
+    def to_cpp(self) -> str:
+        """The nearest declaration for CUTLASS's `CollectiveBuilder`. Comments at its top say what differs."""
+        from cutebuild.views import cpp
+
+        return cpp.declaration(self)
+
+    def _repr_html_(self) -> str:
+        from cutebuild.views import html
+
+        return html.of_plan(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 KEYWORDS = tuple(takewhile(lambda name: name != "target", (each.name for each in fields(Plan))))

@@ -10,11 +10,11 @@ from importlib.metadata import distribution
 
 import pytest
 import torch
-from pycute import Layout
 
 import cutebuild as cb
 from cutebuild.spec import sparsity
 
+Layout = pytest.importorskip("pycute").Layout
 INCLUDE = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
 TYPES = {
     "tf32": lambda w: w,

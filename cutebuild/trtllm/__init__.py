@@ -1,0 +1,1 @@
+"""TensorRT-LLM's GemmOptions as a request, and its tensors as operands."""

@@ -1,0 +1,88 @@
+"""`read_gemm_options`: TensorRT-LLM's description of a kernel, as a request for ours."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from cutebuild.schedules.files import MOST_BYTES, read_text
+from cutebuild.spec.errors import describe_fix
+from cutebuild.trtllm import dump, mapping
+from cutebuild.trtllm.options import OPTIONS
+
+
+@dataclass(frozen=True)
+class GemmOptions:
+    """The product is tokens times weight, shaped as their C: A·Bᵀ, or B·Aᵀ with transposed output."""
+
+    request: dict[str, Any]
+    ignored: dict[str, str]  # the hints that were given, each with what it is about
+    notes: list[str]  # on tuning that the rules here did not allow
+    _values: dict[str, Any] = field(repr=False)
+
+    def arguments(
+        self,
+        *,
+        a: Any = None,
+        b: Any = None,
+        sf_a: Any = None,
+        sf_b: Any = None,
+        sparsity_info_a: Any = None,
+        bias: Any = None,
+        per_token_sf_a: Any = None,
+        per_token_sf_b: Any = None,
+        scale_c: Any = None,
+        scale_act: Any = None,
+    ) -> dict[str, Any]:
+        """Keywords for the kernel's call, from any of the tensors of their KernelParams, in their layouts.
+
+        A shuffled or BlockMajorK weight is copied, so convert the weight's tensors once and keep the result.
+        """
+        from cutebuild.trtllm import tensors
+
+        o, found = self._values, {"output_scale": scale_c, "activation_scale": scale_act}
+        for name, data, scales, per_row in (("A", a, sf_a, per_token_sf_a), ("B", b, sf_b, per_token_sf_b)):
+            is_weight = name == mapping.weight(o)
+            if data is not None:
+                operand = tensors.operand(o, name, data, scales, sparsity_info_a)
+                found |= {"b": operand.T} if is_weight else {"a": operand}
+            elif scales is not None:
+                raise TypeError(f"sf_{name.lower()} was given without {name.lower()}: pass them together")
+            if per_row is not None:
+                found["channel_scales" if is_weight else "token_scales"] = tensors.vector(o, name, per_row)
+        if bias is not None:
+            found["bias"] = tensors.bias(o, bias)
+        return {keyword: value for keyword, value in found.items() if value is not None}
+
+    def __str__(self) -> str:
+        request = {key: str(value) if key == "epilogue" else value for key, value in self.request.items()}
+        lines = [f"The request: {describe_fix(request)}", *self.notes]
+        lines += [f"Ignored, as hints that cannot change the result: {', '.join(self.ignored)}"] * bool(
+            self.ignored
+        )
+        return "\n".join(textwrap.fill(line, 110, subsequent_indent="  ") for line in lines)
+
+
+def from_text(text: str, source: object, arch: Any = None) -> GemmOptions:
+    try:
+        given = dump.parse(text)
+    except ValueError as error:
+        raise ValueError(f"{source} is not a dump of GemmOptions: {error}") from None
+    request, notes = mapping.to_request(given, arch)
+    ignored = {name: OPTIONS[name].meaning for name in given if OPTIONS[name].fate == "ignored"}
+    return GemmOptions(request, ignored, notes, mapping.completed(given))
+
+
+def read_gemm_options(source: str | os.PathLike[str], *, arch: Any = None) -> GemmOptions:
+    """Read what `dumpOptions` printed, from a file or from the text itself.
+
+    A dump names no chip, so `arch` is by default "sm100", or "sm103" for its K = 96 MMA. A debugging aid, a
+    hook into TensorRT-LLM's runtime, or a product that has no kernel here raises `IllegalConfig`.
+    """
+    if isinstance(source, str) and ("=" in source or "/*" in source) and not os.path.exists(source):
+        if len(source) > MOST_BYTES:
+            raise ValueError(f"the text is longer than {MOST_BYTES:,} characters, which no dump is")
+        return from_text(source, "the text", arch)
+    return from_text(read_text(source), source, arch)

@@ -1,0 +1,127 @@
+"""A plan as a declaration for CUTLASS's C++ `CollectiveBuilder`."""
+
+from __future__ import annotations
+
+from cutebuild.schedules.operands import CPP_LAYOUTS
+from cutebuild.schedules.type_names import CPP_NAMES
+from cutebuild.spec import geometry, swap
+from cutebuild.spec.formats import FORMATS, HALVED, Format
+from cutebuild.spec.plan import Plan
+
+_HEADERS = (
+    "cutlass/cutlass.h",
+    "cutlass/epilogue/collective/collective_builder.hpp",
+    "cutlass/gemm/collective/collective_builder.hpp",
+    "cutlass/gemm/group_array_problem_shape.hpp",
+    "cutlass/gemm/kernel/gemm_universal.hpp",
+)
+_ACTIVATIONS = {"relu": "ReLu", "gelu": "GELU", "gelu_tanh": "GELU_taylor", "silu": "SiLu"}
+_SCHEDULERS = {"stream_k": "cutlass::gemm::StreamKScheduler"}
+
+
+def _element(name: str | None) -> str:
+    cpp = CPP_NAMES[FORMATS[name].element] if name else "void"
+    return cpp if cpp in ("void", "float", "int8_t", "uint8_t", "int32_t") else f"cutlass::{cpp}"
+
+
+def _operand(name: str) -> str:
+    """Under a sparse schedule, CUTLASS's wrappers double their blocks by themselves."""
+    format: Format = FORMATS[HALVED.get(name, name)]
+    if not format.mma_scale:
+        return _element(name)
+    if (format.scale, format.block) == ("ue8m0", 16):
+        return f"cute::tuple<{_element(name)}, cutlass::float_ue8m0_t>"
+    wrapper = "nv_float4_t" if format.scale == "ue4m3" else f"mx_float{format.bits}_t"
+    return f"cutlass::{wrapper}<{_element(name)}>"
+
+
+def _tensor(plan: Plan, name: str, element: str) -> str:
+    layout = f"cutlass::layout::{CPP_LAYOUTS[getattr(plan, f'layout_{name}')]}{'*' * plan.grouped}"
+    if name in "ab" and plan.operands == "blockwise":
+        layout = (
+            f"cute::tuple<{layout}, decltype(Scales::deduce_layoutSF{name.upper()}()){'*' * plan.grouped}>"
+        )
+    return f"{element}, {layout}, {getattr(plan, f'align_{name}') or plan.align_d}"
+
+
+def _schedules(plan: Plan) -> tuple[str, str]:
+    """CUTLASS's SM120 builders take only their own epilogue, and its SM90 one has a tag for each team."""
+    epilogue = plan.epilogue_schedule
+    if plan.arch in ("sm120", "sm121"):
+        epilogue = (
+            "SparseTmaWarpSpecializedCooperativeSm120" if plan.sparse else "collective::EpilogueScheduleAuto"
+        )
+    return f"cutlass::gemm::{plan.schedule}", f"cutlass::epilogue::{epilogue}"
+
+
+def _fusion(plan: Plan) -> str | None:
+    activation = _ACTIVATIONS.get(plan.epilogue) if isinstance(plan.epilogue, str) else None
+    if not (activation or plan.bias):
+        return None
+    name = "LinComb" + "PerColBias" * bool(plan.bias) + "EltAct" * bool(activation)
+    function = [f"cutlass::epilogue::thread::{activation}"] * bool(activation)
+    types = [_element(plan.d), "float", *[_element(plan.bias)] * bool(plan.bias), _element(plan.c or plan.d)]
+    return f"cutlass::epilogue::fusion::{name}<\n        {', '.join([*function, *types])}>"
+
+
+def _differences(asked: Plan) -> list[str]:
+    a, is_sm120 = FORMATS[asked.a], asked.arch in ("sm120", "sm121")
+    notes = {
+        "This is the transposed product, which is what swap_ab runs.": asked.swap_ab,
+        "CUTLASS has no builder for this mainloop.": asked.mma == "warp"
+        and (not is_sm120 or a.bits > 8 or a.is_integer),
+        "The epilogue's expression needs a visitor tree, which is left out.": asked.epilogue
+        not in (None, *_ACTIVATIONS),
+        "D's block scales need a LinCombBlockScaleFactor fusion, which is left out.": FORMATS[asked.d].scale,
+        f"split_k={asked.split_k} is an argument of CUTLASS's stream-K scheduler.": asked.split_k > 1,
+    }
+    return [f"// {note}" for note, applies in notes.items() if applies]
+
+
+def declaration(asked: Plan) -> str:
+    """CUTLASS counts its own stages, since its epilogue needs more shared memory than this one."""
+    plan = swap.as_run(asked)
+    a, b = FORMATS[plan.a], FORMATS[plan.b]
+    ultra = plan.instruction_k == geometry.ULTRA_K
+    chip = "Sm103" if ultra else {"sm90": "Sm90", "sm100": "Sm100", "sm103": "Sm100"}.get(plan.arch, "Sm120")
+    op_class = f"OpClass{'BlockScaled' * bool(a.mma_scale)}{'Sparse' * plan.sparse}TensorOp"
+    epilogue_class = (
+        "OpClassTensorOp" if chip == "Sm90" or (chip == "Sm120" and not a.mma_scale) else op_class
+    )
+    schedule, epilogue = _schedules(plan)
+    operands = [
+        f"cute::tuple<{_element(x.name)}, cutlass::{CPP_NAMES[str(x.scale)]}>" if ultra else _operand(x.name)
+        for x in (a, b)
+    ]
+    acc, fusion = _element(plan.acc), None if asked.swap_ab else _fusion(plan)
+    compute = "int32_t" if a.is_integer and not fusion else "float"
+    shape = "cute::Shape<int, int, int, int>"
+    if plan.grouped:
+        shape = "cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>"
+    scheduler = _SCHEDULERS.get("stream_k" if plan.split_k > 1 else plan.scheduler, "void")
+    scales = f"cutlass::detail::{chip}BlockwiseScaleConfig<{a.block_rows}, {b.block_rows}, {a.block}>"
+    lines = [
+        *_differences(asked),
+        *(f"#include <{header}>" for header in _HEADERS),
+        "",
+        *(
+            f"using {name} = cute::Shape<{', '.join(f'cute::Int<{x}>' for x in extents)}>;"
+            for name, extents in (("Tile", plan.tile), ("Cluster", plan.cluster))
+        ),
+        *[f"using Scales = {scales};"] * a.is_blockwise,
+        "using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<",
+        f"    cutlass::arch::{'Sm100' if ultra else chip}, cutlass::arch::{epilogue_class}, Tile, Cluster,",
+        f"    cutlass::epilogue::collective::EpilogueTileAuto, {acc}, {compute},",
+        f"    {_tensor(plan, 'c', _element(plan.c))},",
+        f"    {_tensor(plan, 'd', _element(plan.d))},",
+        f"    {epilogue}" + f",\n    {fusion}" * bool(fusion) + ">::CollectiveOp;",
+        "using Mainloop = cutlass::gemm::collective::CollectiveBuilder<",
+        f"    cutlass::arch::{chip}, cutlass::arch::{op_class},",
+        *(f"    {_tensor(plan, name, element)}," for name, element in zip("ab", operands, strict=True)),
+        f"    {acc}, Tile, Cluster,",
+        "    cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(Epilogue::SharedStorage))>,",
+        f"    {schedule}>::CollectiveOp;",
+        "using Kernel = cutlass::gemm::kernel::GemmUniversal<",
+        f"    {shape}, Mainloop, Epilogue, {scheduler}>;",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,60 @@
+"""`explore`: the legal space as a table."""
+
+from __future__ import annotations
+
+from itertools import product
+from math import prod
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from cutebuild.schedules import heuristic
+from cutebuild.schedules.report import Report
+from cutebuild.schedules.request import parse
+from cutebuild.schedules.select import select
+from cutebuild.schedules.space import completions
+from cutebuild.spec.plan import KEYWORDS
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MOST_COMBINATIONS = 4096
+USUAL_PROBLEM = (4096, 4096, 4096)
+_EXTENTS = ("tile", "cluster", "fallback_cluster", "problem")
+_FACTS = ("mainloop", "smem_bytes", "tmem_columns")
+
+
+def _choices(keyword: str, value: Any) -> list[Any]:
+    if not isinstance(value, list | range | set):
+        return [value]
+    if isinstance(value, range) and len(value) > MOST_COMBINATIONS:
+        raise ValueError(f"{keyword} has {len(value):,} values, and the limit is {MOST_COMBINATIONS:,}")
+    is_one = keyword in _EXTENTS and value and all(hasattr(each, "__index__") for each in value)
+    return [value] if is_one else list(value)
+
+
+def explore(**partial_request: Any) -> DataFrame:
+    """Every legal completion of a request, one a row, the fastest by the cost model's estimate first.
+
+    Unless they are given, `arch`, the schedule, the store, the tile and the cluster run over a grid. A
+    keyword given as a list runs over its values. The keyword columns of a row are a request.
+    `estimated_us` is a model's figure for `problem`, by default 4096³, and never a measurement.
+    """
+    import pandas
+
+    choices = {keyword: _choices(keyword, value) for keyword, value in partial_request.items()}
+    if (count := prod(map(len, choices.values()))) > MOST_COMBINATIONS:
+        raise ValueError(f"these lists make {count:,} requests, and the limit is {MOST_COMBINATIONS:,}")
+    rows, columns = [], (*KEYWORDS, *_FACTS)
+    row_of = attrgetter(*columns)
+    for values in product(*choices.values()):
+        request, report = dict(zip(choices, values, strict=True)), Report()
+        request["problem"] = parse(request, report).problem or USUAL_PROBLEM
+        if any(violation.rule != "no_kernel" for violation in report.violations):
+            select(**dict(zip(choices, values, strict=True)))  # a misspelling is an error, not an empty space
+        rows += [
+            (*row_of(plan), heuristic.estimate(plan, request["problem"])) for plan in completions(request)
+        ]
+    rows.sort(key=lambda row: row[-1])
+    table = pandas.DataFrame(rows, columns=[*columns, "estimated_us"], dtype=object)  # None stays None
+    numbers = ("stages", "split_k", "smem_bytes", "tmem_columns", *(f"align_{x}" for x in "abcd"))
+    return table.astype({**dict.fromkeys(numbers, int), "estimated_us": float})

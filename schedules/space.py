@@ -1,0 +1,69 @@
+"""The legal completions of a partial request, over a grid of tiles and clusters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
+from cutebuild.schedules import tiles
+from cutebuild.schedules.heuristic import Tiling
+from cutebuild.schedules.operands import ULTRA_TILE_K
+from cutebuild.schedules.report import Report
+from cutebuild.schedules.request import Request, parse
+from cutebuild.schedules.resolve import ranked
+from cutebuild.schedules.traits import epilogue_name, store_of, traits
+from cutebuild.spec import geometry
+from cutebuild.spec.plan import Plan, amend
+
+CLUSTERS = [(m, n, 1) for m, n in product((1, 2, 4), repeat=2)]
+STAGE_INSTRUCTIONS = (2, 4, 8)  # a stage's K, in MMAs
+
+
+def _tiles(draft: Plan, count: int) -> Iterator[tuple[int, ...]]:
+    depths = [draft.instruction_k * steps for steps in STAGE_INSTRUCTIONS]
+    if draft.instruction_k == geometry.ULTRA_K:
+        depths = [ULTRA_TILE_K]
+    if draft.mma == "tcgen05":
+        return product(tcgen05_m(draft.kind, count), tcgen05_n(draft.kind, count), depths)
+    if draft.mma == "wgmma":
+        return product(range(64, 257, 64), range(8, 257, 8), depths)
+    return product((16, 32, 64, 96, 128, 192, 256), range(16, 257, 16), depths)
+
+
+def _grid(request: Request, draft: Plan) -> Iterator[Tiling]:
+    """Every tile for one CTA or a pair, or one team or two, in the least cluster that the request allows."""
+    wanted, tcgen05 = traits(request.schedule), draft.mma == "tcgen05"
+    fixed = (wanted.ctas or traits(request.epilogue_schedule).ctas) if tcgen05 else wanted.teams
+    for count in (fixed,) if fixed else (1, 2):
+        ctas, teams = (count, 1) if tcgen05 else (1, count)
+        down, across, _ = request.fallback_cluster or (ctas, 1, 1)
+        cluster = request.cluster or (down * (2 if request.fallback_cluster else 1), across, 1)
+        for m, n, k in (request.tile,) if request.tile else _tiles(draft, count):
+            yield Tiling((m, n, k), cluster, ctas, teams)
+
+
+def _in_each_cluster(plan: Plan) -> Iterator[Plan]:
+    """Nothing else in a plan depends on its cluster, so only that rule is asked again."""
+    for cluster in CLUSTERS if CHIPS[plan.arch].max_cluster > 1 else CLUSTERS[:1]:
+        report, moved = Report(), amend(plan, cluster=cluster)
+        tiles.check_cluster(moved, report)
+        if not report.violations:
+            yield moved
+
+
+def _with_each_store(keywords: Mapping[str, Any], request: Request) -> Iterator[Plan]:
+    plans = list(ranked(keywords, _grid))
+    yield from plans
+    if store_of(request.epilogue_schedule) is None:
+        for name in dict.fromkeys(epilogue_name(plan, "direct") for plan in plans if plan.store == "tma"):
+            yield from ranked({**keywords, "epilogue_schedule": name}, _grid)
+
+
+def completions(keywords: Mapping[str, Any]) -> Iterator[Plan]:
+    """With no `arch`, those for every chip that runs the schedule."""
+    request = parse(keywords, Report())
+    for arch in (request.arch,) if request.arch else traits(request.schedule).chips:
+        for plan in dict.fromkeys(_with_each_store({**keywords, "arch": arch}, request)):
+            yield from (plan,) if request.cluster else _in_each_cluster(plan)
