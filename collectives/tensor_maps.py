@@ -66,8 +66,9 @@ def prefetch(map: Any) -> None:
 
 
 def cache_policy(evict_first: Boolean) -> Int64:
+    """`evict_normal` is not the default: it demotes lines, and made loads that SMs share 20% slower on an H100."""
     first, normal = (
-        ptx.pure(Int64, f"createpolicy.fractional.L2::evict_{x}.b64 #0;") for x in ("first", "normal")
+        ptx.pure(Int64, f"createpolicy.fractional.L2::evict_{x}.b64 #0;") for x in ("first", "unchanged")
     )
     return ptx.select(evict_first, first, normal, Int64)
 
