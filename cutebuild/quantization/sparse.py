@@ -158,8 +158,8 @@ def from_rows(values: Dense, metadata: torch.Tensor, format: str, pattern: str) 
     unit = sparsity.padding(FORMATS[format].bits, pattern)
     if depth % unit or metadata.dtype != torch.uint8 or 2 * metadata.shape[-1] * group < depth:
         raise ValueError(
-            f"K is {depth}, and the metadata is {metadata.dtype} of shape {tuple(metadata.shape)}: K must be a "
-            f"multiple of {unit}, with a byte of metadata for every {2 * group} elements"
+            f"K is {depth}, and the metadata is {metadata.dtype} of shape {tuple(metadata.shape)}: K must "
+            f"be a multiple of {unit}, with a byte of metadata for every {2 * group} elements"
         )
     nibbles = elements.unpack(metadata, 4, 2 * metadata.shape[-1])[..., : depth // group]
     return Compressed(values, _to_lines(nibbles, FORMATS[format]), format, pattern, depth)

@@ -59,6 +59,7 @@ def _rows_by_depth(o: Values, name: str, data: torch.Tensor, format: Format) -> 
 
 def _linear_scales(o: Values, name: str, scales: torch.Tensor, rows: int, blocks: int) -> torch.Tensor:
     layout, size = o[f"mSfLayout{name}"], scales.itemsize
+    stored: tuple[int, ...]
     if layout == "R8c16":
         stored = round_up(rows, 8), round_up(blocks, 16)
     else:

@@ -71,3 +71,26 @@ def test_bad_input_is_one_message(run, arguments, message):
     status, _, errors = run(*arguments)
     assert status == 2
     assert message in errors
+
+
+def test_a_saved_request_is_read_back_and_flags_override_it(run, tmp_path):
+    run("explain", *SMALL, "--save", tmp_path / "request.json")
+    output = run("explain", "--request", tmp_path / "request.json", "--a", "f16", "--json")[1]
+    wanted = cb.select(arch="sm90", a="f16", tile=(64, 16, 64), cluster=(1, 1))
+    assert cb.Plan.from_json(json.loads(output)["plan"]) == wanted
+
+
+def test_a_request_may_be_a_dump_of_gemm_options(run, tmp_path):
+    (tmp_path / "dump.txt").write_text("mDtypeA=Bfloat16,\nmTileN=64,\nmTileK=64,\nmPatchF2fp=0\n")
+    status, output, errors = run("explain", "--request", tmp_path / "dump.txt", "--cpp")
+    assert (status, "cute::Int<128>, cute::Int<64>, cute::Int<64>" in output) == (0, True)
+    assert "mPatchF2fp" in errors
+    (tmp_path / "dump.txt").write_text("mMockAllReduce=1")
+    status, _, errors = run("explain", "--request", tmp_path / "dump.txt")
+    assert (status, "mMockAllReduce" in errors) == (2, True)
+
+
+def test_explore_prints_the_best_rows_and_calls_them_estimates(run):
+    status, output, _ = run("explore", "--arch", "sm100", "--a", "nvfp4", "--top", "3")
+    assert (status, len(output.splitlines()), "not a measurement" in output) == (0, 5, True)
+    assert run("explore", "--arch", "sm90", "--a", "nvfp4")[0] == 2

@@ -1,0 +1,60 @@
+"""Requests in JSON."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from strategies import legal_requests
+
+import cutebuild as cb
+from cutebuild import epilogue
+
+REQUEST = {"arch": "sm100", "a": "nvfp4", "tile": (256, 128, 256), "epilogue": "gelu"}
+
+
+@settings(max_examples=60)
+@given(legal_requests())
+def test_a_saved_request_selects_the_same_plan(tmp_path_factory, request_):
+    path = tmp_path_factory.getbasetemp() / "request.json"
+    plan = cb.select(**request_)
+    if isinstance(plan.epilogue, epilogue.Expr) and plan.epilogue.find("function"):
+        with pytest.raises(ValueError, match="JSON cannot hold"):
+            cb.save_request(path, **request_)
+        return
+    cb.save_request(path, **request_)
+    assert cb.select(**cb.load_request(path)) == plan
+    path.write_text(json.dumps(plan.to_json()))
+    assert cb.select(**cb.load_request(path)) == plan
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_one_written_by_hand(tmp_path, encoding):
+    text = '\r\n{ "Arch" : "SM_100a",\r\n\t"A": "NVFP4", "TILE": "256x128x256", "epilogue": "GELU" }\r\n'
+    (tmp_path / "mine.json").write_bytes(text.encode(encoding))
+    assert cb.select(**cb.load_request(tmp_path / "mine.json")) == cb.select(**REQUEST)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not a request in JSON"),
+        (b'{"a": "bf16",}', "line 1"),
+        (b'["a"]', "object of keywords"),
+        (b'{"a": "bf16", "A": "f16"}', "a is given twice"),
+        (b'{"format": 2}', "format 2"),
+        (b"[" * 100_000, "not a request in JSON"),
+        (b'{"a": "\xe9"}', "not text"),
+        (b" " * 2**21, "larger than"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    (tmp_path / "bad.json").write_bytes(content)
+    with pytest.raises(ValueError, match=f"bad.json .*{message}"):
+        cb.load_request(tmp_path / "bad.json")
+
+
+def test_a_misspelling_is_not_saved(tmp_path):
+    with pytest.raises(cb.IllegalConfig, match="nvfp4"):
+        cb.save_request(tmp_path / "request.json", **REQUEST | {"a": "nvpf4"})
+    assert not list(tmp_path.iterdir())

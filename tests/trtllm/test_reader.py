@@ -1,0 +1,99 @@
+"""Dumps as people save them, and what is refused."""
+
+import re
+
+import pytest
+import torch
+from trtllm import theirs
+
+import cutebuild as cb
+from cutebuild.trtllm.options import OPTIONS
+
+VALUES = {"DtypeA": "E2m1", "DtypeC": "Bfloat16", "MmaM": 256, "MmaK": 64, "ClusterDimX": 2}
+VALUES |= {"TileN": 192, "TileK": 256, "NumStagesA": 4, "NumStagesB": 4, "TileScheduler": "Persistent"}
+DUMP = theirs.dump(**VALUES)
+SAVED = {
+    "windows": DUMP.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell": DUMP.replace("\n", "\r\n").encode("utf-16"),
+    "carriage_returns": DUMP.replace("\n", "\r").encode(),
+    "one_line": DUMP.replace("\n", " ").encode(),
+    "lower_case": DUMP.lower().encode(),
+    "spaced": DUMP.replace("=", " =\t").replace("\n", "  \n\n   ").replace("(", " ( ").encode(),
+    "no_commas": DUMP.replace(",", "").encode(),
+    "generated_header": re.sub(r"(\w+)=(.*?),?\n", r", /* \1 */ \2\n", DUMP).encode(),
+    "by_hand": "\n".join(
+        [f"m{name}={value} // mine" for name, value in {**VALUES, "M": 256}.items()]
+    ).encode()
+    + b"\nmN=256, mK=256, mUseTmaStore=true",
+}
+
+
+def test_the_tuning_is_kept():
+    options = cb.read_gemm_options(DUMP)
+    plan = cb.select(**options.request)
+    assert (plan.a, plan.d, plan.tile, plan.cluster) == ("nvfp4", "bf16", (256, 192, 256), (2, 1, 1))
+    assert (plan.stages, plan.scheduler, options.notes) == (4, "clc", [])
+    assert options.ignored.keys() == {name for name, option in OPTIONS.items() if option.fate == "ignored"}
+
+
+@pytest.mark.parametrize("style", SAVED)
+def test_however_it_was_saved(tmp_path, style):
+    (tmp_path / "options.txt").write_bytes(SAVED[style])
+    assert cb.read_gemm_options(tmp_path / "options.txt").request == cb.read_gemm_options(DUMP).request
+
+
+def test_tuning_that_is_not_legal_here_is_changed_with_a_note():
+    options = cb.read_gemm_options(theirs.dump(**VALUES | {"TileN": 8}))
+    assert options.request["tile"] == (256, 64, 256)
+    assert "tile N is 8" in str(options) and "So the request has tile=(256, 64, 256)" in str(options)
+    assert cb.select(**cb.read_gemm_options(DUMP, arch="sm120").request).arch == "sm120"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{name[1:]: 1} for name, option in OPTIONS.items() if option.fate == "refused"]
+    + [{"MmaK": 128}, {"SfLayoutB": "R128c16"}, {"DtypeA": "UE8m0"}],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_refusal_names_the_option(change):
+    with pytest.raises(cb.IllegalConfig, match=f"m{next(iter(change))}="):
+        cb.read_gemm_options(theirs.dump(**VALUES | change))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("mTileM=128\nmTilN=64", "line 2, mTilN: .*mTileN"),
+        ("mTileM=128, mTileM=64", "already 128"),
+        ("mTileM=12.5", "not an integer"),
+        ("mUseTmaStore=2", "not 0 or 1"),
+        ("mDtypeA=trtllm::gen::Dtype(7)", "numbered 7"),
+        ("mBiasType=Row", "BiasType"),
+        ("mTileM=128\nTraceback", "line 2: expected an option"),
+        ("// mTileM=128", "no options"),
+    ],
+)
+def test_a_mistake_is_located(text, message):
+    with pytest.raises(ValueError, match=message):
+        cb.read_gemm_options(text)
+
+
+def test_tensors_that_do_not_fit_the_options():
+    options = cb.read_gemm_options(theirs.dump(**VALUES, UseShuffledMatrix=1))
+    codes = torch.zeros(256, 128, dtype=torch.uint8)
+    with pytest.raises(TypeError, match="pass its scales as sf_b"):
+        options.arguments(b=codes)
+    with pytest.raises(ValueError, match="sf_b has 100 scales"):
+        options.arguments(b=codes, sf_b=codes.flatten()[:100])
+    with pytest.raises(ValueError, match="whole runs of 32 rows"):
+        options.arguments(b=codes[:40], sf_b=codes)
+
+
+@pytest.mark.ground_truth
+def test_every_option_of_the_header_is_known_with_its_default(ground_truth):
+    header = (ground_truth.parent / "reference" / "trtllm_GemmOptions.h.txt").read_text()
+    assert set(re.findall(r'ss << "(m\w+)=', header)) == OPTIONS.keys()
+    for name, default in re.findall(r"^  [\w:]+ (m\w+)\{([\w:-]+)\};", header, re.MULTILINE):
+        if name in OPTIONS and OPTIONS[name].fate != "ignored":
+            default = default.rpartition("::")[2]
+            assert str(OPTIONS[name].default) == {"false": "0", "true": "1"}.get(default, default), name
