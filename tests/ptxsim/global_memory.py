@@ -6,6 +6,7 @@ import bisect
 import ctypes
 import mmap
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,39 @@ Pick = Callable[[np.ndarray], tuple[np.ndarray, object]]  # from an array with a
 _NO_RESERVE = 0x4000  # a record is as sparse as the accesses, so it needs no backing until it is touched
 
 
+class Span(NamedTuple):
+    """The bytes from a tensor's first to its last, and the (size, stride) of its dimensions in bytes."""
+
+    start: int
+    end: int
+    dimensions: tuple[tuple[int, int], ...] = ()  # by falling stride, and none if there are no gaps
+
+    def holds(self, addresses: np.ndarray) -> np.ndarray:
+        rest = addresses - self.start
+        inside = (rest >= 0) & (addresses < self.end)
+        for size, stride in self.dimensions:
+            index, rest = np.divmod(rest, stride)
+            inside &= index < size
+        return inside
+
+
 class Buffer:
     """A range of this process's memory that kernels may touch."""
 
     def __init__(self, start: int, end: int) -> None:
         self.start, self.end = start, end
         self.bytes = np.frombuffer((ctypes.c_uint8 * (end - start)).from_address(start), np.uint8)
+        self.gapped: list[Span] = []  # its tensors, unless one of them covers it
         self.records: dict[str, np.ndarray] = {}  # for "read" and "write", an index into the stamps
+
+    def check_write(self, addresses: np.ndarray) -> None:
+        """Reading a view's padding is harmless, but what lies there may be another tensor's."""
+        inside = np.logical_or.reduce([span.holds(addresses) for span in self.gapped])
+        if not inside.all():
+            stray = int(addresses[~inside][0])
+            raise BadAddress(
+                f"a write to {stray:#x}, byte {stray - self.start} of a tensor, is between the rows"
+            )
 
     def record(self, verb: str) -> np.ndarray:
         if verb not in self.records:
@@ -33,22 +60,27 @@ class Buffer:
 
 class GlobalMemory:
     def __init__(self) -> None:
+        self._spans: set[Span] = set()
         self._buffers: list[Buffer] = []
         self._starts: list[int] = []
         self._stamps: list[Stamp | None] = [None]
         self.multicast: dict[tuple[int, int], list[int]] = {}  # a range of addresses: where each copy starts
 
-    def expose(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Let kernels touch these ranges too. Those that overlap become one buffer."""
-        merged: list[list[int]] = []
-        old = {(buffer.start, buffer.end): buffer for buffer in self._buffers}
-        for start, end in sorted({*old, *ranges}):
-            if merged and start < merged[-1][1]:
-                merged[-1][1] = max(merged[-1][1], end)
-            elif end > start:
-                merged.append([start, end])
-        self._buffers = [old.get((start, end)) or Buffer(start, end) for start, end in merged]
-        self._starts = [start for start, _ in merged]
+    def expose(self, spans: Iterable[Span]) -> None:
+        """Let kernels touch these tensors too. Those that overlap become one buffer."""
+        self._spans.update(span for span in spans if span.end > span.start)
+        groups: list[list[Span]] = []
+        for span in sorted(self._spans):
+            if groups and span.start < max(x.end for x in groups[-1]):
+                groups[-1].append(span)
+            else:
+                groups.append([span])
+        old, self._buffers = {(buffer.start, buffer.end): buffer for buffer in self._buffers}, []
+        for group in groups:
+            whole = group[0].start, max(span.end for span in group)
+            self._buffers.append(old.get(whole) or Buffer(*whole))
+            self._buffers[-1].gapped = [] if Span(*whole) in group else group
+        self._starts = [buffer.start for buffer in self._buffers]
 
     def holder(self, start: int, end: int) -> Buffer | None:
         at = bisect.bisect_right(self._starts, start) - 1

@@ -20,6 +20,7 @@ from cutebuild.runtime.kernel import Kernel, Program
 from cutebuild.runtime.machine import Gpu
 from ptxsim import host, program
 from ptxsim.errors import Forbidden, TooLarge
+from ptxsim.global_memory import Span
 from ptxsim.host import HostFunction
 from ptxsim.launch import Launch
 from ptxsim.ranks import Ranks
@@ -29,10 +30,19 @@ MAX_BYTES = 32 << 20
 _MULTICAST_WINDOW = 1 << 56  # no address of the process is this high
 
 
-def extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses from a tensor's first byte to its last."""
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * (tensor.numel() > 0)
+def span(tensor: torch.Tensor) -> Span:
+    unit, start = tensor.itemsize, tensor.data_ptr()
+    axes = sorted(
+        (stride * unit, n)
+        for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        if n > 1 and stride
+    )
+    size, nested = unit, True
+    for stride, n in axes:
+        nested, size = nested and stride >= size, size + (n - 1) * stride
+    gaps = nested and size > unit * math.prod(n for _, n in axes)
+    dimensions = (*((n, stride) for stride, n in axes[::-1]), (unit, 1)) if gaps else ()
+    return Span(start, start + size * (tensor.numel() > 0), dimensions)
 
 
 def _host_path(source: Program) -> Path:
@@ -98,7 +108,7 @@ class Simulator:
 
     def multicast(self, copies: Sequence[torch.Tensor]) -> int:
         """The multimem address of a buffer that each rank has a copy of."""
-        start, end = extent(copies[0])
+        start, end, _ = span(copies[0])
         address = _MULTICAST_WINDOW + (len(self._multicast) << 40)
         self._multicast[address, address + end - start] = list(copies)
         return address
@@ -119,7 +129,7 @@ class Simulator:
     def launch(
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
     ) -> None:
-        size = sum(min(x.numel() * x.itemsize, end - start) for x in tensors for start, end in [extent(x)])
+        size = sum(min(x.numel() * x.itemsize, end - start) for x in tensors for start, end, _ in [span(x)])
         if size > self.max_bytes:
             raise TooLarge(f"the launch's tensors hold {size:,} bytes, and max_bytes is {self.max_bytes:,}")
         if not gpu.runs(kernel.program.target):
@@ -137,7 +147,7 @@ class Simulator:
         for addresses, copies in self._multicast.items():
             world.memory.multicast[addresses] = [x.data_ptr() for x in copies]
             tensors = [*tensors, *copies]
-        world.memory.expose(map(extent, tensors))
+        world.memory.expose(map(span, tensors))
         if self._ranks:
             self._kept += tensors  # or another rank could be given their memory, and inherit its history
             self._ranks.launch(code, launch)

@@ -278,7 +278,7 @@ class Warp:
 
     def _blame_in_flight(self, instruction: Instruction) -> None:
         for slot in instruction.registers():
-            if type(owner := self.regs[slot]) is InFlight:
+            if isinstance(owner := self.regs[slot], InFlight):
                 raise MissingFence(
                     "an accumulator register is used before wgmma.wait_group has seen its MMA complete\n"
                     f"  the MMA: {owner.instruction}\n  in {self}, {instruction}"

@@ -20,6 +20,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.runtime import make_ptr
 from ptxsim import capture, program
+from ptxsim.global_memory import Span
 from ptxsim.world import World
 
 RANDOM = np.random.default_rng(0)
@@ -343,7 +344,7 @@ def run(target, problem, call):
     for seed in SEEDS:
         d.bytes[:] = 0x7F
         world = World(CLUSTERS * int(np.prod(launch.preferred_cluster or launch.cluster)), seed, strict=False)
-        world.memory.expose((x.bytes.ctypes.data, x.bytes.ctypes.data + x.bytes.size) for x in arrays)
+        world.memory.expose(Span(x.bytes.ctypes.data, x.bytes.ctypes.data + x.bytes.size) for x in arrays)
         world.start(code, launch)
         world.run()
         kind = NUMPY_TYPES[d.element]

@@ -19,8 +19,9 @@ def kernel(body, parameters, arch):
             declarations.append(f".param .u64 param{i}")
             loads.append(f"ld.param.b64 arg{i}, [param{i}];")
     return f"""
-        .version 9.0
+        .version 8.8
         .target sm_{arch[2:]}a
+        .address_size 64
         .extern .shared .align 1024 .b8 dynamic[];
         .visible .entry snippet({", ".join(declarations)}) {{
         .reg .b32 r<200>, tid, warp, cta, smem; .reg .b64 d<40>, arg<8>; .reg .b16 h<8>; .reg .pred p<8>;

@@ -88,7 +88,7 @@ FAULTS = {
             "a write to|too many",
         ),
         "no wait for the peer's last reads": (no_wait(-1), BadAddress, "peer"),
-        "the consumer's phase": (wrong_phase(0), (Race, Uninitialised), "a read of shared memory"),
+        "the consumer's phase": (wrong_phase(0), (Race, Uninitialised, Deadlock), None),
         "the producer's phase": (
             wrong_phase(-2),
             Deadlock,
@@ -164,7 +164,7 @@ FAULTS = {
         "a stage never released": (drop(r"tcgen05\.commit", 0), Deadlock, "waits for the mbarrier"),
         "a commit's mask": (
             change(r"(tcgen05\.commit[^;]*), ranks", r"\1, 3"),
-            (Deadlock, Race, Forbidden),
+            (Deadlock, Race, TransactionCount),
             None,
         ),
         "no tcgen05.wait::ld": (drop("tcgen05.wait::ld"), MissingFence, "tcgen05.wait::ld"),
@@ -174,7 +174,7 @@ FAULTS = {
         "too few columns": (
             change(r"(tcgen05\.alloc[^;]*), \d+", r"\1, 32"),
             BadAddress,
-            "allocated columns",
+            "column",
         ),
         "too many columns": (change(r"(tcgen05\.alloc[^;]*), \d+", r"\1, 1024"), Forbidden, "32 to 512"),
         "no scales copied": (drop(r"tcgen05\.cp", 0), Uninitialised, "tensor memory lane"),

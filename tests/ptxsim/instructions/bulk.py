@@ -80,6 +80,12 @@ class Box:
             return np.empty(shape, np.uint8)
         size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         buffer = w.world.memory.find(self.first, self.first + size)
+        if verb == "write" and buffer.gapped:
+            ends = np.ix_(
+                *(np.arange(n) * stride for n, stride in zip(shape[:-1], strides, strict=False)),
+                [0, shape[-1] - 1],
+            )
+            buffer.check_write(self.first + sum(ends))
 
         def view(array: np.ndarray) -> tuple[np.ndarray, object]:
             unit = array.itemsize

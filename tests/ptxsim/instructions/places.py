@@ -154,6 +154,8 @@ def _global(
         ]
     buffer = memory.find(*span)
     offsets = starts - buffer.start
+    if verb == "write" and buffer.gapped:
+        buffer.check_write(starts[:, None] + (0, size - 1))
     memory.access(buffer, lambda record: (record, offsets[:, None] + np.arange(size)), verb, stamp, w.clock)
     skipped = -buffer.start % unit
     data = buffer.bytes[skipped : len(buffer.bytes) - buffer.end % unit].view(UNSIGNED[unit])
@@ -164,6 +166,8 @@ def global_bytes(w: Warp, start: int, size: int, verb: str, stamp: Stamp, proxy:
     """A checked run of global memory."""
     w.check_previous_grid()
     buffer = w.world.memory.find(start, start + size)
+    if verb == "write" and buffer.gapped:
+        buffer.check_write(np.arange(start, start + size))
     run = slice(start - buffer.start, start - buffer.start + size)
     w.world.memory.access(buffer, lambda record: (record, run), verb, stamp, w.clock, proxy)
     return buffer.bytes[run]
