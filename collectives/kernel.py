@@ -25,6 +25,7 @@ from cutebuild.collectives.contracts import (
 from cutebuild.collectives.epilogue.drain import Epilogue
 from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.pipelines import Barriers
+from cutebuild.collectives.reduce.across_ranks import AllReduce
 from cutebuild.collectives.scheduler.split_k import SplitK
 from cutebuild.spec import abi, geometry, swap
 from cutebuild.spec.plan import Plan, amend
@@ -54,7 +55,7 @@ class Kernel:
             fallback_cluster=fallback and (fallback[0] * fallback[1], 1, 1),
             smem=geometry.smem_map(plan).total,
             min_blocks_per_mp=1,
-            use_pdl=True,
+            use_pdl=not plan.all_reduce,  # CTAs that start early could hold SMs that another rank needs
             stream=stream,
         )
 
@@ -108,6 +109,8 @@ class Kernel:
 
     def run(self, ctx: Context, parameters: State) -> None:
         sink: Sink = Epilogue(ctx, self.store(ctx))
+        if ctx.plan.all_reduce:
+            sink = AllReduce(ctx, sink)
         mainloop = self.mainloop(ctx, self.reduction(ctx, sink) if self.reduction else sink)
         roles, order = mainloop.roles(), self.order(ctx, parameters)
         if ctx.plan.split_k > 1:

@@ -21,6 +21,8 @@ _HOMES = {
     "building_for": "cutebuild.api",
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
+    "Peers": "cutebuild.runtime.peers",
+    "team": "cutebuild.ops.team",
     "Quantized": "cutebuild.quantization.quantized",
     "Checkpoint": "cutebuild.quantization.checkpoints",
     "quantize": "cutebuild.ops.functional",

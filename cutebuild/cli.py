@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 
 _TRIAL_SHAPE = (2048, 2048, 2048)
-_FLAGS = ("fast_accum", "sparse", "grouped", "batch_invariant", "valid_rows", "swap_ab")
+_FLAGS = ("fast_accum", "sparse", "grouped", "batch_invariant", "valid_rows", "swap_ab", "multimem")
 _HELP = {
     "schedule": "A CUTLASS kernel schedule, such as KernelTmaWarpSpecialized2SmSm100.",
     "epilogue_schedule": "A CUTLASS epilogue schedule: TMA store or NoSmem.",
@@ -58,6 +58,9 @@ _HELP = {
     "valid_rows": "The call takes a count of valid rows on the device.",
     "swap_ab": "Compute the transposed product, which suits a small M.",
     "split_k": "Parts to split K into.",
+    "all_reduce": "Sum the product over ranks in the epilogue: one_shot or two_shot.",
+    "ranks": "How many ranks the all-reduce has.",
+    "multimem": "The all-reduce goes through NVLink's multicast.",
     "bias": "The type of a bias along N.",
     "epilogue": "An activation, such as relu, gelu or swiglu.",
     "problem": "A typical M,N,K: it guides the automatic choices.",
@@ -223,6 +226,8 @@ def _try_out(gemm: Any) -> dict[str, Any]:
     gpu, plan = machine.current.local_gpu(), gemm.plan
     if gpu is None:
         return {"ran": False, "why": "this machine has no GPU"}
+    if plan.all_reduce:
+        return {"ran": False, "why": "an all-reduce needs its other ranks"}
     if not gpu.runs(plan.target):
         return {"ran": False, "why": f"the local {gpu.name} ({gpu.arch}) does not run {plan.target}"}
     return {

@@ -10,6 +10,7 @@ from dataclasses import replace
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
+from cutebuild.spec.exchange import MAX_RANKS
 from cutebuild.spec.expression import ACC, ARITIES, MAX_DEPTH, MAX_NODES, SIDES, Expr
 from cutebuild.spec.fusion import gating, steps
 
@@ -21,6 +22,8 @@ _AXES = {"load": ("", "m", "n", "mn"), "store": ("mn",), "amax": ("", "m")}
 _TAKEN = (
     *("a", "b", "c", "d", "m", "n", "k", "out", "alpha", "beta", "offs", "valid_rows", "max_sms"),
     *("partials", "counters", "batches", "clusters", "band", "self"),
+    *("peers", "rank", "signature", "half_bytes", "timeout", "status", "multicast"),
+    *(f"peer_{rank}" for rank in range(MAX_RANKS)),
     *(
         f"{x}_{part}"
         for x in ("a", "b", "d", "out")

@@ -14,6 +14,7 @@ from cutebuild.rules.tags import Tag, as_tag
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.type_names import PLANNED, VOID, format_name
+from cutebuild.spec import exchange
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import KEYWORDS
@@ -60,6 +61,9 @@ class Request:
     fallback_cluster: tuple[int, int, int] | None = None
     batch_invariant: bool = False
     valid_rows: bool = False
+    all_reduce: str | None = None
+    ranks: int = 1
+    multimem: bool = False
     swap_ab: bool | None = None
     bias: str | None = None
     epilogue: str | Expr | None = None
@@ -183,7 +187,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "raster": _choice("a raster order", "m", "n", alongm="m", alongn="n"),
     "swizzle": _integer,
     "fallback_cluster": _cluster,
-    **dict.fromkeys(("batch_invariant", "valid_rows", "swap_ab"), _boolean),
+    **dict.fromkeys(("batch_invariant", "valid_rows", "swap_ab", "multimem"), _boolean),
+    "all_reduce": _choice("an all-reduce", *exchange.ALGORITHMS),
+    "ranks": _integer,
 }
 
 

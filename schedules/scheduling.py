@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cutebuild.rules.hardware import CHIPS
+from cutebuild.schedules.distributed import check_all_reduce
 from cutebuild.schedules.report import ASKED, Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
@@ -50,7 +51,15 @@ def default_reduction(split_k: int, scheduler: str, asked: str | None) -> str | 
 def with_scheduling(request: Request, draft: Plan) -> Plan:
     usual = "data_parallel" if traits(request.schedule).one_warpgroup else "persistent"
     scheduler, split_k = request.scheduler or usual, request.split_k or 1
-    kept = ("group_by", "raster", "swizzle", "fallback_cluster", "batch_invariant", "valid_rows")
+    kept: tuple[str, ...] = (
+        "group_by",
+        "raster",
+        "swizzle",
+        "fallback_cluster",
+        "batch_invariant",
+        "valid_rows",
+    )
+    kept += ("all_reduce", "ranks", "multimem")
     return amend(
         draft,
         grouped=bool(request.group_by),
@@ -115,6 +124,7 @@ def check_scheduling(request: Request, plan: Plan, report: Report) -> None:
         )
         report.refuse("fallback_cluster", message, {"reduction": "global"}, {"fallback_cluster": None})
     _check_groups(plan, bool(request.swap_ab), report)
+    check_all_reduce(plan, report)
 
 
 def note_scheduling(request: Request, plan: Plan, estimate: str, report: Report) -> None:
@@ -123,5 +133,8 @@ def note_scheduling(request: Request, plan: Plan, estimate: str, report: Report)
         place = "the cluster's shared" if plan.reduction == "cluster" else "global"
         why = ASKED if request.split_k else estimate
         report.note("split_k", plan.split_k, f"{why}; the parts are summed in order through {place} memory")
+    if plan.all_reduce:
+        route = "multimem" if plan.multimem else "peer pointers"
+        report.note("all_reduce", plan.all_reduce, f"over {plan.ranks} ranks, tile by tile, through {route}")
     if plan.group_by:
         report.note("group_by", plan.group_by, _GROUPS[plan.group_by])

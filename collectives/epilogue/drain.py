@@ -18,7 +18,7 @@ from cutebuild.collectives.epilogue.patch import Patch
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.tma_store import TmaStore
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import Step, fusion, is_integral, steps
+from cutebuild.spec.fusion import Step, drained, is_integral, steps
 
 Values = list[Any]  # of every step, for one element
 
@@ -30,7 +30,7 @@ class Epilogue:
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return steps(fusion(self.ctx.asked))
+        return steps(drained(self.ctx.asked))
 
     def begin(self) -> State:
         return self.store.begin()

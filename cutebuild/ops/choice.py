@@ -70,13 +70,17 @@ def gemm_for(question: Question) -> Gemm:
     slot = question.slot
     gemm = None if _untuned else bundled.get(slot) or bundled.get(slot._replace(gpu=question.gpu.arch))
     try:
-        chosen[slot] = gemm or _built(plan_for(question), cache_folder())
+        chosen[slot] = gemm or built(plan_for(question))
     except CompilerMissing:
         alike = [each for each in bundled if each.request == slot.request]
         if not alike:
             raise
         return bundled[min(alike, key=slot.distance)]  # any kernel takes any size
     return chosen[slot]
+
+
+def built(plan: Plan) -> Gemm:
+    return _built(plan, cache_folder())
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutebuild.ops import library, narrow
+from cutebuild.ops import library, narrow, row_parallel
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options
 from cutebuild.quantization.elements import STORAGE
@@ -52,11 +52,35 @@ def matmul(
 
 
 def linear(
-    x: Operand, w: Operand, bias: Tensor | None = None, activation: str | None = None, **options: Any
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    group: Any = None,
+    **options: Any,
 ) -> Any:
-    """`activation(x @ w.T + bias)`, as `torch.nn.functional.linear`. Other keywords are `matmul`'s."""
+    """`activation(x @ w.T + bias)`, as `torch.nn.functional.linear`. Other keywords are `matmul`'s.
+
+    With `group`, a `torch.distributed` process group, each rank has a slice of K. Their products are summed
+    before the bias, and every rank gets the same result.
+    """
     check_weight(w)
-    return matmul(x, w.t(), bias=bias, activation=activation, **options)
+    if group is None:
+        return matmul(x, w.t(), bias=bias, activation=activation, **options)
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"group must be a process group that this rank is in, not {group!r:.60}")
+    given = {"a": x, "b": w.t(), "bias": bias} | {
+        name: options.pop(name, None) for name in ("scale_a", "scale_b")
+    }
+    rest = (
+        options.pop("out_dtype", None),
+        options.pop("fast_accum", False),
+        options.pop("batch_invariant", False),
+    )
+    if options:
+        raise TypeError(f"linear with a group does not take {', '.join(options)}")
+    return _run(given, activation, *rest, group=group if group.size() > 1 else None)
 
 
 def check_weight(w: object) -> None:
@@ -127,6 +151,7 @@ def _run(
     fast_accum: bool,
     batch_invariant: bool,
     zero_rest: bool = False,
+    group: Any = None,
 ) -> Any:
     given, direct, tracking = {}, not _is_traced(), torch.is_grad_enabled()
     for name, x in keywords.items():
@@ -149,17 +174,23 @@ def _run(
     if torch._C._is_any_autocast_enabled():
         given = _autocast(given)
     options = Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
+    if direct and group is not None:
+        return row_parallel.row_parallel(given, options, group)
     if direct:
         return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options)
-    result = _dispatch(given, options, zero_rest)
+    result = _dispatch(given, options, zero_rest, group)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
     return result if out is None else out.copy_(result)
 
 
-def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool) -> Any:
+def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: Any) -> Any:
     a, b, d = given["a"], given["b"], FORMATS[options.d or "bf16"]
     if not isinstance(a, Tensor) or not isinstance(b, Tensor) or d.scale or d.bits < 8:
+        if group is not None:
+            raise TypeError(
+                "with a group, quantised or sparse tensors run only eagerly, and have no gradient"
+            )
         return narrow.matmul(given, options, zero_rest)
     if "out_global_scale" in given:
         raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
@@ -170,6 +201,10 @@ def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool) -> Any:
         given.get("scale_b"),
         _dtype(options.d),
     )
+    if group is not None:
+        return row_parallel.operator(
+            a, b, *rest, options.fast_accum, options.batch_invariant, group.group_name
+        )
     if "offs" in given:
         return library.grouped_matmul(a, b, given["offs"], *rest, options.fast_accum, zero_rest)
     return library.matmul(a, b, *rest, options.fast_accum, options.batch_invariant)

@@ -51,6 +51,7 @@ def _padded(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
 def keep_matmul(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     a, b, bias, ctx.activation, scale_a, scale_b, *_ = inputs
     ctx.scaled = scale_a is not None or scale_b is not None
+    ctx.again = ops.matmul
     ctx.save_for_backward(a, b, bias)
 
 
@@ -59,7 +60,7 @@ def of_matmul(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     _check(ctx, a)
     grad, (wants_a, wants_b, wants_bias) = grad.to(a.dtype), (*ctx.needs_input_grad, False)[:3]
     if ctx.activation:
-        grad = _through(ctx.activation, grad, ops.matmul(a, b, bias))
+        grad = _through(ctx.activation, grad, ctx.again(a, b, bias))
     grad, y = (grad, b) if b.ndim > 1 else (grad.unsqueeze(-1), b.unsqueeze(-1))
     grad, x = (grad, a) if a.ndim > 1 else (grad.unsqueeze(-2), a.unsqueeze(-2))
     grad_bias = grad.sum_to_size(bias.shape).to(bias.dtype) if wants_bias else None

@@ -19,7 +19,7 @@ def present(**tensors: Any) -> dict[str, Any]:
     return {name: x for name, x in tensors.items() if x is not None}
 
 
-def _options(activation: str | None, dtype: torch.dtype | None, *flags: bool) -> Options:
+def options_of(activation: str | None, dtype: torch.dtype | None, *flags: bool) -> Options:
     return Options(activation, dtype and FORMAT_OF[dtype], *flags)
 
 
@@ -45,7 +45,7 @@ def matmul(
 ) -> Tensor:
     given = present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
     with torch.no_grad():
-        return product(given, _options(activation, out_dtype, fast_accum, batch_invariant))
+        return product(given, options_of(activation, out_dtype, fast_accum, batch_invariant))
 
 
 @matmul.register_fake
@@ -59,7 +59,7 @@ def _(
     out_dtype: torch.dtype | None = None,
     *flags: bool,
 ) -> Tensor:
-    return blank(present(a=a, b=b, scale_a=scale_a, scale_b=scale_b), _options(activation, out_dtype))
+    return blank(present(a=a, b=b, scale_a=scale_a, scale_b=scale_b), options_of(activation, out_dtype))
 
 
 torch.library.define(
@@ -86,7 +86,7 @@ def grouped_matmul(
     zero_rest: bool = False,
 ) -> Tensor:
     given = present(a=a, b=b, offs=offs, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    options = _options(activation, out_dtype, fast_accum)
+    options = options_of(activation, out_dtype, fast_accum)
     with torch.no_grad():
         return product(given | {"out": blank(given, options).zero_()} if zero_rest else given, options)
 
@@ -104,7 +104,7 @@ def _(
     *flags: bool,
 ) -> Tensor:
     return blank(
-        present(a=a, b=b, offs=offs, scale_a=scale_a, scale_b=scale_b), _options(activation, out_dtype)
+        present(a=a, b=b, offs=offs, scale_a=scale_a, scale_b=scale_b), options_of(activation, out_dtype)
     )
 
 
@@ -113,12 +113,12 @@ def list_matmul(
     a: Sequence[Tensor], b: Sequence[Tensor], out_dtype: torch.dtype | None = None
 ) -> list[Tensor]:
     with torch.no_grad():
-        return list_product(a, b, _options(None, out_dtype))
+        return list_product(a, b, options_of(None, out_dtype))
 
 
 @list_matmul.register_fake
 def _(a: Sequence[Tensor], b: Sequence[Tensor], out_dtype: torch.dtype | None = None) -> list[Tensor]:
-    return [blank({"a": x, "b": y}, _options(None, out_dtype)) for x, y in zip(a, b, strict=True)]
+    return [blank({"a": x, "b": y}, options_of(None, out_dtype)) for x, y in zip(a, b, strict=True)]
 
 
 matmul.register_autograd(gradients.of_matmul, setup_context=gradients.keep_matmul)

@@ -35,21 +35,14 @@ _routes: dict[tuple[Any, ...], Route] = {}
 
 def product(given: dict[str, Any], options: Options) -> Any:
     """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
-    key: list[Any] = [options]
-    for name, x in given.items():
-        if not isinstance(x, torch.Tensor):
-            key += (getattr(x, "pattern", None),)
-            key += x.format, x.shape, x.block_axis, x.packed_axis
-            x = x.data
-        key += name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31
-    signature = tuple(key)
+    signature = signature_of(given, options)
     route = _routes.get(signature)
     if route is None or route.machine is not machine.current or route.edition != choice.edition:
         if len(_routes) >= _REMEMBERED_ROUTES:
             _routes.clear()
         route = _routes[signature] = _route(given, options)
     if route.gemm.plan.a == "f32":
-        _require_tf32()
+        require_tf32()
     for name, copy in route.copiers.items():
         given[name] = copy(given[name])
     if choice.watchers:
@@ -59,11 +52,23 @@ def product(given: dict[str, Any], options: Options) -> Any:
     return given.pop("out").copy_(route.gemm(**given))
 
 
+def signature_of(given: Mapping[str, Any], options: Options) -> tuple[Any, ...]:
+    """All that a route depends on."""
+    key: list[Any] = [options]
+    for name, x in given.items():
+        if not isinstance(x, torch.Tensor):
+            key += (getattr(x, "pattern", None),)
+            key += x.format, x.shape, x.block_axis, x.packed_axis
+            x = x.data
+        key += name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31
+    return tuple(key)
+
+
 def _route(given: Mapping[str, Any], options: Options) -> Route:
     a, b = given["a"], given["b"]
-    gpu, problem = _gpu_of(a), problem_of(a, b, options.activation, given.get("offs"))
+    gpu, problem = gpu_of(a), problem_of(a, b, options.activation, given.get("offs"))
     if isinstance(a, torch.Tensor) and a.dtype == torch.float32:
-        _require_tf32()
+        require_tf32()
     request = infer(gpu.arch, given, problem, options)
     question = choice.Question(gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1))
     gemm = choice.gemm_for(question)
@@ -72,10 +77,10 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
         if tuple(out.shape) != problem.result:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
         fills_out = not problem.squeezed and operands.fits(Demand.of(gemm.plan, "d"), out)
-    return Route(machine.current, choice.edition, question, gemm, _copiers(gemm, given, problem.k), fills_out)
+    return Route(machine.current, choice.edition, question, gemm, copiers(gemm, given, problem.k), fills_out)
 
 
-def _copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
+def copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
     demands = {name: Demand.of(gemm.plan, name) for name in "ab"}
     runs = (demand.granule for name, demand in demands.items() if demand.layout == operands.K_MAJOR[name])
     k = k if gemm.plan.sparse else round_up(k, math.lcm(*runs))  # what is compressed cannot be padded
@@ -94,25 +99,25 @@ def list_product(
         for x, y in zip(a, b, strict=True)
     ]
     pair, largest = max(zip(pairs, problems, strict=True), key=lambda each: each[1].m * each[1].n * each[1].k)
-    gpu = _gpu_of(a[0])
+    gpu = gpu_of(a[0])
     if a[0].dtype == torch.float32:
-        _require_tf32()
+        require_tf32()
     common = replace(largest, columns=math.gcd(*(problem.columns for problem in problems)))
     size = typical_size(replace(largest, batch=(len(a),)), shares_b=False)
     gemm = choice.gemm_for(choice.Question(gpu, infer(gpu.arch, pair, common, options), size))
     for pair, problem in zip(pairs, problems, strict=True):
-        pair.update({name: copy(pair[name]) for name, copy in _copiers(gemm, pair, problem.k).items()})
+        pair.update({name: copy(pair[name]) for name, copy in copiers(gemm, pair, problem.k).items()})
     return gemm([pair["a"] for pair in pairs], [pair["b"] for pair in pairs])
 
 
-def _gpu_of(a: Operand) -> Gpu:
+def gpu_of(a: Operand) -> Gpu:
     gpu = machine.current.gpu_of(a if isinstance(a, torch.Tensor) else a.data)
     if gpu is None:
         raise ValueError(f"a is on {a.device}, and kernels run only on a GPU: use .to('cuda')")
     return gpu
 
 
-def _require_tf32() -> None:
+def require_tf32() -> None:
     if torch.backends.cuda.matmul.fp32_precision != "tf32":
         raise TypeError(
             "tensor cores multiply f32 as TF32, with 10 bits of mantissa: allow that with "

@@ -9,12 +9,23 @@ import torch
 
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import allocate, batches, grid, machine, overlap, ports, sparse, tensors, workspace
+from cutebuild.runtime import (
+    allocate,
+    batches,
+    grid,
+    machine,
+    overlap,
+    peers,
+    ports,
+    sparse,
+    tensors,
+    workspace,
+)
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Demand, Operand, View
-from cutebuild.spec import abi
+from cutebuild.spec import abi, exchange
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
@@ -46,6 +57,7 @@ class Call:
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
+    exchange_bytes: int = 0  # of each half of an all-reduce's buffer
 
     def new_workspace(self, size: abi.Workspace) -> list[torch.Tensor]:
         return workspace.allocate(size, self.machine, self.gpu, self.device)
@@ -120,6 +132,12 @@ def prepare(
         values |= {f"{name}_pitch": step if name in ports.COUNTS else view.pitch, f"{name}_batch_pitch": step}
         values[f"{name}_block_pitch"] = view.block_pitch
     values |= {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
+    if plan.all_reduce:
+        size = batching.m, problem.n, batching.kernel.size
+        call.exchange_bytes, values["signature"] = (
+            exchange.half_bytes(plan, *size),
+            peers.signature(plan, *size),
+        )
     call.arguments = [values.get(name, 0) for name in slots]
     call.later_launches = [[(slots[x], offset) for x, offset in at.items()] for at in batching.offsets()[1:]]
     return call
@@ -150,7 +168,11 @@ def halves_unit(plan: Plan) -> int:
 def _flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, torch.Tensor]:
     flat: dict[str, torch.Tensor] = {}
     for name, operand in given.items():
-        if name not in ("a", "b", "out", *loads) or name in ("a_global_scale", "b_global_scale"):
+        if name not in ("a", "b", "out", *loads) or (
+            name.endswith("_global_scale")
+            and not name.startswith("out")
+            and not isinstance(given[name[0]], torch.Tensor)
+        ):
             fix = f"build it with {name}=<its dtype>" if name in ("c", "bias") else "leave it out"
             raise TypeError(f"{name} was given, and this kernel's request did not declare it: {fix}")
         for part, tensor in parts(name, operand).items():

@@ -19,6 +19,7 @@ from cutebuild.runtime.allocate import constant
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, parts, prepare
 from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.spec import abi
@@ -82,6 +83,7 @@ class Gemm:
         beta: Any = 0.0,
         bias: Any = None,
         max_sms: int | None = None,
+        peers: Peers | None = None,
         **named: Any,
     ) -> Any:
         """`alpha * a @ b + beta * c + bias`, shaped as by `torch.matmul`, on torch's current stream.
@@ -102,6 +104,8 @@ class Gemm:
         scalars: dict[str, Any] = {"alpha": alpha, "beta": beta}
         if self.plan.group_by == "list":
             return self._call_on_lists({**given, **scalars, **named}, max_sms)
+        if (peers is None) != (self.plan.all_reduce is None):
+            raise TypeError("a kernel takes peers=<a Peers> if, and only if, it was built with all_reduce")
         if named:
             self._sort_keywords(named, given, scalars)
         call, tensors, arguments, result = self._bind(given, scalars, max_sms)
@@ -110,6 +114,11 @@ class Gemm:
                 tensors += call.new_workspace(call.workspace)
                 arguments[self._slots["partials"]] = tensors[-2].data_ptr()
                 arguments[self._slots["counters"]] = tensors[-1].data_ptr()
+            if peers:
+                tensors += peers.tensors
+                for name, value in peers.arguments(self.plan, call.exchange_bytes).items():
+                    if name in self._slots:
+                        arguments[self._slots[name]] = value
             call.machine.launch(self._kernel, call.gpu, arguments, tensors)
             for offsets in call.later_launches:
                 moved = arguments.copy()

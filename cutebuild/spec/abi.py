@@ -14,6 +14,7 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | alpha, beta and the epilogue's other numbers | their values |
 | offs, valid_rows | the address of an int32 for each batch; `_pitch` between them |
 | partials, counters | the addresses of `workspace`: 16-aligned bytes, and int32 zeros that stay zeros |
+| an all-reduce's | see `exchange.arguments` |
 | clusters, band | from `tile_order` |
 
 An input matrix whose address is 0 reads as zeros, which is how `beta=0` never reads C.
@@ -27,7 +28,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutebuild.spec import geometry, sparsity
+from cutebuild.spec import exchange, geometry, sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import fusion, is_integral, ports
 from cutebuild.spec.geometry import ceil_div
@@ -65,6 +66,8 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
         tensor("valid_rows", "pitch")
     if plan.reduction == "global":
         names.update(partials="i64", counters="i64")
+    if plan.all_reduce:
+        names.update(exchange.arguments(plan))
     return names
 
 

@@ -25,13 +25,25 @@ def gating(epilogue: str | Expr | None) -> str | None:
     return next((node.name for node in epilogue.find(*SIDES)), None)
 
 
+def own_part(plan: Plan) -> Expr:
+    """alpha * global scales * acc, which is what an all-reduce sums. There any narrow operand has a scale."""
+    part = ACC * Expr("scalar", name="alpha")
+    for operand, axis in ("am", "bn"):
+        format = FORMATS[getattr(plan, operand)]
+        if format.has_global_scale or (plan.all_reduce and format.bits <= 8 and not format.scale):
+            part *= Expr("load", name=f"{operand}_global_scale", dtype="f32", axes=axis)
+    return part
+
+
+def drained(plan: Plan) -> Expr:
+    """What is left of `fusion` for the epilogue, after an all-reduce if there is one."""
+    return fusion(plan).replace(own_part(plan), ACC) if plan.all_reduce else fusion(plan)
+
+
 @lru_cache(maxsize=256)
 def fusion(plan: Plan) -> Expr:
     """epilogue(alpha * global scales * acc + beta * C + bias). Its axes are the caller's, swapped or not."""
-    linear = ACC * Expr("scalar", name="alpha")
-    for operand, axis in ("am", "bn"):
-        if FORMATS[getattr(plan, operand)].has_global_scale:
-            linear *= Expr("load", name=f"{operand}_global_scale", dtype="f32", axes=axis)
+    linear = own_part(plan)
     if plan.c:
         linear += Expr("scalar", name="beta") * Expr("load", name="c", dtype=plan.c, axes="mn")
     if plan.bias:

@@ -205,7 +205,9 @@ def inbox_bytes(plan: Plan) -> int:
 
 def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
-    simple = plan.mma == "wgmma" and not (plan.group_by or plan.valid_rows or plan.reduction or plan.sparse)
+    simple = plan.mma == "wgmma" and not (
+        plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
+    )
     return {4: (255, 255), 8: (24, 240) if simple else (40, 232), 12: (32, 160), 16: (32, 112)}[
         draining_warps(plan)
     ]

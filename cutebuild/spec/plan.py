@@ -59,6 +59,9 @@ class Plan:
     batch_invariant: bool = False
     valid_rows: bool = False
     swap_ab: bool = False
+    all_reduce: str | None = None  # "one_shot" or "two_shot"
+    ranks: int = 1
+    multimem: bool = False
     bias: str | None = None
     epilogue: str | Expr | None = None
     problem: tuple[int, ...] | None = field(default=None, compare=False)  # M, N, K and perhaps a batch

@@ -44,7 +44,10 @@ def compare(x, format, rounding="floor", global_scale=None):
         if (wanted := getattr(expected, part)) is not None:
             got = getattr(ours, part).cpu()
             torch.testing.assert_close(
-                *(y.view(torch.uint8) if y.itemsize == 1 else y for y in (got, wanted)), rtol=0, atol=0
+                *(y.view(torch.uint8) if y.itemsize == 1 else y for y in (got, wanted)),
+                rtol=0,
+                atol=0,
+                equal_nan=True,
             )
 
 

@@ -1,0 +1,180 @@
+"""`linear(..., group=...)`: each rank has a slice of K, and all get the sum of their products."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from cutebuild.epilogue import evaluate
+from cutebuild.ops import choice, gradients, library, operands
+from cutebuild.ops.product import copiers, gpu_of, product, require_tf32, signature_of
+from cutebuild.ops.request import Options, infer, problem_of, result_format, typical_size
+from cutebuild.ops.team import Team, Unfusable, team
+from cutebuild.quantization.elements import STORAGE
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.runtime.gemm import Gemm
+from cutebuild.runtime.peers import Peers
+from cutebuild.runtime.problem import Problem
+from cutebuild.schedules.select import explain, select
+from cutebuild.spec.formats import FORMATS
+
+_log = logging.getLogger("cutebuild")
+_ONE_SHOT_VALUES = 1 << 21  # that a rank sends; past this a second round trip costs less than the traffic
+_REMEMBERED_ROUTES = 4096
+
+
+class Layer(NamedTuple):
+    """What the ranks have agreed on. Each may have its own K, so kernels are chosen for the largest."""
+
+    k: int
+    unfusable: str | None
+
+
+class Route(NamedTuple):
+    path: str
+    gemm: Gemm | None = None
+    peers: Peers | None = None
+    copiers: Mapping[str, Callable[[Any], Any]] = {}
+
+
+def row_parallel(given: dict[str, Any], options: Options, group: Any) -> Tensor:
+    """`given` is as for `product`."""
+    d = result_format(given["a"], options, "scale_a" in given or "scale_b" in given)
+    if d not in ("bf16", "f16", "f32"):
+        raise TypeError(f"a sum over a group is bf16, f16 or f32, not {d}: give one as out_dtype")
+    ours, options = team(group), options._replace(d=d)
+    key = signature_of(given, options)
+    if (route := ours.routes.get(key)) is None:
+        if len(ours.routes) >= _REMEMBERED_ROUTES:
+            ours.routes.clear()
+        route = ours.routes[key] = _route(ours, given, options)
+    ours.path = route.path
+    if route.gemm is None:
+        return _unfused(given, options, group)
+    if route.gemm.plan.a == "f32":
+        require_tf32()
+    given = _with_global_scales(given)
+    return route.gemm(
+        **given | {name: copy(given[name]) for name, copy in route.copiers.items()}, peers=route.peers
+    )
+
+
+def _unfused(given: dict[str, Any], options: Options, group: Any) -> Tensor:
+    bias = given.pop("bias", None)
+    total = product(given, options._replace(activation=None))
+    dist.all_reduce(total, group=group)
+    if bias is not None or options.activation:
+        total = total.float() if bias is None else total.float() + bias
+        total = evaluate(options.activation, total)["d"] if options.activation else total
+    return total.to(STORAGE[str(options.d)])
+
+
+def _route(ours: Team, given: dict[str, Any], options: Options) -> Route:
+    device, problem = given["a"].device, problem_of(given["a"], given["b"], options.activation, None)
+    scaled = _with_global_scales(given)
+    request = infer(gpu_of(given["a"]).arch, scaled, problem, options) | {"ranks": ours.ranks}
+    facts = request | {"N": problem.n, "result": problem.result}
+    key = problem.n, *request.items()
+    if first := key not in ours.layers:
+        ours.agree(facts, device)
+        refusals = explain(**request, all_reduce="two_shot").violations
+        ours.layers[key] = Layer(
+            max(ours.gather(problem.k, device)), refusals[0].message if refusals else None
+        )
+    try:
+        if "scale_a" in scaled or "scale_b" in scaled:
+            raise Unfusable(
+                "only FP8, FP6, FP4 and 8-bit integer operands with no block scales take scale_a and scale_b"
+            )
+        if reason := ours.layers[key].unfusable:
+            raise Unfusable(reason)
+        route = _fused(ours, request, facts, problem, ours.layers[key].k, scaled)
+    except Unfusable as reason:
+        ours.layers[key] = ours.layers[key]._replace(unfusable=str(reason))
+        route = Route(f"a GEMM and then the group's own all-reduce, because {reason}")
+    if first:
+        _log.log(
+            logging.INFO if route.gemm else logging.WARNING, "linear, rank %d: %s", ours.rank, route.path
+        )
+    return route
+
+
+def _fused(
+    ours: Team,
+    request: dict[str, Any],
+    facts: dict[str, Any],
+    problem: Problem,
+    k: int,
+    given: dict[str, Any],
+) -> Route:
+    """Tuning results play no part: they could differ from rank to rank."""
+    rows, device = problem.m * math.prod(problem.batch), given["a"].device
+    size = (*typical_size(problem, shares_b=True)[:2], max(k, 1))
+    one_shot = ours.ranks == 2 or size[0] * size[1] * ours.ranks <= _ONE_SHOT_VALUES
+    request = request | {"all_reduce": "one_shot" if one_shot else "two_shot", "problem": size}
+    plan = select(**request)
+    needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
+    peers = ours.peers(needed, facts, device)
+    gemm = choice.built(select(**request, multimem=bool(peers.multicast)))
+    path = f"fused, {plan.all_reduce} through {'multimem' if peers.multicast else 'peer pointers'}"
+    return Route(path, gemm, peers, copiers(gemm, given, problem.k))
+
+
+def _with_global_scales(given: dict[str, Any]) -> dict[str, Any]:
+    """A rank's scale_a and scale_b must apply before the sum, as its operands' global scales do."""
+    given = dict(given)
+    for name in "ab":
+        x, kind = given[name], FORMATS[operands.format_name(name, given[name])]
+        if (
+            f"scale_{name}" in given
+            and kind.bits <= 8
+            and not kind.scale
+            and isinstance(x, Tensor | Quantized)
+        ):
+            scale = given.pop(f"scale_{name}").float()
+            scale = scale.squeeze(-1 if name == "a" else -2) if scale.ndim > 1 else scale
+            given |= (
+                {f"{name}_global_scale": scale}
+                if isinstance(x, Tensor)
+                else {name: x._with(global_scale=scale)}
+            )
+    return given
+
+
+@torch.library.custom_op("cutebuild::row_parallel_matmul", mutates_args=())
+def operator(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fast_accum: bool,
+    batch_invariant: bool,
+    group_name: str,
+) -> Tensor:
+    given = library.present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
+    options = library.options_of(activation, out_dtype, fast_accum, batch_invariant)
+    with torch.no_grad():
+        return row_parallel(given, options, dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
+
+
+@operator.register_fake
+def _(*arguments: Any) -> Tensor:
+    return library.matmul(*arguments[:-1])
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gradients.keep_matmul(ctx, inputs, output)
+    ctx.again = lambda a, b, bias: operator(a, b, bias, None, None, None, None, *inputs[-3:])
+
+
+# Every rank has the whole result, and so the whole of its gradient: only an activation's input is summed again.
+operator.register_autograd(gradients.of_matmul, setup_context=_keep)

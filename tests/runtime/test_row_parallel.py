@@ -1,0 +1,91 @@
+"""`linear(..., group=...)`: its set-up between real processes, and its fused path on simulated ranks."""
+
+import datetime
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ptxsim import simulating
+
+import cutebuild as cb
+from cutebuild.ops.team import Team
+
+
+def small(*shape, seed=0):
+    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+
+def as_one_of_two_processes(rank, store):
+    import row_parallel
+    from abi_machine import following_the_abi
+
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), world_size=2, rank=rank)
+    group = dist.group.WORLD
+    with simulating("sm90"):
+        assert row_parallel.error("cpu", 8, 131, 24) < 2**-7
+    assert "the group's own all-reduce, because rank 0 cannot map" in cb.team(group).path
+    with following_the_abi("sm90"):
+        with pytest.raises(ValueError, match=r"rank 0 has N=8, result=\(4, 8\), and rank 1 has N=16"):
+            cb.linear(small(4, 16), small(8 + 8 * rank, 16), group=group)
+        with pytest.raises(ValueError, match="rank 0 has epilogue=None, and rank 1 has epilogue=relu"):
+            cb.linear(small(4, 16), small(8, 16), None, [None, "relu"][rank], group=group)
+
+        whole = x, w, bias = [small(*shape).requires_grad_() for shape in ((2, 3, 32), (8, 32), (8,))]
+        own = slice(16 * rank, 16 * rank + 16)
+        layer = torch.compile(
+            lambda x, w: cb.linear(x, w, bias, "relu", group=group), fullgraph=True, backend="aot_eager"
+        )
+        results = layer(x[..., own], w[:, own]), F.linear(x, w, bias).relu()
+        ours, torchs = (torch.autograd.grad(y, whole, small(2, 3, 8)) for y in results)
+        assert torch.equal(*results)
+        assert all(torch.equal(p[..., own], q[..., own]) for p, q in zip(ours[:2], torchs, strict=False))
+        assert torch.equal(ours[2], torchs[2])
+    dist.destroy_process_group()
+
+
+def test_two_processes_agree_or_say_how_they_differ(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    commands = ([sys.executable, __file__, rank, tmp_path / "store"] for rank in "01")
+    processes = [
+        subprocess.Popen(each, env=environment, stderr=subprocess.PIPE, text=True) for each in commands
+    ]
+    for process in processes:
+        errors = process.communicate(timeout=600)[1]
+        assert process.returncode == 0, errors
+        assert "a GEMM and then the group's own all-reduce" in errors
+
+
+@pytest.mark.parametrize("multimem", [False, True])
+def test_the_fused_path_scales_each_rank_before_the_sum(monkeypatch, multimem):
+    groups, bias, fp8 = [dist.ProcessGroup(rank, 2) for rank in (0, 1)], small(24), torch.float8_e4m3fn
+    buffers = [torch.zeros(1 << 18, dtype=torch.uint8) for _ in groups]
+
+    def shard(rank, rows):
+        x, w = small(2, rows, 40 + rank, seed=rank).to(fp8), small(24, 40 + rank, seed=rank + 2).to(fp8)
+        return x, w, 2.0 ** small(2, rows, 1, seed=rank).float(), 1.0 + rank
+
+    def work(rank):
+        shards = [shard(rank, rows) for rows in (3, 4, 3)]
+        return [
+            cb.linear(x, w, bias, "relu", scale_a=p, scale_b=q, group=groups[rank]) for x, w, p, q in shards
+        ]
+
+    with simulating("sm90", sms=4) as simulator:
+        address = simulator.multicast(buffers) * multimem
+        monkeypatch.setattr(Team, "gather", lambda self, value, device: [value] * 2)
+        monkeypatch.setattr(
+            Team, "_connect", lambda self, *_: cb.Peers(self.rank, buffers, multicast=address)
+        )
+        results = simulator.ranks(2, work)
+    for rows, *got in zip((3, 4, 3), *results, strict=True):
+        total = sum(x.float() @ w.float().T * p * q for x, w, p, q in (shard(rank, rows) for rank in (0, 1)))
+        assert all(torch.equal(each, (total + bias).relu().bfloat16()) for each in got)
+    assert cb.team(groups[0]).path == f"fused, one_shot through {'multimem' if multimem else 'peer pointers'}"
+
+
+if __name__ == "__main__":
+    as_one_of_two_processes(int(sys.argv[1]), sys.argv[2])
