@@ -14,7 +14,7 @@ import cutebuild as cb
 
 
 def error(device: torch.device | str, tokens: int = 512, inputs: int = 8192, outputs: int = 4096) -> float:
-    """How far the layer is from one GPU's float64 result. Every rank makes the same tensors, and takes a slice."""
+    """How far the layer is from float64. Every rank makes the same tensors, and takes its slice."""
     torch.manual_seed(0)
     x, w, bias = (
         torch.randn(shape).to(device, torch.bfloat16)

@@ -12,7 +12,7 @@ def check_all_reduce(plan: Plan, report: Report) -> None:
     alone = {"all_reduce": None, "ranks": None, "multimem": None}
     if not plan.all_reduce:
         if plan.ranks > 1 or plan.multimem:
-            message = f"ranks={plan.ranks} and multimem={plan.multimem} describe an all-reduce, and none was asked for"
+            message = f"ranks={plan.ranks} and multimem={plan.multimem} need an all_reduce"
             report.refuse(
                 "all_reduce", message, {"all_reduce": "two_shot", "ranks": max(plan.ranks, 2)}, alone
             )

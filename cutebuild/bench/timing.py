@@ -27,7 +27,7 @@ def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
 def device_us(
     contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 9
 ) -> dict[Name, float]:
-    """Each contender's median time for a call, from CUDA graphs that call it on all the inputs in turn."""
+    """Each contender's median time for a call, from CUDA graphs that call it on each input in turn."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -176,5 +176,5 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.again = lambda a, b, bias: operator(a, b, bias, None, None, None, None, *inputs[-3:])
 
 
-# Every rank has the whole result, and so the whole of its gradient: only an activation's input is summed again.
+# Every rank has the whole result, and so all of its gradient: only an activation's input is summed again.
 operator.register_autograd(gradients.of_matmul, setup_context=_keep)

@@ -50,15 +50,15 @@ class Peers:
         return exchange.HEADER_BYTES + 2 * exchange.half_bytes(plan, m, n, batches)
 
     def check(self) -> None:
-        """Raise if a kernel has given up on another rank. It does not wait for those that are still running."""
+        """Raise if a kernel has given up on another rank. It does not wait for those still running."""
         if code := int(self._failure[0]):
             rank = code & 0xFF
             cause = f"waited {self.timeout:g} s in vain for rank {rank}"
             if code & exchange.DISAGREED:
                 cause = f"found rank {rank} in a call of another size or with another kernel"
             raise RuntimeError(
-                f"an all-reduce on rank {self.rank} {cause}. Its result and all later ones hold NaN: every rank "
-                "must make the same calls in the same order"
+                f"an all-reduce on rank {self.rank} {cause}. Its result and all later ones hold NaN: "
+                "every rank must make the same calls in the same order"
             )
 
     def arguments(self, plan: Plan, half_bytes: int) -> dict[str, Any]:

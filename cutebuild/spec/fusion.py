@@ -19,7 +19,7 @@ def is_integral(plan: Plan) -> bool:
 
 @lru_cache(maxsize=256)
 def gating(epilogue: str | Expr | None) -> str | None:
-    """How a gated epilogue pairs the columns of the product: "halves" or "interleaved". D has half as many."""
+    """How a gated epilogue pairs the product's columns: "halves" or "interleaved". D has half as many."""
     if not isinstance(epilogue, Expr):
         return gating(named(epilogue)) if epilogue in GATED_ACTIVATIONS else None
     return next((node.name for node in epilogue.find(*SIDES)), None)
