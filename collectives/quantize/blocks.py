@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
@@ -48,7 +49,7 @@ def quantize(share: Share) -> None:
         _store_scales(share, format, scale_bytes)
 
 
-def _global_scales(share: Share) -> list[Float32]:
+def _global_scales(share: Share) -> list[Any]:
     places = zip(share.rows, share.addresses("global_scale"), strict=True)
     return [ptx.load_global(at, 4, share.has(row, share.column))[0].bitcast(Float32) for row, at in places]
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from cutlass import Float32, Int32
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.spec.formats import ELEMENT_BITS, LARGEST
 
 
-def f32(opcode: str, *inputs: Float32 | float) -> Float32:
+def f32(opcode: str, *inputs: Any) -> Float32:
     """One instruction, which the compiler can neither fuse with another nor approximate."""
     operands = ", ".join(f"${i}" for i in range(len(inputs)))
     return ptx.pure(Float32, f"{opcode}.f32 #0, {operands};", *map(Float32, inputs))
@@ -18,7 +20,7 @@ def pack(values: list[Float32], element: str, target: str) -> list[Int32]:
     """Element i goes to bits `i * width` and up of the words."""
     bits = ELEMENT_BITS[element]
     if bits == 8 or target != "sm_90a":
-        pairs = [convert.encode_pair(*values[i : i + 2], element)[0] for i in range(0, len(values), 2)]
+        pairs = [convert.encode_pair(values[i], values[i + 1], element)[0] for i in range(0, len(values), 2)]
         return _join(pairs, 2 * bits)
     if bits == 4:  # Hopper has no conversion to FP4 or FP6
         return [_eight_fp4(values[i : i + 8]) for i in range(0, len(values), 8)]

@@ -118,7 +118,7 @@ def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
             replace(few, values=make.normal(n, few.values.shape[-1]), metadata=metadata),
             None,
         )
-    w = prune(make.normal(n, k, scale=k**-0.5))
+    w: Any = prune(make.normal(n, k, scale=k**-0.5))
     try:
         theirs = torch._cslt_compress(w)
     except RuntimeError:  # the peer then refuses the shape, and is reported as doing so

@@ -78,7 +78,8 @@ def run(gemm: Gemm, call: Mapping[str, Any]) -> Any:
     """One problem, even on a kernel that takes a list."""
     if gemm.plan.group_by != "list":
         return gemm(**call)
-    return gemm(**{name: [x] for name, x in call.items()})[0]
+    lists: dict[str, Any] = {name: [x] for name, x in call.items()}
+    return gemm(**lists)[0]
 
 
 def mismatch(plan: Plan, result: Any, wanted: torch.Tensor, lenient: bool = False) -> str | None:

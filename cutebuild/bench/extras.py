@@ -41,11 +41,12 @@ def build_quantizers(source: Source) -> None:
 
 def quantizer_rows() -> list[dict[str, Any]]:
     """Bytes read and written over the time, beside a copy's. Finding a global scale reads the input twice."""
-    x, rows = Source("cuda").normal(*QUANTIZE_SHAPE), []
+    x = Source("cuda").normal(*QUANTIZE_SHAPE)
+    rows: list[dict[str, Any]] = []
     contenders: dict[str, Callable[[torch.Tensor], Any]] = {"copy": torch.empty_like(x).copy_}
     for name, options in _QUANTIZERS.items():
         ours = quantize(x, **options)
-        overall = {"global_scale": ours.global_scale} if ours.global_scale is not None else {}
+        overall: dict[str, Any] = {"global_scale": ours.global_scale} if ours.global_scale is not None else {}
         contenders[name] = partial(quantize, **options | (overall if "global_scale" in options else {}))
         expected = quantize(x[-_CHECKED_ROWS:].cpu(), **options | overall)
         same = torch.equal(ours[-_CHECKED_ROWS:].to("cpu").dequantize(), expected.dequantize())

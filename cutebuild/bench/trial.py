@@ -27,7 +27,7 @@ _GROUPS = 4
 
 def trial(gemm: Gemm, shape: tuple[int, ...], gpu: Gpu) -> dict[str, Any]:
     call = operands(gemm.plan, shape, "cuda")
-    report = {
+    report: dict[str, Any] = {
         "gpu": gpu.name,
         "shape": shape,
         "failure": check.failure(gemm, call, check.exact(gemm.plan, call)),

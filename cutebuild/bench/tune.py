@@ -76,7 +76,7 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
         if not arguments:
             products, fixed = [_from_request(gpu, keywords)], keywords
         elif callable(arguments[0]):
-            products = products_of(partial(*arguments, **keywords))
+            products = products_of(partial(arguments[0], *arguments[1:], **keywords))
         else:
             products = products_of(partial(matmul, *arguments, **keywords))
         plans = [_candidates(question, fixed, candidates) for question, _ in products]

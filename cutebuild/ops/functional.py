@@ -153,7 +153,8 @@ def _run(
     zero_rest: bool = False,
     group: Any = None,
 ) -> Any:
-    given, direct, tracking = {}, not _is_traced(), torch.is_grad_enabled()
+    given: dict[str, Any] = {}
+    direct, tracking = not _is_traced(), torch.is_grad_enabled()
     for name, x in keywords.items():
         if x is not None or name in ("a", "b"):
             if type(x) not in _PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
@@ -223,7 +224,7 @@ def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
     if "scale" in name and isinstance(x, numbers.Real):
         if name == "out_global_scale":
             return as_global_scale(float(x), (), given["a"].device, name)
-        return torch.full((), x, dtype=torch.float32, device=given["a"].device)
+        return torch.full((), float(x), dtype=torch.float32, device=given["a"].device)
     if isinstance(x, Quantized | Compressed) and name in ("a", "b"):
         return x
     if not isinstance(x, Tensor) or x.layout != torch.strided:

@@ -5,7 +5,7 @@ A fused activation's input is never stored: the backward pass computes it again.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from cutebuild.spec.expression import GATED_ACTIVATIONS
 ops, aten = torch.ops.cutebuild, torch.ops.aten
 
 _DIFFERENTIABLE = (torch.bfloat16, torch.float16, torch.float32)
-_SLOPES = {
+_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, x: aten.threshold_backward(grad, x, 0),
     "relu2": lambda grad, x: 2 * grad * x.relu(),
     "gelu": aten.gelu_backward,

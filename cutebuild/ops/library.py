@@ -20,7 +20,7 @@ def present(**tensors: Any) -> dict[str, Any]:
 
 
 def options_of(activation: str | None, dtype: torch.dtype | None, *flags: bool) -> Options:
-    return Options(activation, dtype and FORMAT_OF[dtype], *flags)
+    return Options(activation, None if dtype is None else FORMAT_OF[dtype], *flags)
 
 
 def blank(given: dict[str, Any], options: Options) -> Tensor:

@@ -93,7 +93,7 @@ def list_product(
     a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], options: Options
 ) -> list[torch.Tensor]:
     """Matrices of different sizes. The largest decides the layouts, and those in others are copied."""
-    pairs = [{"a": x, "b": y} for x, y in zip(a, b, strict=True)]
+    pairs: list[dict[str, Any]] = [{"a": x, "b": y} for x, y in zip(a, b, strict=True)]
     problems = [
         replace(problem_of(x, y, options.activation, None), group_by="list")
         for x, y in zip(a, b, strict=True)

@@ -28,7 +28,7 @@ class Team:
     """
 
     def __init__(self, group: Any) -> None:
-        self._group = weakref.ref(group)
+        self._group: Callable[[], Any] = weakref.ref(group)
         self.rank, self.ranks = group.rank(), group.size()
         self.timeout, self.path = TIMEOUT_S, "no call yet"
         self.layers: dict[Any, Any] = {}

@@ -24,7 +24,7 @@ class Slot(NamedTuple):
     m: int  # the top of its range
     n: int
     k: int
-    count: int = 1
+    batches: int = 1
 
     @classmethod
     def of(cls, gpu: str, request: Mapping[str, Any], size: Size) -> Slot:

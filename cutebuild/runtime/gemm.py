@@ -131,8 +131,8 @@ class Gemm:
     def _call_on_lists(self, keywords: Mapping[str, Any], max_sms: int | None) -> list[Any]:
         problems, results = [], []
         for number, own in enumerate(lists.split(keywords)):
-            given = {name: own.pop(name) for name in ("a", "b", "c", "bias", "out") if name in own}
-            given = {name: x for name, x in given.items() if x is not None or name in "ab"}
+            given: dict[str, Any] = {name: own.pop(name) for name in "ab"}
+            given |= {name: x for name in ("c", "bias", "out") if (x := own.pop(name, None)) is not None}
             scalars = {name: own.pop(name) for name in ("alpha", "beta")}
             try:
                 self._sort_keywords(own, given, scalars)
