@@ -1,10 +1,8 @@
 """`Plan.to_cpp` compiles against the CUTLASS headers that the nvidia-cutlass package ships."""
 
-import os
 import shutil
 import subprocess
 from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
 from problems import label
@@ -34,19 +32,14 @@ REQUESTS = [
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("request_", REQUESTS, ids=label)
-def test_the_declaration_compiles(request_):
-    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
-    if not (shutil.which("g++") and cuda.is_dir()):
-        pytest.skip("needs g++ and the CUDA toolkit's headers")
-    plan = cb.select(**request_)
-    source = (
-        f"{plan.to_cpp()}\nstatic_assert(sizeof(Kernel::SharedStorage) <= {CHIPS[plan.arch].smem_bytes});\n"
-    )
-    folders = (
-        distribution("nvidia-cutlass").locate_file("cutlass_library/source/include"),
-        cuda,
-        cuda / "cccl",
-    )
-    command = ["g++", "-std=c++17", "-fsyntax-only", "-w", "-xc++", "-", *(f"-I{x}" for x in folders)]
-    result = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert result.returncode == 0, "\n".join(x[:400] for x in result.stderr.splitlines() if "error" in x)
+def test_the_declaration_compiles(tmp_path, request_):
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if not nvcc:
+        pytest.skip("needs nvcc")
+    plan, source = cb.select(**request_), tmp_path / "kernel.cu"
+    fits = f"static_assert(sizeof(Kernel::SharedStorage) <= {CHIPS[plan.arch].smem_bytes});"
+    source.write_text(f"{plan.to_cpp()}\n{fits}\n")
+    include = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", f"-arch={plan.target}", f"-I{include}", "-ptx"]
+    result = subprocess.run([nvcc, *flags, source], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, "\n".join(x[-400:] for x in result.stderr.splitlines() if "error" in x)
