@@ -23,6 +23,7 @@ from cutebuild.collectives.contracts import (
     listed,
 )
 from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.pipelines import Barriers
 from cutebuild.collectives.reduce.across_ranks import AllReduce
@@ -61,7 +62,8 @@ class Kernel:
 
     def encode_maps(self, plan: Plan, args: Arguments) -> dict[str, Any]:
         def of(args: Arguments) -> dict[str, Any]:
-            return {feed.name: feed.tensor_map(args) for feed in feeds(plan)} | self.store.maps(plan, args)
+            loads = {name: map for feed in feeds(plan) for name, map in edges.maps(feed, args).items()}
+            return loads | self.store.maps(plan, args)
 
         if plan.group_by != "list":
             return of(args)

@@ -35,7 +35,7 @@ def batched_map(
     unit: str,
     extents: Sequence[ptx.Int],
     pitches: Sequence[ptx.Int],
-    box: Sequence[int],
+    box: Sequence[ptx.Int],
     batches: tuple[Int32, Int64],
     span: int = 0,
     wide_atoms: bool = False,
@@ -65,22 +65,8 @@ def prefetch(map: Any) -> None:
     ptx.asm("prefetch.tensormap [$0];", map)
 
 
-def cache_policy(evict_first: Boolean) -> Int64:
-    """`evict_normal` is not the default: it demotes lines, and made loads that SMs share 20% slower on an H100."""
-    first, normal = (
-        ptx.pure(Int64, f"createpolicy.fractional.L2::evict_{x}.b64 #0;") for x in ("first", "unchanged")
-    )
-    return ptx.select(evict_first, first, normal, Int64)
-
-
 def load(
-    map: Any,
-    at: Sequence[ptx.Int],
-    to: Int32,
-    barrier: Int32,
-    multicast: Int32 | None,
-    pair: bool,
-    policy: Int64,
+    map: Any, at: Sequence[ptx.Int], to: Int32, barrier: Int32, multicast: Int32 | None, pair: bool
 ) -> None:
     """With `pair`, the barrier is the leader's, and each destination signals that of its own pair."""
     where = f"[$0], [$1, {ptx.vector('$', len(at), 3)}], [$2]"
@@ -91,14 +77,14 @@ def load(
     if multicast is not None:
         opcode, where = f"{opcode}.multicast::cluster", f"{where}, ${len(inputs)}"
         inputs.append(Int16(multicast))
-    ptx.asm(f"{opcode}{'.cta_group::2' * pair}.L2::cache_hint {where}, ${len(inputs)};", *inputs, policy)
+    ptx.asm(f"{opcode}{'.cta_group::2' * pair} {where};", *inputs)
 
 
-def prefetch_box(map: Any, at: Sequence[ptx.Int], policy: Int64) -> None:
+def prefetch_box(map: Any, at: Sequence[ptx.Int]) -> None:
     """Into L2, which is coherent: whatever is written later is what a load then sees."""
     where = f"[$0, {ptx.vector('$', len(at), 1)}]"
-    opcode = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global.L2::cache_hint"
-    ptx.asm(f"{opcode} {where}, ${len(at) + 1};", map, *map_coordinates(at), policy)
+    opcode = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global"
+    ptx.asm(f"{opcode} {where};", map, *map_coordinates(at))
 
 
 def store(map: Any, at: Sequence[ptx.Int], source: Int32, only_if: Boolean) -> None:

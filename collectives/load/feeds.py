@@ -77,7 +77,7 @@ class OperandFeed:
         return self.tile.transaction_bytes
 
     @property
-    def _box_lines(self) -> int:
+    def box_lines(self) -> int:
         lines = gcd(self.tile.lines // self.slices, self.tile.run if self.tile.k_major else 0)
         return 8 * _largest_divisor(lines // 8, 32)
 
@@ -86,7 +86,7 @@ class OperandFeed:
         """The shared memory that one coordinate step covers. Packed FP4 travels as bytes."""
         return max(8, self.tile.smem_bits)
 
-    def tensor_map(self, args: Arguments) -> Any:
+    def tensor_map(self, args: Arguments, box_lines: Int32 | None = None) -> Any:
         tile, name = self.tile, self.operand
         unit = {32: "tf32", 16: "u16"}.get(tile.bits, "u8")
         if tile.smem_bits != tile.bits:
@@ -102,7 +102,7 @@ class OperandFeed:
             unit,
             (ptx.ceil_divide(along, self._unit_bits // tile.smem_bits), lines),
             (pitch,),
-            (tile.span * 8 // self._unit_bits, self._box_lines),
+            (tile.span * 8 // self._unit_bits, self.box_lines if box_lines is None else box_lines),
             batches,
             tile.span,
             tile.wide_atoms,
@@ -120,7 +120,7 @@ class OperandFeed:
             first_k, batch = tile.depth - lines, start + lines
         slice_lines = tile.lines // self.slices
         for panel in range(tile.panels):
-            for piece in range(0, slice_lines, self._box_lines):
+            for piece in range(0, slice_lines, self.box_lines):
                 line = slice * slice_lines + piece
                 if tile.k_major:
                     at = first_k + panel * units, self.row(ctx, work, line)

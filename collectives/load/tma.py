@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx, tensor_maps
 from cutebuild.collectives.contracts import Context, Role, Work
-from cutebuild.collectives.load import caching
+from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import Feed, feeds, sharers
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import abi
@@ -39,7 +40,6 @@ def readers(ctx: Context) -> int:
 class Loader:
     ctx: Context
     ring: Ring
-    policies: dict[str, Int64] = field(default_factory=dict)
 
     @property
     def feeds(self) -> list[Feed]:
@@ -51,9 +51,7 @@ class Loader:
         return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
 
     def within(self, work: Work) -> Loader:
-        ctx = self.ctx.within(work)
-        whole = ctx if ctx.plan.group_by == "list" else self.ctx
-        return Loader(ctx, self.ring, {operand: caching.policy(whole, operand) for operand in "ab"})
+        return Loader(self.ctx.within(work), self.ring) if self.ctx.plan.group_by == "list" else self
 
     def load_tile(self, work: Work, slot: Slot) -> Slot:
         own = self.within(work)
@@ -77,33 +75,30 @@ class Loader:
         stage = ctx.smem + getattr(smem_map(plan), feed.name) + slot.stage * feed.stage_bytes
         mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
-        policy = self.policies[feed.operand]
+        def load(map: Any, offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
+            tensor_maps.load(map, at, stage + offset, barrier, mask, plan.cta_group == 2)
 
-        def load(offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
-            tensor_maps.load(
-                ctx.maps[feed.name], at, stage + offset, barrier, mask, plan.cta_group == 2, policy
-            )
-
-        self.for_own_boxes(feed, work, k, load)
+        self.for_own_boxes(feed, work, k, partial(edges.load_box, ctx, feed, load))
 
     def warm_up(self, work: Work) -> None:
         """Start memory on the first stages in the gap between two kernels.
 
         The tiles that read the same rows each ask for a different stage, so nothing is asked for twice.
         """
-        own = self.within(work)
+        own, end = self.within(work), ptx.minimum(work.k_end, work.k_begin + self.ring.stages)
         for feed in self.feeds:
             axis = int(feed.operand == "a")  # the one along which its readers lie
             extent, step = own.ctx.args["mn"[axis]], abi.cluster_tile(self.ctx.asked)[axis]
             readers, mine = ptx.ceil_divide(extent, step), ptx.divide(work[axis], step)[0]
             for i in range(max(1, _WARM_UP_BYTES // feed.transaction_bytes) if feed.name in "ab" else 1):
                 k = work.k_begin + mine + i * readers
-                flow.when(work.valid & (k < work.k_end), partial(own.prefetch, feed, work, k))
+                flow.when(work.valid & (k < end), partial(own.prefetch, feed, work, k))
 
     def prefetch(self, feed: Feed, work: Work, k: Int32) -> None:
-        map, policy = self.ctx.maps[feed.name], self.policies[feed.operand]
         with cute.arch.elect_one():
-            self.for_own_boxes(feed, work, k, lambda _, at: tensor_maps.prefetch_box(map, at, policy))
+            self.for_own_boxes(
+                feed, work, k, lambda _, at: tensor_maps.prefetch_box(self.ctx.maps[feed.name], at)
+            )
 
     def for_own_boxes(self, feed: Feed, work: Work, k: Int32, action: Callable[..., None]) -> None:
         ctx, count = self.ctx, sharers(self.ctx.plan, feed.operand)

@@ -1,0 +1,65 @@
+"""Loads at the ragged edge of M or N, which fill the rows past the end with the operand's first rows.
+
+TMA takes about three times as long to fill a line with zeros as to load it, and a stage waits for all its
+lines: on an H100, one such tile slowed a whole GEMM by a third. What those rows give is never stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cutlass import Int64
+
+from cutebuild.collectives import flow, ptx
+from cutebuild.collectives.contracts import Arguments, Context
+from cutebuild.collectives.load.feeds import Feed, OperandFeed
+
+Load = Callable[[Any, ptx.Int, Sequence[ptx.Int]], None]  # takes a map, and then a box
+_LINES = 8  # of a swizzle's pattern. A box is split there, so up to seven rows are still filled with zeros
+
+
+def _applies(feed: Feed) -> bool:
+    """A sparse operand's metadata would be missing, and groups of rows end on the next group's anyway."""
+    if not isinstance(feed, OperandFeed):
+        return False
+    plan = feed.plan
+    return plan.group_by != "list" and not (feed.operand == "a" and (plan.sparse or plan.group_by == "m"))
+
+
+def _splits(feed: OperandFeed) -> bool:
+    return feed.tile.k_major and feed.box_lines > 2 * _LINES
+
+
+def _rows(feed: OperandFeed, args: Arguments) -> ptx.Int:
+    return args["m" if feed.operand == "a" else "n"]
+
+
+def _last_lines(feed: OperandFeed, args: Arguments) -> ptx.Int:
+    """How much of the last box is loaded from its own rows."""
+    rows = _rows(feed, args) >> int(bool(feed.tile.run))
+    return ptx.minimum((ptx.divide(rows - 1, feed.box_lines)[1] | _LINES - 1) + 1, feed.box_lines - _LINES)
+
+
+def maps(feed: Feed, args: Arguments) -> dict[str, Any]:
+    """The feed's own map, and one for each part of its last box."""
+    found = {feed.name: feed.tensor_map(args)}
+    if isinstance(feed, OperandFeed) and _applies(feed) and _splits(feed):
+        last = _last_lines(feed, args)
+        found[f"{feed.name}_last"] = feed.tensor_map(args, last)
+        found[f"{feed.name}_rest"] = feed.tensor_map(args, feed.box_lines - last)
+    return found
+
+
+def load_box(ctx: Context, feed: Feed, load: Load, offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
+    """`ctx` is the whole problem's, or that of one in a list."""
+    if not (isinstance(feed, OperandFeed) and _applies(feed)):
+        return load(ctx.maps[feed.name], offset, at)
+    rows, axis = _rows(feed, ctx.args), int(feed.tile.k_major)
+    row = ptx.select(at[axis] < rows, at[axis], 0)
+    at = (*at[:axis], row, *at[axis + 1 :])
+    if not _splits(feed):
+        return load(ctx.maps[feed.name], offset, at)
+    is_last, rest = rows - row <= feed.box_lines - _LINES, _last_lines(feed, ctx.args) * feed.tile.span
+    load(ptx.select(is_last, ctx.maps[f"{feed.name}_last"], ctx.maps[feed.name], Int64), offset, at)
+    return flow.when(is_last, lambda: load(ctx.maps[f"{feed.name}_rest"], offset + rest, (at[0], 0, at[2])))
