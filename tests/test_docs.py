@@ -1,6 +1,6 @@
 """The manual's Python runs, and its links lead somewhere.
 
-A page's blocks run in order, in one namespace, on a simulated SM90 with "cuda" standing for the CPU. A comment
+A page's blocks run in order, in one namespace, on a simulated SM90 with "cuda" standing for the CPU.
 `<!-- chip: sm100 -->` changes the chip from there on. After `<!-- needs a GPU -->` a block only builds.
 """
 

@@ -39,11 +39,11 @@ def build_quantizers(source: Source) -> None:
         quantize(source.normal(1, QUANTIZE_SHAPE[1]), **options)
 
 
-def quantizer_rows() -> list[dict[str, Any]]:
+def quantizer_rows(copy_tb_per_s: float) -> list[dict[str, Any]]:
     """Bytes read and written over the time, beside a copy's. Finding a global scale reads the input twice."""
     x = Source("cuda").normal(*QUANTIZE_SHAPE)
     rows: list[dict[str, Any]] = []
-    contenders: dict[str, Callable[[torch.Tensor], Any]] = {"copy": torch.empty_like(x).copy_}
+    contenders: dict[str, Callable[[torch.Tensor], Any]] = {}
     for name, options in _QUANTIZERS.items():
         ours = quantize(x, **options)
         overall: dict[str, Any] = {"global_scale": ours.global_scale} if ours.global_scale is not None else {}
@@ -57,6 +57,6 @@ def quantizer_rows() -> list[dict[str, Any]]:
     times = timing.device_us(contenders, [x])
     for row in rows:
         us = times[row["format"]]
-        share = row["bytes"] / us / (2 * x.nbytes / times["copy"])
-        row |= {"us": us, "tb_per_s": row["bytes"] / us / 1e6, "share_of_ceiling": share}
+        rate = row["bytes"] / us / 1e6
+        row |= {"us": us, "tb_per_s": rate, "share_of_ceiling": rate / copy_tb_per_s}
     return rows

@@ -100,7 +100,7 @@ def run(choice: Choice) -> dict[str, Any]:
         for name, shapes in products.items()
     }
     if QUANTIZE in choice.cases:
-        results["quantize"] = {"shape": extras.QUANTIZE_SHAPE, "rows": extras.quantizer_rows()}
+        results["quantize"] = {"shape": extras.QUANTIZE_SHAPE, "rows": extras.quantizer_rows(bandwidth)}
     if HOST in choice.cases:
         results["host_us"] = timing.host_us(extras.host_calls(Source("cuda")))
     return results

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ _CACHES = 40
 def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
     """How many sets of inputs to rotate through, so that no call finds its own in the L2 cache.
 
-    A kernel whose loads are evicted first leaves older lines in place, so a few times the cache is too little.
+    A kernel whose loads are evicted first leaves older lines in place, so a few caches' worth is too few.
     """
     return min(math.ceil(_CACHES * l2_bytes / max(input_bytes, 1)), _MOST_CALLS)
 
@@ -85,6 +86,11 @@ def host_us(
 
 
 def copy_tb_per_s(size: int = 1 << 29) -> float:
-    """The bytes that a device-to-device copy reads and writes in a second."""
-    source = torch.empty(size, dtype=torch.uint8, device="cuda").random_(256)
-    return 2 * size / device_us({"copy": torch.empty_like(source).copy_}, [source])["copy"] / 1e6
+    """The bytes that a copying kernel reads and writes in a second. A graph's memcpy node is slower."""
+    source = torch.randn(size // 4, device="cuda")
+    return (
+        2
+        * size
+        / device_us({"copy": partial(torch.neg, out=torch.empty_like(source))}, [source])["copy"]
+        / 1e6
+    )

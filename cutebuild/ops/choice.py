@@ -13,6 +13,7 @@ from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.machine import Gpu
+from cutebuild.runtime.shortcut import Shortcuts
 from cutebuild.schedules.select import select
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
@@ -31,6 +32,7 @@ class Question(NamedTuple):
 Watcher = Callable[[Question, Gemm, dict[str, Any]], None]
 
 edition = 0  # changes whenever an earlier choice may no longer be the best
+shortcuts = Shortcuts()
 watchers: list[Watcher] = []
 chosen: dict[Slot, Gemm] = {}  # by this process
 bundled: dict[Slot, Gemm] = {}
@@ -40,6 +42,7 @@ _untuned = False
 def reconsider() -> None:
     global edition
     edition += 1
+    shortcuts.clear()
 
 
 def ignore_tuning(ignore: bool) -> None:
@@ -53,6 +56,7 @@ def ignore_tuning(ignore: bool) -> None:
 def watched(watcher: Watcher) -> Iterator[None]:
     """In the block, `watcher` is shown each product: how its kernel was chosen, and its operands."""
     watchers.append(watcher)
+    shortcuts.clear()
     try:
         yield
     finally:

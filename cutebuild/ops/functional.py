@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cutebuild.ops import library, narrow, row_parallel
+from cutebuild.ops.choice import shortcuts
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options
 from cutebuild.quantization.elements import STORAGE
@@ -18,12 +19,12 @@ from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import quantize as quantizer
+from cutebuild.runtime.shortcut import PLAIN, Lesson
 from cutebuild.runtime.tensors import FORMAT_OF, Operand
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.formats import FORMATS
 
 Scale = Tensor | float | None
-_PLAIN = (Tensor, torch.nn.Parameter)
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -46,9 +47,15 @@ def matmul(
     `scale_a` is one value or one for each row, and `scale_b` one or one for each column. A block-scaled
     `out_dtype`, such as "nvfp4", gives a `Quantized`. The first call for each kernel compiles it.
     """
+    lesson = None
+    if out is None and out_global_scale is None and _is_eager():
+        flags = "matmul", activation, out_dtype, fast_accum, batch_invariant
+        if (result := shortcuts.run(flags, a, b, bias, scale_a, scale_b)) is not None:
+            return result
+        lesson = shortcuts, flags, (a, b, bias, scale_a, scale_b)
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
     given["out_global_scale"] = out_global_scale
-    return _run(given, activation, out_dtype, fast_accum, batch_invariant)
+    return _run(given, activation, out_dtype, fast_accum, batch_invariant, lesson=lesson)
 
 
 def linear(
@@ -65,6 +72,12 @@ def linear(
     With `group`, a `torch.distributed` process group, each rank has a slice of K. Their products are summed
     before the bias, and every rank gets the same result.
     """
+    if group is None and not options and _is_eager():  # even `w.t()` would add a tenth to the call's time
+        if (result := shortcuts.run(activation, x, w, bias)) is not None:
+            return result
+        check_weight(w)
+        lesson = shortcuts, activation, (x, w, bias)
+        return _run({"a": x, "b": w.t(), "bias": bias}, activation, None, False, False, lesson=lesson)
     check_weight(w)
     if group is None:
         return matmul(x, w.t(), bias=bias, activation=activation, **options)
@@ -138,7 +151,7 @@ def quantize(x: Tensor, format: Any, *, rounding: str | None = None, global_scal
     OCP's), "rceil" (which never clips), "ceil" or "even". `global_scale` is NVFP4's, a scalar or one value a
     row; by default it is the largest finite magnitude over 2688.
     """
-    if isinstance(x, Tensor) and (_is_traced() or type(x) not in _PLAIN or x.is_meta):
+    if isinstance(x, Tensor) and (_is_traced() or type(x) not in PLAIN or x.is_meta):
         name = format if format in FORMATS else narrow_format(format).name
         return narrow.quantize(x, name, rounding, as_global_scale(global_scale, x.shape, x.device))
     return quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
@@ -152,15 +165,16 @@ def _run(
     batch_invariant: bool,
     zero_rest: bool = False,
     group: Any = None,
+    lesson: Lesson | None = None,
 ) -> Any:
     given: dict[str, Any] = {}
     direct, tracking = not _is_traced(), torch.is_grad_enabled()
     for name, x in keywords.items():
         if x is not None or name in ("a", "b"):
-            if type(x) not in _PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
+            if type(x) not in PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
                 x = _unusual(name, x, given)
                 direct = direct and (
-                    isinstance(x, Quantized | Compressed) or (type(x) in _PLAIN and not x.is_meta)
+                    isinstance(x, Quantized | Compressed) or (type(x) in PLAIN and not x.is_meta)
                 )
             if tracking and getattr(x, "requires_grad", False):
                 direct = False
@@ -178,7 +192,7 @@ def _run(
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
-        return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options)
+        return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options, lesson)
     result = _dispatch(given, options, zero_rest, group)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
@@ -218,6 +232,10 @@ def _is_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def _is_eager() -> bool:
+    return not (_is_traced() or torch._C._is_any_autocast_enabled())
 
 
 def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:

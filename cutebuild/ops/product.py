@@ -14,10 +14,12 @@ from cutebuild.ops.request import Options, infer, problem_of, typical_size
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.machine import Gpu, Machine
+from cutebuild.runtime.shortcut import Lesson
 from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.spec.geometry import round_up
 
 _REMEMBERED_ROUTES = 4096
+_SCALARS = {"alpha": 1.0, "beta": 0.0}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Route:
 _routes: dict[tuple[Any, ...], Route] = {}
 
 
-def product(given: dict[str, Any], options: Options) -> Any:
+def product(given: dict[str, Any], options: Options, lesson: Lesson | None = None) -> Any:
     """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
     signature = signature_of(given, options)
     route = _routes.get(signature)
@@ -43,12 +45,14 @@ def product(given: dict[str, Any], options: Options) -> Any:
         route = _routes[signature] = _route(given, options)
     if route.gemm.plan.a == "f32":
         require_tf32()
+        lesson = None  # the setting may change
     for name, copy in route.copiers.items():
         given[name] = copy(given[name])
     if choice.watchers:
         choice.watchers[-1](route.question, route.gemm, given)
+        lesson = None
     if route.fills_out:
-        return route.gemm(**given)
+        return route.gemm._run(given, _SCALARS, lesson=lesson)
     return given.pop("out").copy_(route.gemm(**given))
 
 

@@ -9,20 +9,24 @@ from typing import Any
 
 import torch
 
-from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE, packed_bytes
-from cutebuild.quantization.parts import scale_shape
+from cutebuild.quantization.parts import empty_scales
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.spec.geometry import round_up
 
 
 def allocator(
-    demand: Demand, shape: tuple[int, ...], device: torch.device, squeezed: tuple[int, ...] = ()
+    demand: Demand,
+    shape: tuple[int, ...],
+    device: torch.device,
+    squeezed: tuple[int, ...] = (),
+    for_launch: bool = False,
 ) -> Callable[[], Operand]:
     """A function that makes an uninitialised [..., rows, columns], less the `squeezed` axes of size 1.
 
-    Lines are padded to the alignment, so the result is a strided view if their length is ragged.
+    Lines are padded to the alignment, so the result is a strided view if their length is ragged. What is
+    not `for_launch` may be called while torch traces, with fake tensors.
     """
     format, inner, outer = demand.format, demand.inner, -3 - demand.inner
     dtype = STORAGE[format.element]
@@ -37,6 +41,8 @@ def allocator(
     sizes, strides = [sizes[axis] for axis in kept], [strides[axis] for axis in kept]
     make_data = partial(torch.empty_strided, tuple(sizes), tuple(strides), dtype=dtype, device=device)
     if not format.scale and format.bits >= 8:
+        if for_launch and device.type == "cuda":
+            return partial(_empty_on_gpu, tuple(sizes), tuple(strides), dtype, device.index)
         return make_data
     if squeezed and (len(shape) > 2 or inner in squeezed or inner == -2):
         raise ValueError(
@@ -46,11 +52,7 @@ def allocator(
     make_scales: Callable[[], torch.Tensor | None] = lambda: None  # noqa: E731
     if format.scale:
         blocked = shape if demand.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
-        logical = scale_shape(blocked, format)
-        stored = layouts.stored_shape(logical, layouts.native(format))
-        make_bytes = torch.empty if stored == logical else torch.zeros  # padding is always zero
-        scale_dtype, words = STORAGE[format.scale], torch.int32 if format.is_blockwise else torch.uint8
-        make_scales = lambda: make_bytes(stored, dtype=words, device=device).view(scale_dtype)  # noqa: E731
+        make_scales = empty_scales(blocked, format, device, zero_padding=True)
     facts: dict[str, Any] = {
         "format": format.name,
         "shape": torch.Size(shape[axis] for axis in kept),
@@ -58,6 +60,15 @@ def allocator(
     }
     facts |= {"block_axis": demand.block_axis, "packed_axis": inner}
     return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
+
+
+def _empty_on_gpu(
+    sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int
+) -> torch.Tensor:
+    """As torch's own compiled code allocates, which skips the dispatcher."""
+    if torch._C._cuda_getDevice() == index:
+        return torch._C._dynamo.guards._empty_strided_cuda(sizes, strides, dtype)
+    return torch.empty_strided(sizes, strides, dtype=dtype, device=index)
 
 
 def empty(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:

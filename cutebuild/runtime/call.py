@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -57,10 +58,21 @@ class Call:
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
+    allocates_tensor: bool = False  # rather than a Quantized, or nothing
     exchange_bytes: int = 0  # of each half of an all-reduce's buffer
 
     def new_workspace(self, size: abi.Workspace) -> list[torch.Tensor]:
         return workspace.allocate(size, self.machine, self.gpu, self.device)
+
+    def add_workspace(
+        self, tensors: list[torch.Tensor], arguments: list[Any], slots: Mapping[str, int]
+    ) -> None:
+        assert self.workspace
+        tensors += self.new_workspace(self.workspace)
+        arguments[slots["partials"]], arguments[slots["counters"]] = (
+            tensors[-2].data_ptr(),
+            tensors[-1].data_ptr(),
+        )
 
 
 def label(name: str) -> str:
@@ -100,8 +112,9 @@ def prepare(
     output = Demand.of(plan, "d", "out")
     if "out" not in operands:
         shape = (*problem.result_batch, problem.m, problem.columns)
-        call.allocate = allocate.allocator(output, shape, device, problem.squeezed)
+        call.allocate = allocate.allocator(output, shape, device, problem.squeezed, for_launch=True)
         operands["out"] = call.allocate()
+        call.allocates_tensor = isinstance(operands["out"], torch.Tensor)
         flat |= parts("out", operands["out"])
     writes = {"d": "store", "d_scales": "store"} | {
         x: port.op for x, port in extras.items() if port.op != "load"

@@ -22,6 +22,7 @@ from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
+from cutebuild.runtime.shortcut import Lesson, Shortcuts
 from cutebuild.spec import abi
 from cutebuild.spec.fusion import fusion
 from cutebuild.spec.plan import Plan
@@ -41,6 +42,7 @@ class Gemm:
         scalars = dict.fromkeys(node.name for node in fusion(plan).find("scalar"))
         self._scalars = [(name, self._slots[name], kinds[name]) for name in scalars]
         self._scalar_names = frozenset(scalars)
+        self._shortcuts = Shortcuts()
         self._calls: dict[tuple[Any, ...], Call] = {}
 
     @property
@@ -92,6 +94,13 @@ class Gemm:
         are what the request declared: its epilogue's tensors and numbers, `offs`, `valid_rows`, and for an
         NVFP4 result `out_global_scale`. With `group_by="list"`, each may be a list, and so is the result.
         """
+        lesson = None
+        usual = c is None and out is None and max_sms is None and peers is None and not named
+        if usual and type(alpha) is float and type(beta) is float:
+            result = self._shortcuts.run((alpha, beta), a, b, bias)
+            if result is not None:
+                return result
+            lesson = self._shortcuts, (alpha, beta), (a, b, bias)
         if max_sms is not None and type(max_sms) is not int:
             max_sms = operator.index(max_sms)
         given: dict[str, Any] = {"a": a, "b": b}
@@ -108,12 +117,22 @@ class Gemm:
             raise TypeError("a kernel takes peers=<a Peers> if, and only if, it was built with all_reduce")
         if named:
             self._sort_keywords(named, given, scalars)
+        return self._run(given, scalars, max_sms, peers, lesson)
+
+    def _run(
+        self,
+        given: dict[str, Any],
+        scalars: Mapping[str, Any],
+        max_sms: int | None = None,
+        peers: Peers | None = None,
+        lesson: Lesson | None = None,
+    ) -> Any:
         call, tensors, arguments, result = self._bind(given, scalars, max_sms)
         if arguments:
+            if lesson:
+                lesson[0].remember(lesson[1], lesson[2], call, self._kernel, self._slots, arguments)
             if call.workspace:
-                tensors += call.new_workspace(call.workspace)
-                arguments[self._slots["partials"]] = tensors[-2].data_ptr()
-                arguments[self._slots["counters"]] = tensors[-1].data_ptr()
+                call.add_workspace(tensors, arguments, self._slots)
             if peers:
                 tensors += peers.tensors
                 for name, value in peers.arguments(self.plan, call.exchange_bytes).items():

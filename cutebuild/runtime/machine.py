@@ -71,7 +71,7 @@ class Cuda:
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
     ) -> None:
         if torch._C._cuda_getDevice() == gpu.index:
-            kernel.function(*arguments, self.stream(gpu))
+            kernel.function(*arguments, torch._C._cuda_getCurrentRawStream(gpu.index))
         else:
             with torch.cuda.device(gpu.index):
                 kernel.function(*arguments, self.stream(gpu))

@@ -47,6 +47,7 @@ def quantize(
         (x.is_cuda or building_ahead)
         and x.numel()
         and kind.block_rows == 1
+        and kind.element != "s4"  # these two are for weights, which are quantised once
         and (gpu := machine.current.gpu_of(x))
     ):
         result = quantizer.quantize(x, kind, mode, global_scale, gpu)

@@ -166,6 +166,18 @@ def test_r09_quantised_operands_are_padded_unseen(a, b, k):
     torch.testing.assert_close(result, x.dequantize() @ w.dequantize().T, rtol=0, atol=1e-3)
 
 
+def test_a_repeated_call_is_checked_afresh(sm90):
+    w, buffer = small(8, 16), small(66)
+    for start in (0, 0, 1, 1, 0):
+        x = buffer[start : start + 64].view(4, 16)
+        assert torch.equal(cb.linear(x, w), x @ w.T)
+        assert torch.equal(cb.linear(x, w, None, "relu"), (x @ w.T).relu())
+        assert torch.equal(cb.linear(x[:, :0], w[:, :0]), x[:, :0] @ w.T[:0])
+    assert cb.linear(x, w.requires_grad_()).grad_fn
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        assert cb.linear(x, w).dtype == torch.float16
+
+
 def test_out_may_be_any_view(sm90):
     a, b = small(8, 16), small(16, 24)
     for out in (small(8, 24), small(24, 8).T, small(8, 25)[:, 1:], small(8, 24).float()):
