@@ -40,9 +40,11 @@ class Chips:
             pytest.skip(f"needs an {arch} GPU")
         else:
             from ptxsim import simulating
+            from simulator import vouching
 
-            with simulating(arch, **simulation):
+            with simulating(arch, **simulation) as simulator:
                 yield "cpu"
+            vouching.assert_listed(simulator.forms)
 
 
 @contextmanager

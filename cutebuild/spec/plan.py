@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from cutebuild.spec.expression import Expr
-from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.formats import FORMATS, Format
 
 PLAN_FORMAT = 1
 
@@ -84,8 +84,22 @@ class Plan:
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
 
     @property
+    def widened(self) -> str | None:
+        """The 16-bit type that the MMA multiplies, if the mainloop first widens an operand to it."""
+        if self.kind != "f16" or self.a == self.b:
+            return None
+        types = {self.a, self.b, FORMATS[self.a].scale, FORMATS[self.b].scale}
+        return "bf16" if types & {"bf16", "ue8m0"} and "f16" not in (self.a, self.b) else "f16"
+
+    def multiplied(self, operand: str) -> Format:
+        """An operand's format as the MMA gets it."""
+        return FORMATS[self.widened or getattr(self, operand)]
+
+    @property
     def operands(self) -> str:
-        """What the mainloop does beyond feeding the MMA: "plain" (nothing), "sparse" or "blockwise"."""
+        """What the mainloop does beyond feeding the MMA: "sparse", "blockwise", "weight_only" or "plain"."""
+        if self.widened:
+            return "weight_only"
         return "sparse" if self.sparse else "blockwise" if FORMATS[self.a].is_blockwise else "plain"
 
     def keywords(self) -> dict[str, Any]:

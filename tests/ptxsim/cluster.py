@@ -101,9 +101,7 @@ class Cta:
             raise Uninitialised(f"there is no initialised mbarrier at {offset:#x} of {self}")
         if user not in barrier.users:
             if not barrier.made.known(user.clock):
-                raise Race(
-                    f"{barrier.name} is used with nothing to order its initialisation first\n  by {barrier.made}"
-                )
+                raise Race(f"{barrier.name} is used in a race with its initialisation\n  by {barrier.made}")
             barrier.users.add(user)
         return barrier
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
@@ -88,6 +89,18 @@ def _keeping_host_functions() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A simulation makes many objects that live to its end, and collecting among them finds nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Simulator:
     def __init__(self, arch: str, sms: int, seed: int, strict: bool, max_bytes: int) -> None:
         self.arch, self.sms, self.seed, self.strict, self.max_bytes = arch, sms, seed, strict, max_bytes
@@ -137,6 +150,7 @@ class Simulator:
         for launch in host.launches(host_function(kernel.program), arguments, kernel.resources.registers):
             self.execute(self.edit(kernel.ptx), launch, tensors)
 
+    @_collector_paused()
     def execute(self, ptx: str, launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
         """Run one launch of any PTX, which may touch these tensors and no other memory."""
         code = program.load(ptx)

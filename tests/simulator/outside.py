@@ -293,6 +293,9 @@ CASES = {
         "mxfp4": (Problem(SCALED, "e2m1", scale=MX), partial(sm100_scaled, tile=(128, 256))),
         "mxfp8": (Problem(SCALED, "e4m3", scale=MX), partial(sm100_scaled, tile=(256, 128), cluster=(2, 1))),
         "quack-bf16": (Problem(EVEN, "bf16"), partial(quack, chip=100, tile=(256, 128), cluster=(2, 2, 1))),
+        "quack-mxfp4": (Problem(SCALED, "e2m1", scale=MX), partial(quack, chip=100, tile=(128, 128))),
+        "quack-k32": (Problem(SMALL, "bf16"), partial(quack, chip=100, tile=(128, 128, 32))),
+        "quack-k16": (Problem(SMALL, "bf16"), partial(quack, chip=100, tile=(128, 128, 16))),
         "quack-mxfp8-mxfp4": (
             Problem(SCALED, "e4m3", "e2m1", scale=MX),
             partial(quack, chip=100, tile=(128, 128)),

@@ -9,7 +9,7 @@ from ptxsim.tensor_map import TensorMap
 
 
 def kernel(body, parameters, arch):
-    """Parameter i is in `arg<i>`. `tid`, `warp`, `cta` and `smem` are set; r<n>, d<n>, h<n> and p<n> are free."""
+    """`arg<i>`, `tid`, `warp`, `cta` and `smem` are set. r<n>, d<n>, h<n> and p<n> are free registers."""
     declarations, loads = [], []
     for i, parameter in enumerate(parameters):
         if isinstance(parameter, TensorMap):
@@ -54,7 +54,8 @@ def words(count, value=0):
 
 
 def wait(barrier, parity):
-    return f"{{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity}; @!done bra AGAIN; }}"
+    test = f"mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity};"
+    return f"{{ .reg .pred done; AGAIN: {test} @!done bra AGAIN; }}"
 
 
 def own_word(register, base):

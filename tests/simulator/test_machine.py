@@ -25,7 +25,10 @@ OWN_SHARED = "mad.lo.u32 r9, tid, 4, smem;"
 
 def barrier_at(offset, count=1):
     """Makes an mbarrier, whose address is then in r8."""
-    return f"{FIRST} add.u32 r8, smem, {offset}; @p0 mbarrier.init.shared.b64 [r8], {count}; fence.proxy.async; bar.sync 0;"
+    return (
+        f"{FIRST} add.u32 r8, smem, {offset}; @p0 mbarrier.init.shared.b64 [r8], {count}; "
+        f"fence.proxy.async; bar.sync 0;"
+    )
 
 
 def test_lanes_that_part_keep_their_own_values_and_meet_again():
@@ -36,7 +39,8 @@ def test_lanes_that_part_keep_their_own_values_and_meet_again():
         add.u32 r1, r1, 1; and.b32 r2, r1, 1; setp.eq.u32 p1, r2, 0; @p1 bra EVEN;
         add.u32 r0, r0, r1; bra LOOP;
         DONE: setp.ge.u32 p2, tid, 40; @p2 ret;
-        bar.sync 0; shfl.sync.bfly.b32 r0, r0, 1, 31, -1; {own_word("d0", "arg0")} st.global.b32 [d0], r0; ret;
+        bar.sync 0; shfl.sync.bfly.b32 r0, r0, 1, 31, -1; {own_word("d0", "arg0")} st.global.b32 [d0], r0;
+        ret;
         EVEN: add.u32 r0, r0, 100; bra LOOP;
     """
     run(body, out, threads=48)
@@ -117,7 +121,8 @@ def test_distributed_shared_memory_lives_as_long_as_its_cta(seed):
 SEND_TO_PEER = f"""
     {barrier_at(1024)} {OWN_SHARED} @p0 mbarrier.arrive.expect_tx.shared.b64 _, [r8], 128; {SYNC_CLUSTER}
     xor.b32 r1, cta, 1; mapa.shared::cluster.u32 r2, r9, r1; mapa.shared::cluster.u32 r3, r8, r1;
-    mad.lo.u32 r0, cta, 32, tid; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [r2], r0, [r3];
+    mad.lo.u32 r0, cta, 32, tid;
+    st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [r2], r0, [r3];
     {wait("r8", 0)} ld.shared.b32 r4, [r9]; mad.wide.u32 d0, r0, 4, arg0; st.global.b32 [d0], r4;
 """
 
@@ -141,12 +146,14 @@ def test_st_async_completes_on_the_peers_mbarrier(seed):
 def test_cp_async_fills_with_zeros_and_must_be_waited_for(completion):
     source, out = torch.full((32,), -1, dtype=torch.int32), words(32)
     body = f"""
-        {barrier_at(1024, 32)} {OWN_SHARED} {own_word("d0", "arg0")} {own_word("d1", "arg1")} rem.u32 r0, tid, 5;
-        cp.async.ca.shared.global [r9], [d0], 4, r0; {completion} ld.shared.b32 r1, [r9]; st.global.b32 [d1], r1;
+        {barrier_at(1024, 32)} {OWN_SHARED} {own_word("d0", "arg0")}
+        {own_word("d1", "arg1")} rem.u32 r0, tid, 5;
+        cp.async.ca.shared.global [r9], [d0], 4, r0; {completion} ld.shared.b32 r1, [r9];
+        st.global.b32 [d1], r1;
     """
     run(body, source, out)
     assert out.numpy().view(np.uint32).tolist() == [256 ** (t % 5) - 1 for t in range(32)]
-    with pytest.raises(Race, match="cp.async"):
+    with pytest.raises(Race, match=r"cp\.async"):
         run(body.replace(completion, "cp.async.commit_group; cp.async.wait_group 1;"), source, out)
 
 
@@ -159,7 +166,8 @@ def map_of(matrix, box, element="s32", **swizzle):
 def load_box(map, x, y, size):
     return f"""
         {barrier_at(2048)} @p0 mbarrier.arrive.expect_tx.shared.b64 _, [r8], {size};
-        @p0 cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [smem], [{map}, {{{x}, {y}}}], [r8];
+        @p0 cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes
+        [smem], [{map}, {{{x}, {y}}}], [r8];
         {wait("r8", 0)}
     """
 
@@ -176,8 +184,10 @@ def test_a_box_is_filled_swizzled_clipped_and_reduced(span):
         words(24, 1000).view(6, 4),
     )
     body = f"""
-        {load_box("arg0", -4, -1, 32 * width)} @p0 cp.async.bulk.global.shared::cta.bulk_group [arg2], [smem], {32 * width};
-        @p0 cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group [arg1, {{0, 2}}], [smem]; {STORED}
+        {load_box("arg0", -4, -1, 32 * width)}
+        @p0 cp.async.bulk.global.shared::cta.bulk_group [arg2], [smem], {32 * width};
+        @p0 cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group [arg1, {{0, 2}}], [smem];
+        {STORED}
     """
     run(body, *(map_of(x, (width, 8), span=span) for x in (source, total)), raw, memory=(source, total))
     box = torch.nn.functional.pad(source, (4, 0, 1, 2))[:, :width].reshape(-1, 4)
@@ -197,7 +207,10 @@ def test_a_box_is_filled_swizzled_clipped_and_reduced(span):
 
 def test_a_store_overruns_lines_that_are_no_multiple_of_16_bytes():
     matrix = words(16).view(2, 8)
-    body = f"{load_box('arg0', 0, 0, 64)} @p0 cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [arg0, {{0, 0}}], [smem]; {STORED}"
+    body = (
+        f"{load_box('arg0', 0, 0, 64)} "
+        f"@p0 cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [arg0, {{0, 0}}], [smem]; {STORED}"
+    )
     with pytest.raises(BadAddress, match="lines of 20 bytes"):
         run(body, map_of(matrix[:, :5], (8, 2)), memory=[matrix])
 
@@ -212,10 +225,14 @@ def test_a_bulk_group_belongs_to_the_thread_that_committed_it():
         run(body, words(32))
 
 
-RELEASE_MAP = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [arg1], [r7], 128;"
+RELEASE_MAP = (
+    "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned "
+    "[arg1], [r7], 128;"
+)
 ACQUIRE_MAP = "fence.proxy.tensormap::generic.acquire.gpu [arg1], 128;"
 EDIT_MAP = f"""
-    {FIRST} add.u32 r7, smem, 1024; mad.lo.u32 r9, tid, 4, r7; {own_word("d0", "arg0")} {own_word("d1", "arg1")}
+    {FIRST} add.u32 r7, smem, 1024; mad.lo.u32 r9, tid, 4, r7; {own_word("d0", "arg0")}
+    {own_word("d1", "arg1")}
     ld.b32 r0, [d0]; st.shared.b32 [r9], r0; bar.warp.sync -1;
     @p0 tensormap.replace.tile.global_address.shared::cta.b1024.b64 [r7], arg2;
     @p0 tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [r7], 1, 3;
@@ -253,7 +270,8 @@ FREE = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 r7, 32;"
 THROUGH_TMEM = f"""
     {ALLOCATE} shl.b32 r0, tid, 4; add.u32 r1, r0, 1; add.u32 r2, r0, 2; add.u32 r3, r0, 3;
     add.u32 r4, r0, 4; add.u32 r5, r0, 5; add.u32 r6, r0, 6; add.u32 r8, r0, 7;
-    tcgen05.st.sync.aligned.32x32b.x8.b32 [r7], {{r0, r1, r2, r3, r4, r5, r6, r8}}; tcgen05.wait::st.sync.aligned;
+    tcgen05.st.sync.aligned.32x32b.x8.b32 [r7], {{r0, r1, r2, r3, r4, r5, r6, r8}};
+    tcgen05.wait::st.sync.aligned;
     tcgen05.ld.sync.aligned.SHAPE.b32 {{r0, r1, r2, r3}}, [r7]; tcgen05.wait::ld.sync.aligned;
     mad.wide.u32 d0, tid, 16, arg0; st.global.v4.b32 [d0], {{r0, r1, r2, r3}}; {FREE}
 """
@@ -271,7 +289,7 @@ def test_tensor_memory_fragments(shape, of_thread_6):
     out = words(128)
     run(THROUGH_TMEM.replace("SHAPE", shape), out)
     assert out.view(32, 4)[6].tolist() == of_thread_6
-    with pytest.raises(MissingFence, match="tcgen05.wait::st"):
+    with pytest.raises(MissingFence, match="wait::st"):
         run(THROUGH_TMEM.replace("SHAPE", shape).replace("tcgen05.wait::st.sync.aligned;", ""), out)
 
 
@@ -308,14 +326,17 @@ def test_wgmma_owns_its_registers_from_the_fence_to_the_wait():
 def test_cancelled_clusters_of_two_sizes_cover_the_grid_once(seed):
     visits = words(24, 0)
     body = f"""
-        {barrier_at(64)} mov.u32 r0, cta; mov.u32 r1, %cluster_ctarank; mov.u32 r2, 0; mov.u32 r3, %cluster_nctarank;
+        {barrier_at(64)} mov.u32 r0, cta; mov.u32 r1, %cluster_ctarank; mov.u32 r2, 0;
+        mov.u32 r3, %cluster_nctarank;
         setp.eq.and.u32 p1, r1, 0, p0; .reg .b128 answer;
         NEXT: mad.wide.u32 d0, r0, 4, arg0; @p0 red.global.add.u32 [d0], r3;
         @p0 mbarrier.arrive.expect_tx.shared.b64 _, [r8], 16; fence.proxy.async; {SYNC_CLUSTER}
-        @p1 clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128 [smem], [r8];
+        @p1 clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128
+        [smem], [r8];
         {wait("r8", "r2")} xor.b32 r2, r2, 1; ld.shared.b128 answer, [smem];
         clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p2, answer;
-        @p2 clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 r0, answer; add.u32 r0, r0, r1; @p2 bra NEXT;
+        @p2 clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 r0, answer; add.u32 r0, r0, r1;
+        @p2 bra NEXT;
     """
     run(body, visits, ctas=24, cluster=2, preferred_cluster=(4, 1, 1), sms=6, seed=seed)
     assert set(visits.tolist()) <= {2, 4} and (visits.view(-1, 2).diff() == 0).all()
@@ -339,7 +360,8 @@ def test_launches_in_a_row_see_each_others_results_only_after_the_wait():
 def test_warps_that_write_alternate_bytes_do_not_race():
     out = torch.zeros(64, dtype=torch.uint8)
     body = """
-        and.b32 r0, tid, 31; mad.lo.u32 r0, r0, 2, warp; add.u32 r0, r0, smem; st.shared.u8 [r0], warp; bar.sync 0;
+        and.b32 r0, tid, 31; mad.lo.u32 r0, r0, 2, warp; add.u32 r0, r0, smem; st.shared.u8 [r0], warp;
+        bar.sync 0;
         add.u32 r0, smem, tid; ld.shared.u8 r1, [r0]; mad.wide.u32 d0, tid, 1, arg0; st.global.u8 [d0], r1;
     """
     run(body, out, threads=64)

@@ -117,6 +117,10 @@ def decode(word: int, kind: str, ctas: int, sparse: bool, vector: str, target: s
         *["f16 accumulator"] * (d == "f16"),
     ]
     notes += [f"{bits}-bit operand" for bits in {numbers.BITS[a], numbers.BITS[b]} if bits < 8 and not packed]
+    if any(major and numbers.BITS[x] < 8 for major, x in ((a_major, a), (b_major, b))):
+        notes.append("MN-major 4-bit or 6-bit operand")
+    if m == 64 * ctas and (scaled or sparse):
+        notes.append(f"{'block scales' if scaled else 'sparse'} with 64 rows a CTA")
     return Shape(
         *(m // ctas, n, a, b, d),
         Layout(m // ctas, depth, unit, bool(a_major)),
@@ -150,6 +154,7 @@ class _Issue:
     def a(self, address: int) -> np.ndarray:
         shape = self.shape
         require(not shape.a_layout.mn_major, "A in tensor memory is K-major")
+        self.w.world.forms.add("tcgen05.mma: A in tensor memory")
         raw = self.rows(address, shape.a_layout.depth // 4).view(U8)
         return numbers.elements(raw, shape.a, shape.packing.replace("groups", "bytes"))
 

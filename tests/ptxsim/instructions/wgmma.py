@@ -131,6 +131,7 @@ def _(ins: Instruction, sparse, n, k, saturate, d_type, a_type, b_type, saturate
         if a_descriptor:
             left = operands.shared_matrix(w, w.cta, a_descriptor[0], a_layout, a_type, "dense", stamp, clock)
         else:
+            w.world.forms.add("wgmma: A in registers")
             raw = fragments.operand_bytes(np.concatenate([issue.a for issue in issues]), 4, 2)
             left = numbers.elements(raw, a_type).reshape(64, -1)
         if sparse:
