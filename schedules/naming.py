@@ -30,7 +30,7 @@ def _instruction(plan: Plan) -> str:
     scaling = f".block_scale.block{operand.block if operand.mma_scale else 32}" * plan.kind.startswith("mx")
     if plan.mma == "tcgen05":
         shape = f"m{plan.tile[0]}n{plan.tile[1]}k{k}"
-        return f"tcgen05.mma{sp}.cta_group::{plan.cta_group}.kind::{plan.kind}{scaling} {shape}"
+        return f"tcgen05.mma{sp}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}{scaling} {shape}"
     types = ".".join("tf32" if name == "f32" else FORMATS[name].element for name in (plan.a, plan.b))
     if plan.mma == "wgmma":
         return f"wgmma.mma_async{sp}.m64n{geometry.warp_tile(plan).columns}k{k}.{plan.acc}.{types}"

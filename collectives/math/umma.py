@@ -127,7 +127,7 @@ class Umma:
     ) -> None:
         """`depth` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
         plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
-        opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.kind}"
+        opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}"
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
         if format.mma_scale:
             k_atom, byte = divmod(depth // format.block, 4)

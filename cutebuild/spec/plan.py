@@ -84,6 +84,11 @@ class Plan:
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
 
     @property
+    def tcgen05_kind(self) -> str:
+        """`mxf4nvf4` includes `mxf4`, and is the form that published kernels vouch for."""
+        return "mxf4nvf4" if self.kind == "mxf4" else self.kind
+
+    @property
     def widened(self) -> str | None:
         """The 16-bit type that the MMA multiplies, if the mainloop first widens an operand to it."""
         if self.kind != "f16" or self.a == self.b:

@@ -331,7 +331,8 @@ def test_cancelled_clusters_of_two_sizes_cover_the_grid_once(seed):
         setp.eq.and.u32 p1, r1, 0, p0; .reg .b128 answer;
         NEXT: mad.wide.u32 d0, r0, 4, arg0; @p0 red.global.add.u32 [d0], r3;
         @p0 mbarrier.arrive.expect_tx.shared.b64 _, [r8], 16; fence.proxy.async; {SYNC_CLUSTER}
-        @p1 clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128
+        @p1
+        clusterlaunchcontrol.try_cancel.async.mbarrier::complete_tx::bytes.multicast::cluster::all.b128
         [smem], [r8];
         {wait("r8", "r2")} xor.b32 r2, r2, 1; ld.shared.b128 answer, [smem];
         clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p2, answer;
