@@ -182,6 +182,7 @@ def _run(
     for name in ("a", "b"):
         if type(x := given[name]) is Quantized and x.global_scale is not None:
             _move_global_scale(name, x, given)
+            lesson = lesson if given[name] is x else None
     if (out := given.get("out")) is not None:
         if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")

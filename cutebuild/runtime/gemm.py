@@ -130,7 +130,9 @@ class Gemm:
         call, tensors, arguments, result = self._bind(given, scalars, max_sms)
         if arguments:
             if lesson:
-                lesson[0].remember(lesson[1], lesson[2], call, self._kernel, self._slots, arguments)
+                lesson[0].remember(
+                    lesson[1], lesson[2], (call, self._kernel, self._slots, arguments), tensors
+                )
             if call.workspace:
                 call.add_workspace(tensors, arguments, self._slots)
             if peers:

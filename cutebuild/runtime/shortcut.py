@@ -1,4 +1,4 @@
-"""The commonest call, repeated: plain tensors in, a new tensor out, and one launch.
+"""The commonest call, repeated: the same form of operands in, a new tensor out, and one launch.
 
 Launching takes about 6 µs of the host, so every Python operation here counts.
 """
@@ -10,17 +10,39 @@ from typing import Any
 
 import torch
 
+from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import machine
 from cutebuild.runtime.call import Call
 from cutebuild.runtime.kernel import Kernel
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _REMEMBERED = 4096
-_is_grad_enabled = torch.is_grad_enabled
+
+
+def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
+    """A call's form, and its tensors. The form is empty if no shortcut may serve it."""
+    key, tensors, tracking = [options], [], torch.is_grad_enabled()
+    for x in operands:
+        if x is None:
+            key.append(None)
+        elif type(x) in PLAIN and not (tracking and x.requires_grad):
+            key += x.shape, x.stride(), x.dtype, x.device
+            tensors.append(x)
+        elif type(x) is Quantized:
+            key += x.format, x.shape, x.block_axis, x.packed_axis
+            for part in (x.data, x.scales, x.global_scale):
+                if part is None:
+                    key.append(None)
+                else:
+                    key += part.shape, part.stride(), part.dtype, part.device
+                    tensors.append(part)
+        else:
+            return (), tensors
+    return tuple(key), tensors
 
 
 class Shortcuts:
-    """For calls with the same `options` and tensors of the same form, what to launch."""
+    """For calls with the same `options` and operands of the same form, what to launch."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -31,61 +53,48 @@ class Shortcuts:
     def remember(
         self,
         options: Any,
-        tensors: Sequence[Any],
-        call: Call,
-        kernel: Kernel,
-        slots: Mapping[str, int],
-        arguments: list[Any],
+        operands: Sequence[Any],
+        launch: tuple[Call, Kernel, Mapping[str, int], list[Any]],
+        launched: Sequence[torch.Tensor],
     ) -> None:
-        """Only if the launch reads these very tensors, and not copies of them."""
-        given = [x for x in tensors if x is not None]
-        simple = (
-            call.allocates_tensor
-            and call.names[len(given) :] == ["d"]
-            and not (call.later_launches or call.hazards)
-        )
-        pairs = zip(given, call.pointers, strict=False)
-        if simple and all(
-            type(x) in PLAIN and x.numel() and x.data_ptr() == arguments[at[0]] for x, at in pairs
+        """Only if the launch reads these very operands, and not copies of them."""
+        (key, tensors), (call, _, _, arguments) = _describe(options, operands), launch
+        if not (key and call.allocates_tensor) or call.later_launches or call.hazards:
+            return
+        if call.constants and call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return  # they may be that graph's alone
+        places = zip(tensors, call.pointers, strict=False)
+        if call.names.index("d") == len(tensors) and all(
+            x.numel() and x.data_ptr() == arguments[at[0]] for x, at in places
         ):
-            key = [options]
-            for x in tensors:
-                key += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            self._known[tuple(key)] = call, kernel, slots, arguments
+            self._known[key] = *launch, launched[len(tensors) + 1 :]
 
-    def run(self, options: Any, *tensors: Any) -> torch.Tensor | None:
+    def run(self, options: Any, *operands: Any) -> torch.Tensor | None:
         """The result. None: nothing was done, and the call must go the long way."""
-        key, given, tracking = [options], [], _is_grad_enabled()
         try:
-            for x in tensors:
-                if x is None:
-                    key.append(None)
-                elif type(x) not in PLAIN or (tracking and x.requires_grad):
-                    return None
-                else:
-                    key += x.shape, x.stride(), x.dtype, x.device
-                    given.append(x)
-            known = self._known.get(tuple(key))
+            key, tensors = _describe(options, operands)
+            known = self._known.get(key)
         except (RuntimeError, TypeError):  # a tensor with no strides, or an option that cannot be hashed
             return None
         if known is None:
             return None
-        call, kernel, slots, arguments = known
+        call, kernel, slots, arguments, constants = known
         if call.machine is not machine.current:
             return None
         arguments = arguments.copy()
-        for x, (slot, mask) in zip(given, call.pointers):  # noqa: B905 - the keyword costs time
+        for x, (slot, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time
             address = arguments[slot] = x.data_ptr()
             if address & mask:
                 return None
-        given.append(result := call.allocate())
+        tensors.append(result := call.allocate())
+        tensors += constants
         arguments[slots["d"]] = result.data_ptr()
         if call.workspace:
-            call.add_workspace(given, arguments, slots)
-        call.machine.launch(kernel, call.gpu, arguments, given)
+            call.add_workspace(tensors, arguments, slots)
+        call.machine.launch(kernel, call.gpu, arguments, tensors)
         return result
 
 
-Lesson = tuple[Shortcuts, Any, Sequence[Any]]  # where to remember a call, and its options and tensors
+Lesson = tuple[Shortcuts, Any, Sequence[Any]]  # where to remember a call, and its options and operands
