@@ -1,6 +1,6 @@
 """What a quantiser's kernel is told. The host reads this too, so it imports no compiler."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 RUN = 16  # consecutive elements that one thread converts
 WARP_COLUMNS = 16 * RUN
@@ -17,8 +17,7 @@ ARGUMENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     target: str
     source: str  # "f32", "bf16" or "f16"
     aligned: bool  # rows are contiguous whole runs on 16-byte boundaries; otherwise any view will do

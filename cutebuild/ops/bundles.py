@@ -6,7 +6,6 @@ import io
 import json
 import os
 import zipfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def export_bundle(path: str | os.PathLike[str]) -> None:
     for i, (job, kernel) in enumerate(quantizer.kernels.items()):
         manifest["quantizers"].append(name := f"quantizer{i}.cbk")
         members[name] = kernel.to_bytes(
-            {"kind": "quantizer", "job": asdict(job), "arguments": list(ARGUMENTS)}
+            {"kind": "quantizer", "job": job._asdict(), "arguments": list(ARGUMENTS)}
         )
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, member in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():

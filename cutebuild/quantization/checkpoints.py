@@ -74,6 +74,13 @@ class Checkpoint:
             overall = self._global_scale(f"{layer}.weight_scale_2")
         if f"{layer}.weight_zero_point" in self or f"{layer}.weight_g_idx" in self:
             raise ValueError(f"{layer} has zero points or reordered groups, and only symmetric formats load")
+        if (
+            data.dtype == torch.int32
+            and (depth := self.tensor(f"{layer}.weight_shape")[-1]) != 8 * data.shape[-1]
+        ):
+            raise ValueError(
+                f"{layer} has K = {depth} in {data.shape[-1]} words, so its integers are not int4"
+            )
         try:
             return _wrapped(data, scales, overall)
         except (TypeError, ValueError) as error:
@@ -98,6 +105,8 @@ def _wrapped(data: torch.Tensor, scales: torch.Tensor, overall: torch.Tensor | N
         if overall.shape == data.shape[:-2]:
             overall = overall[..., None]  # one for each expert
         return Quantized(data, scales, "nvfp4", scale_layout="linear", global_scale=overall)
+    if data.dtype == torch.int32:
+        return _int4(data.view(torch.uint8), scales)
     if scales.itemsize == 1:
         blocks = scales.shape[-1] if scales.ndim else 0
         format = _MX_BY_BLOCK_BYTES.get(data.shape[-1] // max(blocks, 1), "mxfp4")
@@ -109,6 +118,14 @@ def _wrapped(data: torch.Tensor, scales: torch.Tensor, overall: torch.Tensor | N
     if scales.numel() == 1 or scales.shape in (data.shape[:-1], (*data.shape[:-1], 1)):
         return Quantized(data, None, data.dtype, global_scale=scales)
     return Quantized(data, scales, "fp8_128x128", scale_layout="linear")
+
+
+def _int4(data: torch.Tensor, scales: torch.Tensor) -> Quantized:
+    if scales.shape[-1:] == (1,):
+        return Quantized(data, None, "s4", global_scale=scales)
+    block = 2 * data.shape[-1] // max(scales.shape[-1], 1)
+    stem = "int4_f16" if scales.dtype == torch.float16 else "int4"
+    return Quantized(data, scales, f"{stem}_{block}".removesuffix("_128"), scale_layout="linear")
 
 
 def _files_by_tensor(path: Path) -> dict[str, Path]:

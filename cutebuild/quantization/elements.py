@@ -21,6 +21,7 @@ STORAGE = {
     "e3m2": torch.uint8,
     "e2m3": torch.uint8,
     "e2m1": torch.uint8,
+    "s4": torch.uint8,
     "ue4m3": torch.float8_e4m3fn,
     "ue8m0": torch.float8_e8m0fnu,
 }
@@ -38,6 +39,8 @@ def _fields(element: str) -> tuple[int, int]:
 
 def encode(x: torch.Tensor, element: str) -> torch.Tensor:
     """f32 -> one code a byte. Ties go to even and large values saturate; so does NaN in FP4 and FP6."""
+    if element == "s4":
+        return (x.nan_to_num(0.0).round().clamp(-8, 7) + 8).to(torch.uint8)
     largest = LARGEST[element]
     if ELEMENT_BITS[element] == 8:
         return x.clamp(-largest, largest).to(STORAGE[element]).view(torch.uint8).masked_fill(x.isnan(), 0x7F)
@@ -54,6 +57,8 @@ def decode(codes: torch.Tensor, element: str) -> torch.Tensor:
     """One code a byte -> f32. Takes the scales' types too."""
     if element == "ue8m0":
         values = [*(2.0 ** (code - 127) for code in range(255)), math.nan]
+    elif element == "s4":
+        values = [code - 8.0 for code in range(16)]
     elif STORAGE[element] != torch.uint8:
         return codes.view(STORAGE[element]).float()
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,22 @@ def scale_shape(shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
     """[..., rows, blocks] for a tensor with blocks along its last axis. A vector is one row."""
     *batch, rows = shape[:-1] or (1,)
     return (*batch, ceil_div(rows, kind.block_rows), ceil_div(shape[-1], kind.block))
+
+
+def in_bytes(scales_shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
+    """The tiled layouts order bytes, so a 16-bit scale counts as two columns. f32 scales stay whole."""
+    return (*scales_shape[:-1], scales_shape[-1] * (kind.scale_bytes or 1))
+
+
+def empty_scales(
+    shape: tuple[int, ...], kind: Format, device: torch.device, zero_padding: bool
+) -> Callable[[], torch.Tensor]:
+    """A function that makes room for the scales of a tensor of that shape, in the kernels' layout."""
+    logical, dtype = in_bytes(scale_shape(shape, kind), kind), STORAGE[str(kind.scale)]
+    stored = layouts.stored_shape(logical, layouts.native(kind))
+    make = torch.zeros if zero_padding and stored != logical else torch.empty
+    words = torch.int32 if kind.is_blockwise else torch.uint8
+    return lambda: make(stored, dtype=words, device=device).view(dtype)
 
 
 def padded_rows(
@@ -42,6 +59,9 @@ def as_global_scale(
     """An f32 tensor on the device that broadcasts against the rows of a tensor of that shape."""
     if scale is None:
         return None
+    if type(scale) is torch.Tensor and not (scale.ndim or scale.requires_grad):
+        if scale.dtype == torch.float32 and scale.device == device:
+            return scale
     if isinstance(scale, numbers.Real):
         if not 0 < float(scale) < math.inf:
             raise ValueError(f"{name} is {scale}: it must be positive and finite")
@@ -98,15 +118,20 @@ def wrap_scales(
         return _wrap_f32_scales(scales, kind, shape, layout, device)
     dtype = STORAGE[str(kind.scale)]
     if not isinstance(scales, torch.Tensor) or scales.dtype not in (dtype, torch.uint8):
+        fix = "int4 has bf16 scales, and int4_f16 has f16 ones"
         raise TypeError(
             f"{kind.name} scales must be a tensor of {dtype}, or its bytes as torch.uint8, not "
-            f"{getattr(scales, 'dtype', type(scales))}: other scales need the values quantised again"
+            f"{getattr(scales, 'dtype', type(scales))}: "
+            + (fix if kind.element == "s4" else "other scales need the values quantised again")
         )
     if scales.device != device:
         raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
     logical = scale_shape(shape, kind)
-    _check_scale_shape(tuple(scales.shape), logical, layout, kind, shape)
-    stored = scales.detach().view(torch.uint8)
+    if layout == "linear" and scales.itemsize == 2:
+        _check_scale_shape(tuple(scales.shape), logical, layout, kind, shape)
+        scales = scales.contiguous()
+    stored, logical = scales.detach().view(torch.uint8), in_bytes(logical, kind)
+    _check_scale_shape(tuple(stored.shape), logical, layout, kind, shape)
     if layout == "128x4" and stored.is_contiguous() and not _padding_may_poison(stored, logical):
         return stored.view(layouts.stored_shape(logical, layout)).view(dtype)
     if layout != "linear" and not stored.is_contiguous():

@@ -11,7 +11,15 @@ from cutebuild.quantization import elements
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
-from cutebuild.quantization.parts import as_global_scale, padded, scale_shape, wrap_data, wrap_scales
+from cutebuild.quantization.parts import (
+    as_global_scale,
+    empty_scales,
+    in_bytes,
+    padded,
+    scale_shape,
+    wrap_data,
+    wrap_scales,
+)
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import round_up
 
@@ -34,7 +42,7 @@ class Quantized:
     """
 
     data: torch.Tensor  # float8, or packed bytes
-    scales: torch.Tensor | None  # [..., rows padded to 128, blocks padded to 4], in 128x4 order
+    scales: torch.Tensor | None  # [..., rows padded to 128, blocks padded to 4 bytes], in 128x4 order
     global_scale: torch.Tensor | None  # f32; broadcasts against [..., rows]
     format: str
     shape: torch.Size  # in elements
@@ -88,10 +96,7 @@ class Quantized:
         """For a quantiser to fill. Rows start on 16-byte boundaries, and have room for whole runs of 16."""
         length, room = (elements.packed_bytes(x, kind.bits) for x in (shape[-1], round_up(shape[-1], 16)))
         data = torch.empty((*shape[:-1], round_up(room, 16)), dtype=STORAGE[kind.element], device=device)
-        scales = None
-        if kind.scale:
-            stored = layouts.stored_shape(scale_shape(shape, kind), layouts.native(kind))
-            scales = torch.empty(stored, dtype=STORAGE[kind.scale], device=device)
+        scales = empty_scales(shape, kind, device, zero_padding=False)() if kind.scale else None
         return cls._along_rows(
             data if length == data.shape[-1] else data[..., :length], scales, None, kind.name, shape
         )
@@ -227,7 +232,8 @@ class Quantized:
             return self.scales
         if self.scale_layout == "linear":
             raise ValueError(f"{self.format} has f32 scales, which have only the linear layout")
-        shape = scale_shape(self.shape if self.block_axis == -1 else self.T.shape, FORMATS[self.format])
+        kind = FORMATS[self.format]
+        shape = in_bytes(scale_shape(self.shape if self.block_axis == -1 else self.T.shape, kind), kind)
         linear = layouts.to_linear(self.scales.view(torch.uint8), shape, self.scale_layout)
         return layouts.arrange(linear, scale_layout).view(self.scales.dtype)
 

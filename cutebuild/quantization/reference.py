@@ -26,7 +26,9 @@ def quantize(x: torch.Tensor, kind: Format, rounding: str, global_scale: torch.T
         shape = scale_shape(x.shape, kind)
         blocks = F.pad(values, (0, -x.shape[-1] % kind.block)).reshape(*shape, kind.block)
         amax = blocks.abs().amax(-1)
-        if global_scale is not None:
+        if kind.element == "s4":
+            codes, factor = _int4_scales(amax, kind)
+        elif global_scale is not None:
             codes, factor = _ue4m3_scales(amax, global_scale)
         else:
             codes, factor = _ue8m0_scales(amax, kind, rounding)
@@ -49,6 +51,13 @@ def _blockwise(values: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.
     scales = (amax / amax.new_full((1,), LARGEST[kind.element])).clamp(min=scaling.LEAST_F32_SCALE)
     scaled = (blocks * scales.reciprocal()).masked_fill(amax.isnan(), 0.0).reshape(whole.shape)
     return scaled[..., :rows, :columns].reshape(values.shape), scales[..., 0, :, 0].contiguous()
+
+
+def _int4_scales(amax: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """As compressed-tensors has them: the 16 steps span from minus to plus the largest magnitude."""
+    limits = torch.finfo(dtype := STORAGE[str(kind.scale)])
+    scales = (amax / 7.5).clamp(max(limits.tiny * limits.eps, scaling.LEAST_F32_SCALE), limits.max).to(dtype)
+    return scales.view(torch.uint8), scales.float().reciprocal()
 
 
 def _ue4m3_scales(amax: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

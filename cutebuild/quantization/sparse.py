@@ -179,6 +179,8 @@ def _check_dense(w: Dense, least_ndim: int) -> None:
 def _format(w: Dense) -> Format:
     if isinstance(w, Quantized):
         format = FORMATS[w.format]
+        if format.element == "s4" or format.is_blockwise:
+            raise ValueError(f"w is {w.format}, which no sparse MMA takes")
         if format.scale and format.name not in HALVED:
             raise ValueError(
                 f"w is {w.format}, with a scale for {format.block} elements, and a sparse MMA has one for "

@@ -62,6 +62,14 @@ def allocator(
     return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
 
 
+def like(sample: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that makes such a tensor for a launch, uninitialised."""
+    form = tuple(sample.shape), sample.stride()
+    if device.type == "cuda":
+        return partial(_empty_on_gpu, *form, sample.dtype, device.index)
+    return partial(torch.empty_strided, *form, dtype=sample.dtype, device=device)
+
+
 def _empty_on_gpu(
     sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int
 ) -> torch.Tensor:
@@ -87,20 +95,3 @@ def zeroed(operand: Operand) -> Operand:
 
 def zeros(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
     return zeroed(empty(demand, shape, device))
-
-
-_constants: dict[tuple[torch.device, float], torch.Tensor] = {}
-
-
-def constant(value: float, device: torch.device) -> torch.Tensor:
-    """One f32 that stands for an absent vector. Its memory is kept for good, so graphs may capture it."""
-    tensor = _constants.get((device, value))
-    if tensor is None:
-        tensor = torch.full((), value, dtype=torch.float32, device=device)
-        if tensor.is_cuda:
-            with torch.cuda.device(device):
-                if torch.cuda.is_current_stream_capturing():
-                    return tensor  # it is filled only when that graph runs, so it is that graph's alone
-                torch.cuda.current_stream().synchronize()  # any stream may read it from now on
-        _constants[device, value] = tensor
-    return tensor

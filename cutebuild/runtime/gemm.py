@@ -15,10 +15,10 @@ import torch
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import files, guards, lists, machine
-from cutebuild.runtime.allocate import constant
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, parts, prepare
 from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.lasting import constant
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cutebuild.quantization import reference
-from cutebuild.quantization.names import narrow_format
+from cutebuild.quantization.names import NARROW, narrow_format
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import machine, quantizer
@@ -22,7 +22,7 @@ def quantize(
     rounding: str | None = None,
     global_scale: torch.Tensor | float | None = None,
 ) -> Quantized:
-    kind = narrow_format(format)
+    kind = (type(format) is str and NARROW.get(format)) or narrow_format(format)
     if (
         not isinstance(x, torch.Tensor)
         or x.layout != torch.strided
@@ -41,7 +41,7 @@ def quantize(
         raise ValueError(
             f"{kind.name} has no global scale: divide x by it, and multiply the GEMM's alpha by it"
         )
-    x, global_scale = x.detach(), as_global_scale(global_scale, x.shape, x.device)
+    global_scale = as_global_scale(global_scale, x.shape, x.device)
     building_ahead = isinstance(machine.current, machine.Absent)
     if (
         (x.is_cuda or building_ahead)

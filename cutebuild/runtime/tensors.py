@@ -39,7 +39,7 @@ class Demand:
         if keyword == sparsity.operand(plan) and operand_tile(plan, "a").k_major:
             promised //= 2  # the request counts the pruned elements too
         alignment, granule = promised & -promised, {4: 2, 6: 4}.get(kind.bits, 1)
-        if keyword in "ab" and operand_tile(plan, keyword).smem_bits != kind.bits:
+        if keyword in "ab" and kind.bits < 8 and plan.kind.endswith("f8f6f4"):
             alignment, granule = 32, 128  # TMA's terms for unpacking FP4 and FP6
         axes = {"a": "MK", "b": "KN"}.get(keyword, "MN")
         return cls(

@@ -2,7 +2,7 @@
 
 Partial sums live for one call, so torch's allocator keeps them safe across streams and graphs. Counters
 must be zero at a launch, and a kernel leaves them so: each stream keeps its own. A graph being captured gets
-new ones from its own pool, zeroed inside the graph, so nothing that happens later can move or spoil them.
+new ones, zeroed inside the graph and never freed, so nothing that happens later can move or spoil them.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import torch
 
+from cutebuild.runtime.lasting import own_pool
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.spec.abi import Workspace
 
-_LEAST_COUNTERS = 4096
+_LEAST_COUNTERS = 1024
 
 
 class _Counters(NamedTuple):
@@ -24,6 +25,7 @@ class _Counters(NamedTuple):
 
 
 _by_stream: dict[tuple[int, int, bool], _Counters] = {}
+_captured: list[torch.Tensor] = []
 
 
 def allocate(size: Workspace, machine: Machine, gpu: Gpu, device: torch.device) -> list[torch.Tensor]:
@@ -35,7 +37,10 @@ def allocate(size: Workspace, machine: Machine, gpu: Gpu, device: torch.device) 
     if not (
         kept and kept.machine is machine and kept.capture == capture and kept.zeros.numel() >= size.counters
     ):
-        zeros = torch.zeros(max(2 * size.counters, _LEAST_COUNTERS), dtype=torch.int32, device=device)
+        with own_pool(device):
+            zeros = torch.zeros(max(2 * size.counters, _LEAST_COUNTERS), dtype=torch.int32, device=device)
+        if capture is not None:
+            _captured.append(zeros)
         kept = _by_stream[key] = _Counters(machine, capture, zeros)
     return [torch.empty(size.partial_bytes, dtype=torch.uint8, device=device), kept.zeros]
 

@@ -9,7 +9,7 @@ ELEMENT_BITS = {
     **dict.fromkeys(("f16", "bf16"), 16),
     **dict.fromkeys(("e4m3", "e5m2", "s8", "u8", "f8_dynamic"), 8),
     **dict.fromkeys(("e3m2", "e2m3", "f6_dynamic"), 6),
-    **dict.fromkeys(("e2m1", "f4_dynamic"), 4),
+    **dict.fromkeys(("e2m1", "s4", "f4_dynamic"), 4),
 }
 
 # The largest finite value of the elements that saturate when a result is stored in them.
@@ -43,8 +43,18 @@ class Format:
 
     @property
     def mma_scale(self) -> str | None:
-        """The scale's type, if it is one that tensor cores apply. Those scales lie in the 128x4 layout."""
+        """The scale's type, if it is one that tensor cores can apply."""
         return self.scale if self.scale in ("ue8m0", "ue4m3") else None
+
+    @property
+    def scale_bytes(self) -> int:
+        """The size of a scale that lies in the 128x4 layout, whose atoms have four bytes of each row; or 0."""
+        return 1 if self.mma_scale else 2 if self.scale in ("bf16", "f16") else 0
+
+    @property
+    def atom_depth(self) -> int:
+        """The elements of a row that one such atom scales."""
+        return 4 // self.scale_bytes * self.block
 
     @property
     def is_blockwise(self) -> bool:
@@ -70,10 +80,15 @@ FORMATS = {
         Format("mxfp8_e5m2", "e5m2", "ue8m0", 32),
         Format("fp8_1x128", "e4m3", "f32", 128),
         Format("fp8_128x128", "e4m3", "f32", 128, 128),
-        *(
-            Format(f"fp8_1x{block}", "e4m3", "f32", block) for block in (32, 64)
-        ),  # these five are only outputs
+        # These five are only for outputs.
+        *(Format(f"fp8_1x{block}", "e4m3", "f32", block) for block in (32, 64)),
         *(Format(f"fp4_1x{block}", "e2m1", "f32", block) for block in (16, 32, 64)),
+        # An s4 is stored as its value plus 8, as GPTQ and compressed-tensors do.
+        *(
+            Format(f"{stem}_{block}".removesuffix("_128"), "s4", scale, block)
+            for stem, scale in (("int4", "bf16"), ("int4_f16", "f16"))
+            for block in (128, 64, 32)
+        ),
         Format("nvfp4_dynamic", "f4_dynamic", "ue4m3", 16),
         Format("mxfp4_dynamic", "f4_dynamic", "ue8m0", 32),
         Format("mxfp6_dynamic", "f6_dynamic", "ue8m0", 32),

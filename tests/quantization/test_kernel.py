@@ -28,15 +28,17 @@ def troublesome(shape, dtype):
     return x.to(dtype)
 
 
-def poisoned(*arguments, make=torch.empty, **options):
-    tensor = make(*arguments, **options)
-    tensor.flatten().view(torch.uint8).fill_(0x7F)
-    return tensor
+def poisoned_like(sample, device):
+    return lambda: (
+        torch.full((sample.nbytes,), 0x7F, dtype=torch.uint8, device=device)
+        .view(sample.dtype)
+        .view(sample.shape)
+    )
 
 
 def compare(x, format, rounding="floor", global_scale=None):
     kind, gpu = FORMATS[format], machine.current.gpu_of(x)
-    with mock.patch("torch.empty", poisoned):
+    with mock.patch.multiple(quantizer, like=poisoned_like, _form=quantizer._form.__wrapped__):
         ours = quantizer.quantize(x, kind, rounding, as_global_scale(global_scale, x.shape, x.device), gpu)
     expected = reference.quantize(x.cpu(), kind, rounding, as_global_scale(global_scale, x.shape, "cpu"))
     assert (ours.shape, ours.format, ours.data.dtype) == (expected.shape, format, expected.data.dtype)

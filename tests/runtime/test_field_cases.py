@@ -269,3 +269,19 @@ def test_operators_replay_in_a_graph_and_under_inductor(chip):
             offs[0] = 77
             graph.replay()
             assert torch.equal(result, expected(77))
+
+
+def test_what_a_call_keeps_stays_out_of_the_compilers_graph_pool(chip, monkeypatch):
+    with chip("sm90", simulate=False) as device:
+        gemm = cb.build_gemm(arch="sm90", tile=(128, 128, 64), split_k=2, reduction="global", bias="f32")
+        if device != "cuda":
+            return
+        monkeypatch.setattr("cutebuild.runtime.lasting._constants", {})
+        layer = torch.library.custom_op(
+            "tests::layer", lambda x: gemm(x, x.T), mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
+        layer.register_fake(lambda x: x.new_empty(len(x), len(x)))
+        compiled = torch.compile(lambda x: layer(x).neg(), mode="reduce-overhead", fullgraph=True)
+        for turn in range(4):  # a warm-up, the recording, and replays
+            x = small(128, 256, device=device).roll(turn, 0)
+            assert torch.equal(compiled(x), -product(x, x.T))
