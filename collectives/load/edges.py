@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass import Int64
-
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Arguments, Context
 from cutebuild.collectives.load.feeds import Feed, OperandFeed
@@ -61,5 +59,10 @@ def load_box(ctx: Context, feed: Feed, load: Load, offset: ptx.Int, at: Sequence
     if not _splits(feed):
         return load(ctx.maps[feed.name], offset, at)
     is_last, rest = rows - row <= feed.box_lines - _LINES, _last_lines(feed, ctx.args) * feed.tile.span
-    load(ptx.select(is_last, ctx.maps[f"{feed.name}_last"], ctx.maps[feed.name], Int64), offset, at)
-    return flow.when(is_last, lambda: load(ctx.maps[f"{feed.name}_rest"], offset + rest, (at[0], 0, at[2])))
+
+    def in_two() -> None:
+        load(ctx.maps[f"{feed.name}_last"], offset, at)
+        load(ctx.maps[f"{feed.name}_rest"], offset + rest, (at[0], 0, at[2]))
+
+    # A branch, because choosing between two maps' addresses makes ptxas spill them on SM120.
+    return flow.when(is_last, in_two, lambda: load(ctx.maps[feed.name], offset, at))

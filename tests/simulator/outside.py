@@ -65,7 +65,9 @@ class Array:
     @property
     def pointer(self):
         element = "u8" if dsl_type(self.element).width == 6 else self.element
-        return make_ptr(dsl_type(element), self.bytes.ctypes.data, cute.AddressSpace.gmem, assumed_align=32)
+        return make_ptr(
+            dsl_type(element), self.bytes.ctypes.data, cutlass.AddressSpace.gmem, assumed_align=32
+        )
 
     def tensor(self, pointer, axes=None):
         shape = list(self.values.shape)
@@ -150,6 +152,7 @@ def sm100(
     acc = dsl_type(acc) if acc else accumulator(problem)
     kernel = module.PersistentDenseGemmKernel(acc, pair, tile, cluster, tma_store, scheduler, lambda x: x)
     kernel(*plain_tensors(arrays, pointers), stream, CLUSTERS)
+    return kernel
 
 
 def sm100_preferred(problem, arrays, pointers, stream, tile, preferred, fallback):
@@ -191,7 +194,9 @@ def sm100_scaled(problem, arrays, pointers, stream, tile, cluster=(1, 1), operat
     )
     a, b, d, a_scales, b_scales = pointers
     size = tuple(map(cutlass.Int32, problem.size))
-    kind(problem.scale[1], tile, cluster)(a, b, a_scales, b_scales, d, layouts, size, CLUSTERS, stream)
+    kernel = kind(problem.scale[1], tile, cluster)
+    kernel(a, b, a_scales, b_scales, d, layouts, size, CLUSTERS, stream)
+    return kernel
 
 
 def sm90(problem, arrays, pointers, stream, tile, cluster=(1, 1)):
@@ -220,6 +225,7 @@ def quack(problem, arrays, pointers, stream, chip, tile, cluster=(1, 1, 1), **op
     a, b, d, *block_scales = (x.tensor(p) for x, p in zip(arrays, pointers, strict=True))
     scheduler = TileSchedulerOptions(max_active_clusters=cutlass.Int32(CLUSTERS))
     kernel(a, b, d, None, kernel.EpilogueArguments(), scheduler, None, stream, *block_scales)
+    return kernel
 
 
 NVFP4, MX = ("e4m3", 16), ("ue8m0", 32)

@@ -1,0 +1,176 @@
+"""Our Blackwell kernels beside NVIDIA's and quack's at the same tile, as far as their machine code shows.
+
+    python scripts/compare_kernels.py sm100      # or sm120; one chip a run
+
+Prints the rows of the table in docs/blackwell.md. Needs the test extra, nvdisasm on the PATH (the package
+nvidia-cuda-nvdisasm has it), and no GPU. A second argument names a folder for the listings.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cutebuild as cb
+from cutebuild.runtime.resources import Resources, measure
+
+ONE, TWO = "KernelTmaWarpSpecialized1Sm", "KernelTmaWarpSpecialized2Sm"
+COOPERATIVE, PINGPONG = "KernelTmaWarpSpecializedCooperative", "KernelTmaWarpSpecializedPingpong"
+# (operands, our schedule, tile, cluster)
+CASES = {
+    "sm100": [
+        ("bf16", f"{ONE}Sm100", (128, 256, 64), (1, 1)),
+        ("bf16", f"{TWO}Sm100", (256, 256, 64), (2, 1)),
+        ("e4m3", f"{TWO}Sm100", (256, 256, 128), (2, 1)),
+        ("nvfp4", f"{ONE}Nvf4Sm100", (128, 128, 256), (1, 1)),
+        ("nvfp4", f"{TWO}Nvf4Sm100", (256, 256, 256), (2, 1)),
+    ],
+    "sm120": [
+        ("bf16", COOPERATIVE, (128, 128, 64), (1, 1)),
+        ("bf16", PINGPONG, (64, 128, 64), (1, 1)),
+        ("e4m3", COOPERATIVE, (128, 128, 128), (1, 1)),
+        ("nvfp4", "KernelTmaWarpSpecializedNvf4Sm120", (128, 128, 128), (1, 1)),
+    ],
+}
+INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?);|^(\.L_x_\d+):", re.M)
+BRANCH = re.compile(r"\bBRA\b.*`\((\S+)\)")
+MMA, LOAD = r"\b(UTC[HQO]MMA|[HQO]MMA)\b", r"\bUTMALDG\b"
+
+
+@dataclass
+class Built:
+    stages: int
+    resources: Resources
+    cubin: bytes
+
+    def listing(self) -> str:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(self.cubin)
+            return subprocess.run(
+                ["nvdisasm", "-c", file.name], capture_output=True, text=True, check=True
+            ).stdout
+
+
+def paths(listing: str, marker: str) -> dict[int, int]:
+    """For the innermost loop that has the marker: by how many of them a turn executes, its fewest instructions."""
+    code: list[str] = []
+    labels = {}
+    for text, label in INSTRUCTION.findall(listing):
+        if label:
+            labels[label] = len(code)
+        else:
+            code.append(text)
+    targets = [(found := BRANCH.search(text)) and labels[found[1]] for text in code]
+    loops = [range(to, at + 1) for at, to in enumerate(targets) if to is not None and to <= at]
+    loop = min((loop for loop in loops if any(re.search(marker, code[at]) for at in loop)), key=len)
+    best: dict[int, dict[int, int]] = defaultdict(dict, {loop.start: {0: 0}})
+    for at in loop:
+        marked, conditional = bool(re.search(marker, code[at])), re.search(r"^@|BRA\S* !?U?P\d", code[at])
+        onward = [(at + 1, 0)] * bool(conditional or at == loop[-1] or (targets[at] is None and not marked))
+        onward += [(at + 1, 1)] * marked + [(to, 0) for to in [targets[at]] if to and at < to < loop.stop]
+        for to, more in onward:
+            for count, length in best[at].items():
+                best[to][count + more] = min(length + 1, best[to].get(count + more, len(loop)))
+    return best[loop.stop]
+
+
+def cells(built: Built, listing: str, mmas: int, loads: int) -> list[str]:
+    """An MMA loop that the compiler unrolled is counted by the stage."""
+    most, length = max(paths(listing, MMA).items())
+    used, total = built.resources, sum(bool(text) for text, _ in INSTRUCTION.findall(listing))
+    figures = (
+        built.stages,
+        used.registers,
+        used.spill_bytes,
+        length * mmas / most,
+        paths(listing, LOAD)[loads],
+        total,
+    )
+    return [f"{x:g}" for x in figures]
+
+
+def theirs(arch: str, operands: str, schedule: str, tile: tuple[int, ...], cluster: tuple[int, int]) -> Built:
+    """With every size known only at run time, as ours are."""
+    import cutlass
+    from cuda.bindings.driver import CUstream
+    from cutlass import cute
+    from simulator import outside
+
+    scaled = operands == "nvfp4"
+    problem = outside.Problem(
+        (128, 128, 256, 1), "e2m1" if scaled else operands, d="bf16", scale=outside.NVFP4 if scaled else None
+    )
+    arrays, kernels = problem.make(), []
+
+    @dataclass
+    class Sized:
+        element: str
+        shape: tuple[Any, ...]
+
+        def tensor(self, pointer: Any, axes: tuple[int, ...] | None = None) -> Any:
+            layout = cute.make_ordered_layout(self.shape, tuple(range(len(self.shape)))[::-1])
+            return cute.make_tensor(pointer, cute.select(layout, list(axes)) if axes else layout)
+
+    def call(pointers: Any, size: Any, stream: Any) -> None:
+        m, n, k, batch = size[0], cute.assume(size[1], 32), cute.assume(size[2], 32), size[3]
+        atoms = [(batch, cute.ceil_div(rows, 128), cute.ceil_div(k, 64), 32, 4, 4) for rows in (m, n)]
+        shapes = (batch, m, k), (batch, n, k), (batch, m, n), *atoms
+        common = (
+            replace(problem, size=size),
+            [Sized(x.element, s) for x, s in zip(arrays, shapes, strict=False)],
+            pointers,
+            stream,
+        )
+        if arch == "sm120":
+            kernels.append(outside.quack(*common, 120, tile, pingpong=schedule == PINGPONG))
+        elif scaled:
+            kernels.append(outside.sm100_scaled(*common, tile[:2], cluster))
+        else:
+            kernels.append(outside.sm100(*common, tile[:2], cluster, TWO in schedule))
+
+    @cute.jit
+    def entry(pointers: Any, size: Any, stream: Any) -> None:
+        call(pointers, size, stream)
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = tuple(x.pointer for x in arrays), tuple(map(cutlass.Int32, problem.size)), CUstream(0)
+        compiled = cute.compile(
+            entry, *arguments, options=f"--gpu-arch sm_{arch[2:]}a --keep-cubin --dump-dir {folder}"
+        )
+        stages = kernels[0].ab_stage if arch == "sm120" else kernels[0].num_ab_stage
+        return Built(stages, measure(compiled.__cubin__, str(compiled.ir_module)), compiled.__cubin__)
+
+
+def main(arch: str, folder: str | None = None) -> None:
+    os.environ["CUTE_DSL_ARCH"] = f"sm_{arch[2:]}a"  # their kernels read it
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+    warnings.simplefilter("ignore")
+    fixed = {"arch": arch, "d": "bf16", "scheduler": "persistent", "split_k": 1, "swap_ab": False}
+    # All of ours come first, because importing quack patches the DSL.
+    gemms = [cb.build_gemm(**fixed, a=a, schedule=s, tile=tile, cluster=c) for a, s, tile, c in CASES[arch]]
+    for case, gemm in zip(CASES[arch], gemms, strict=True):
+        plan, sides = gemm.plan, []
+        name = f"{case[0]} {'×'.join(map(str, plan.tile))}"
+        for side, built in (
+            ("ours", Built(plan.stages, gemm.resources, gemm.cubin)),
+            ("theirs", theirs(arch, *case)),
+        ):
+            listing = built.listing()
+            if folder:
+                Path(folder, f"{arch} {name} {side}.sass".replace(" ", "_")).write_text(listing)
+            if side == "ours":  # our loops are not unrolled, so they show what a stage takes
+                mmas = max(paths(listing, MMA))
+            sides.append(cells(built, listing, mmas, 4 if case[0] == "nvfp4" else 2))
+        print(
+            f"| {arch.upper()} | {name} | {mmas} | {' | '.join(map(' / '.join, zip(*sides, strict=True)))} |"
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
