@@ -58,7 +58,7 @@ class Built:
 
 
 def paths(listing: str, marker: str) -> dict[int, int]:
-    """For the innermost loop that has the marker: by how many of them a turn executes, its fewest instructions."""
+    """The shortest turn of the innermost loop with the marker, by how many of those it executes."""
     code: list[str] = []
     labels = {}
     for text, label in INSTRUCTION.findall(listing):

@@ -41,6 +41,8 @@ REQUESTS = [
     {**WGMMA, "tile": (64, 64, 16), "a": "f32"},
     {**WGMMA, "tile": (64, 64, 8), "a": "f32"},
     {**WGMMA, "tile": (64, 64, 128), "a": "e4m3", "b": "e5m2"},
+    {**WGMMA, "tile": (64, 64, 64), "a": "e4m3", "acc": "f16", "fast_accum": True},
+    {**WGMMA, **SPARSE, "a": "e5m2", "acc": "f16", "fast_accum": True},
     {**WGMMA, "tile": (64, 64, 128), "a": "s8", "b": "u8"},
     {**WARP, "tile": (64, 64, 64), **NT},
     {**WARP, "tile": (64, 64, 32), "a": "f16", "acc": "f16"},

@@ -173,6 +173,8 @@ class _Issue:
         """
         shape, column = self.shape, address & 0xFFFF
         require(address >> 16 & 0x3FFF == 0, "scales start at lane 0")
+        if column % 2:
+            self.w.world.forms.add("tcgen05.mma: scales at an odd column")
         each = count // 2 if folded else count
         sets = range(0, first_byte + shape.blocks, 4)
         words = np.stack([self.words(column + i * -(-count // 128), -(-each // 32)) for i in sets], -1)
