@@ -185,6 +185,19 @@ def test_a_batch_gives_what_its_instructions_give_alone(text):
     assert np.array_equal(computed(text, values)[:2], computed(text, values, rows=2))
 
 
+@pytest.mark.parametrize(
+    ("text", "result_on_an_h100"),
+    [
+        ("sub.rz.f32 r0, 0f3f000000, 0f000116c2", 0x3EFFFFFF),
+        ("fma.rn.f32 r0, 0f40200000, 0f4f32d05e, 0f96a7e2dd", 0x4FDF8475),
+    ],
+)
+def test_a_sum_is_rounded_once(text, result_on_an_h100):
+    out = torch.zeros(1, dtype=torch.int32)
+    run(f"{text}; st.global.b32 [arg0], r0;", out)
+    assert out.item() == result_on_an_h100
+
+
 def canonical(words, text):
     """The ISA leaves a NaN's bits open."""
     kind = re.search(r"\.(b?f16|f32|tf32)(x2)?\b", text)

@@ -78,8 +78,10 @@ def simulated(request):
     plan = cb.select(**request)
     trial = trial_of(plan)
     with simulating("sm90", sms=3 * geometry.cluster_size(plan)) as simulator:
-        trial.verify(cb.build_gemm(**request)(**trial.keywords))
-    return trial.frames["out"][1], simulator.forms
+        result = cb.build_gemm(**request)(**trial.keywords)
+    frame = trial.frames["out"][1].clone()  # verifying poisons it again
+    trial.verify(result)
+    return frame, simulator.forms
 
 
 def on_gpu(value):
@@ -93,14 +95,13 @@ def on_gpu(value):
 @pytest.mark.parametrize("request_", REQUESTS, ids=label)
 def test_the_same_bits_on_an_h100(chip, request_):
     with chip("sm90", simulate=False) as device:
-        expected, _ = simulated(
-            request_
-        )  # when only building, this leaves in the cache what simulating needs
+        # When only building, this leaves in the cache what simulating needs.
+        expected, _ = simulated(request_)
         if device == "cuda":
             gemm = cb.build_gemm(**request_)
             keywords = {name: on_gpu(value) for name, value in trial_of(gemm.plan).keywords.items()}
             got = torch.empty(0, dtype=torch.uint8, device="cuda").set_(gemm(**keywords).untyped_storage())
-            assert torch.equal(got.cpu(), expected.flatten())
+            torch.testing.assert_close(got.cpu(), expected.flatten())
 
 
 @pytest.mark.sweep

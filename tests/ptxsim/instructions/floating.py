@@ -28,6 +28,17 @@ def _signed_zero_aware(choose: np.ufunc, join: np.ufunc) -> Callable[..., np.nda
     return function
 
 
+def _sum_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """An inexact sum gets an odd last bit, so that rounding it to a narrower type rounds only once."""
+    total = a + b
+    part = total - a
+    error = (a - (total - part)) + (b - part)
+    nudge = (np.abs(error) > 0) & (total.view(U64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, error * np.inf), total) if nudge.any() else total
+
+
+_SUMS = {"add": _sum_to_odd, "sub": lambda a, b: _sum_to_odd(a, -b)}
+_SUMS |= dict.fromkeys(("fma", "mad"), lambda a, b, c: _sum_to_odd(a * b, c))
 _FUNCTIONS = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "rcp": np.reciprocal},
     **{"fma": lambda a, b, c: a * b + c, "mad": lambda a, b, c: a * b + c},
@@ -77,6 +88,8 @@ def _(ins: Instruction, name: str, modifiers: str, element: str, pair: str | Non
     if element == "f64" and rounding != "rn":
         raise Unsupported("directed rounding of f64")
     function, read = _FUNCTIONS[name + ".NaN" * ("NaN" in given)], reader(element, "ftz" in given)
+    if element != "f64":
+        function = _SUMS.get(name, function)
 
     def compute(*values: Value) -> np.ndarray:
         inputs = [read(x) for x in values]
