@@ -1,68 +1,48 @@
-"""The order in which the builder tries tilings. It only ranks: the first one that the rules accept wins."""
+"""The order in which the builder tries tilings. It only ranks: the first one that the rules accept wins.
+
+A weight meets every M, and each new kernel takes a second to build. So the first choice comes from a menu
+that M has no part in: the best tiling for each of seven values of M, and five for large problems.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from cutebuild import rules
-from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m
+from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
+from cutebuild.schedules.candidates import CANDIDATES, LARGE, Candidate
+from cutebuild.schedules.cost import Outline, Product, Tiling, clocks, outline
 from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
 
-
-class Tiling(NamedTuple):
-    tile: tuple[int, int, int]
-    cluster: tuple[int, int, int]
-    ctas: int  # per MMA
-    teams: int
-    # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
-    swap_ab: bool | None = None
-    mma: str | None = None
-    split_k: int | None = None
-    reduction: str | None = None
-    scheduler: str | None = None
-    stages: int | None = None  # the most that are worth having
+Extents = tuple[int, int, int]
+_RUNGS = 7
+_FINALISTS = 12
+_ROOMY_STAGE = 56 << 10  # a larger one is halved, to leave room for four
 
 
-class Rates(NamedTuple):
-    """Round figures for a flagship board, per clock. They rank tilings and predict no time."""
+class Freedom(NamedTuple):
+    """What a request leaves open, and how deep its stages may be."""
 
-    sms: int
-    mma: int  # one SM's multiply-adds, times the bytes of an element
-    l2: int  # bytes, over the whole chip
-    dram: int
-
-
-_RATES = {
-    "sm90": Rates(132, 4096, 3200, 1750),
-    "sm100": Rates(148, 8192, 5500, 4000),
-    "sm103": Rates(148, 8192, 5500, 4000),
-    "sm120": Rates(170, 1024, 3000, 700),
-    "sm121": Rates(48, 1024, 1000, 110),
-}
-_SM_INTAKE = 56  # bytes that one SM can take in per clock
-_TILE_CLOCKS, _CLUSTER_CLOCKS = 400, 500
-
-# (M, N, teams or CTAs per MMA), in the order that suits a large problem.
-_WGMMA = [
-    *((128, n, 1) for n in (256, 192)),
-    *((128, n, 2) for n in (128, 192, 64)),
-    *((128, n, 1) for n in (224, 160, 128, 96, 64, 32)),
-    *((64, n, teams) for n in (256, 128, 64, 32, 16) for teams in (2, 1)),
-]
-_WARP = [
-    *((m, n, teams) for m, n in ((128, 128), (128, 64), (64, 128), (64, 64)) for teams in (1, 2)),
-    *((m, n, teams) for m, n in ((32, 128), (32, 64), (16, 128), (16, 64), (32, 32)) for teams in (1, 2)),
-]
-_TCGEN05 = [
-    *((128 * ctas, n, ctas) for n in (256, 192, 128, 64, 32) for ctas in (2, 1)),
-    *((64 * ctas, n, ctas) for n in (256, 128, 64, 32) for ctas in (2, 1)),
-]
+    product: Product
+    kind: str
+    depths: tuple[int, ...]
+    tile: Extents | None
+    cluster: Extents | None
+    counts: tuple[int, ...]  # of teams or of CTAs to an MMA
+    multicast: bool
+    split: tuple[int, str | None] | None  # None leaves it open
+    swaps: bool
+    warps: bool  # whether wgmma may give way to warp MMA
+    narrow_and_deep: bool
+    step: int  # of a tile's columns
 
 
 def _depths(draft: Plan) -> tuple[int, ...]:
@@ -73,8 +53,15 @@ def _depths(draft: Plan) -> tuple[int, ...]:
     return (full // 2,) if draft.mma == "warp" and draft.kind.startswith("mxf4") else (full, full // 2)
 
 
-def _ctas_for(request: Request, draft: Plan, tile: tuple[int, int, int]) -> tuple[int, ...]:
-    """CUTLASS's choice between one CTA and a pair first, and then the other."""
+def _counts(request: Request, draft: Plan) -> tuple[int, ...]:
+    """With a tile, CUTLASS's choice between one CTA and a pair comes first."""
+    wanted, tile = traits(request.schedule), request.tile
+    if draft.mma != "tcgen05":
+        return (wanted.teams,) if wanted.teams else (1, 2)
+    if fixed := wanted.ctas or traits(request.epilogue_schedule).ctas:
+        return (fixed,)
+    if not tile:
+        return (1,) if request.cluster and request.cluster[0] % 2 else (2, 1)
     cluster = request.cluster or (2 if tile[0] > 128 else 1, 1, 1)
     if not FORMATS[draft.a].mma_scale:
         pair = sm100_dense_is_2sm(tile, cluster)
@@ -83,69 +70,140 @@ def _ctas_for(request: Request, draft: Plan, tile: tuple[int, int, int]) -> tupl
     return (2, 1) if pair or tile[0] > 128 else (1, 2)
 
 
-def _shapes(request: Request, draft: Plan, depth: int) -> Iterator[tuple[tuple[int, int, int], int]]:
-    """Each tile, with its teams or its CTAs per MMA."""
-    wanted, tcgen05 = traits(request.schedule), draft.mma == "tcgen05"
-    fixed = (wanted.ctas or traits(request.epilogue_schedule).ctas) if tcgen05 else wanted.teams
-    if request.tile:
-        open_choice = _ctas_for(request, draft, request.tile) if tcgen05 else (1, 2)
-        yield from ((request.tile, count) for count in ((fixed,) if fixed else open_choice))
-        return
-    if tcgen05 and not fixed and request.cluster and request.cluster[0] % 2:
-        fixed = 1
-    for m, n, count in _TCGEN05 if tcgen05 else _WGMMA if draft.mma == "wgmma" else _WARP:
-        if fixed in (None, count) and (not tcgen05 or m in tcgen05_m(draft.kind, count)):
-            yield (m, n, depth), count
+def _freedom(request: Request, draft: Plan) -> Freedom:
+    free = bool(request.problem) and not (request.tile or request.batch_invariant)
+    splits = free and not (
+        request.split_k or request.reduction or request.fallback_cluster or request.cluster
+    )
+    splits &= draft.scheduler != "stream_k" and not (draft.group_by or draft.all_reduce)
+    one_way = draft.group_by or draft.valid_rows or draft.sparse or gating(draft.epilogue)
+    return Freedom(
+        Product.of(draft),
+        draft.kind,
+        _depths(draft),
+        request.tile,
+        request.cluster,
+        _counts(request, draft),
+        draft.mma != "warp" and CHIPS[draft.arch].max_cluster > 1,
+        None if splits else (draft.split_k, draft.reduction),
+        free and request.swap_ab is None and not one_way,
+        free and bool(one_way) and not request.mma and draft.kind == "f16" and draft.operands == "plain",
+        free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
+        max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
+    )
 
 
-def _clusters(request: Request, draft: Plan, ctas: int) -> list[tuple[int, int, int]]:
-    if request.cluster:
-        return [request.cluster]
-    if draft.mma == "warp" or CHIPS[draft.arch].max_cluster == 1:
-        return [(1, 1, 1)]
-    if draft.mma == "wgmma":
-        return [(2, 1, 1), (1, 1, 1), (1, 2, 1)] if request.problem else [(2, 1, 1)]
-    return [(ctas, 1, 1)]
+def _tiling(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
+    rows, columns, count, (down, across), split, swapped, mma = candidate
+    product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
+    if free.narrow_and_deep and rows + columns <= 160 and depth == free.depths[0]:
+        depth *= 2  # memory prefers lines of 256 bytes
+    split, reduction = free.split or (split, "cluster" if split > 1 else None)
+    tiling = Tiling(
+        free.tile or (rows, columns, depth),
+        free.cluster or ((down * ctas, across, 1) if free.multicast else (ctas, 1, 1)),
+        ctas,
+        count // ctas,
+        (swapped and free.swaps) or None,
+        mma,
+        split,
+        reduction,
+    )
+    if free.tile:
+        return tiling
+    if (
+        product.a_bytes != product.b_bytes
+        and product.mma == "wgmma"
+        and product.stage_bytes(tiling) > _ROOMY_STAGE
+    ):
+        tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
+    return tiling._replace(stages=product.variant(tiling.swap_ab, mma).stages(tiling))
 
 
-def _clocks(draft: Plan, problem: tuple[int, ...], tiling: Tiling) -> float:
-    """Waves of tiles, each bound by its MMAs or its loads, and never faster than memory allows."""
-    rates, (m, n, k) = _RATES[draft.arch], problem[:3]
-    (rows, columns, _), (down, across, _), ctas, teams = tiling[:4]
-    rows //= ctas
-    k_bytes = k * (0.5 if draft.kind.startswith("mxf4") else 32 / draft.instruction_k)
-    tiles = -(-m // (rows * down or 1)) * down * -(-n // (columns * across)) * across
-    waves = -(-tiles // rates.sms)
-    # Narrow instructions wait on shared memory, and a lone tcgen05 CTA with 64 rows idles half its lanes.
-    lanes = 128 if draft.mma == "tcgen05" and ctas == 1 else rows
-    multiply = lanes * max(columns, 32 + columns // 2) * k_bytes / rates.mma
-    if draft.mma != "tcgen05" and teams == 1 and rows == 64:
-        multiply *= 1.15  # one warpgroup alone leaves gaps between its MMAs
-    real_rows, real_columns = min(rows, m), min(columns, n)
-    load = (real_rows + real_columns / ctas) * k_bytes / _SM_INTAKE
-    drains = 1 if teams == 2 or draft.mma == "tcgen05" else waves
-    drain = drains * (rows * columns / 16 * teams + _TILE_CLOCKS)
-    l2 = tiles * (real_rows / across + real_columns / down) * k_bytes / rates.l2
-    bound = max(waves * max(multiply, load), l2, (m + n) * k_bytes / rates.dram)
-    return bound + drain + 0.15 * l2 + _CLUSTER_CLOCKS * (down * across > 1)
+@lru_cache(maxsize=256)
+def _family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
+    """Every tiling that agrees with the request, in the order that suits a large problem."""
+    mma = free.product.mma
+    if free.tile:
+        clusters = ((2, 1), (1, 1), (1, 2)) if mma == "wgmma" else ((1, 1),)
+        found = [Candidate(0, 0, count, cluster) for count in free.counts for cluster in clusters]
+    else:
+        found = [x for x in CANDIDATES[mma] if x.count in free.counts and _is_possible(free, x)]
+    return tuple(dict.fromkeys(_tiling(free, candidate, depth) for candidate in found))
 
 
-def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
-    """Microseconds, at 1.7 GHz."""
-    size = (problem[1], problem[0], problem[2]) if plan.swap_ab else problem
-    return _clocks(plan, size, Tiling(plan.tile, plan.cluster, plan.cta_group, plan.teams)) / 1700
+def _is_possible(free: Freedom, x: Candidate) -> bool:
+    if free.product.mma != "tcgen05":
+        return free.warps or not x.mma
+    return x.rows in tcgen05_m(free.kind, x.count) and x.columns in tcgen05_n(free.kind, x.count)
+
+
+def _ranked(free: Freedom, tilings: Sequence[Tiling], m: int, n: int, *rest: int) -> list[Tiling]:
+    def cost(x: Tiling) -> float:
+        product = free.product.variant(x.swap_ab, x.mma) if x.swap_ab or x.mma else free.product
+        return clocks(product, x, n, m, *rest) if x.swap_ab else clocks(product, x, m, n, *rest)
+
+    return sorted(tilings, key=cost)
+
+
+def _ladder(free: Freedom, other: int) -> list[int]:
+    """Values of M up to where it gives each SM a large tile. `other` is the weight's extent."""
+    top = free.product.figures.sms * 128 * 128 / other
+    rungs = [
+        x for x in (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096) if x <= max(512, 1.5 * top)
+    ]
+    spare = [x for x in (768, 384, 192, 32, 64) if x in rungs]
+    return [x for x in rungs if x not in spare[: max(0, len(rungs) - _RUNGS)]]
+
+
+@lru_cache(maxsize=256)
+def _outlines(free: Freedom) -> list[tuple[Outline, Tiling]]:
+    family = [x for x in _family(free, free.depths[0]) if x.tile[1] % free.step == 0]
+    return [(outline(free.product.variant(x.swap_ab, x.mma), x), x) for x in family]
+
+
+@lru_cache(maxsize=4096)
+def _best(free: Freedom, m: int, n: int, k: int, batches: int) -> list[Tiling]:
+    """The cost model takes ten microseconds, so it only sees those that a rougher count leaves in the race."""
+    rows = -(-m // batches) if free.product.group_by == "m" else m
+    rough = [
+        (-(-batches * -(-rows // height) * -(-n // width) // resident) * pace, i)
+        for i, ((height, width, resident, pace), _) in enumerate(_outlines(free))
+    ]
+    outlines = _outlines(free)
+    return _ranked(free, [outlines[i][1] for _, i in sorted(rough)[:_FINALISTS]], m, n, k, batches)[:1]
+
+
+@lru_cache(maxsize=4096)
+def _large(free: Freedom, sparse: bool, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
+    """Pairs of CTAs lie along the weight's axis, where it is known that they leave no tile unpaired."""
+    mma = free.product.mma
+    style = "" if mma != "wgmma" else "promoting " if free.product.promotes else "sparse " if sparse else ""
+    found = []
+    for shape in LARGE[style + mma]:
+        tiles, aligned = -(-extent // shape[fixed_axis]), k * free.product.b_bytes % 128 == 0
+        pairs = mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
+        candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
+        if candidate.count in free.counts and _is_possible(free, candidate):
+            found.append(_tiling(free, candidate, free.depths[0]))
+    return tuple(found)
+
+
+def _menu(free: Freedom, request: Request, draft: Plan, problem: tuple[int, ...]) -> list[Tiling]:
+    """The part of the menu that this M can use."""
+    axis, size = int(bool(request.swap_ab)), list(problem)
+    groups = problem[3] if draft.group_by == "m" else 1
+    ladder = _ladder(free, problem[1 - axis] * problem[3])
+    size[axis] = groups * next((x for x in ladder if x * groups >= problem[axis]), ladder[-1])
+    return [*_best(free, *size), *_large(free, draft.sparse, 1 - axis, problem[1 - axis], problem[2])]
 
 
 def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
     """The tilings that agree with what the request fixes, the most promising first."""
-    tcgen05 = draft.mma == "tcgen05"
-    for depth in _depths(draft)[: 1 if request.tile else None]:
-        found = (
-            Tiling(tile, cluster, count if tcgen05 else 1, 1 if tcgen05 else count)
-            for tile, count in _shapes(request, draft, depth)
-            for cluster in _clusters(request, draft, count)
-        )
-        if (problem := request.problem) and all(problem) and not (tcgen05 and request.tile):
-            yield from sorted(found, key=lambda tiling: _clocks(draft, problem, tiling))
-        else:
-            yield from found
+    free, problem = _freedom(request, draft), (*(request.problem or (0, 0, 0)), 1)[:4]
+    ranks = all(problem) and not (draft.mma == "tcgen05" and request.tile)
+    menu = _ranked(free, _menu(free, request, draft, problem), *problem) if ranks and not request.tile else []
+    yield from menu[:1]
+    for depth in free.depths[: 1 if request.tile else None]:
+        family = _family(free, depth)
+        yield from (x for x in (_ranked(free, family, *problem) if ranks else family) if x not in menu[:1])

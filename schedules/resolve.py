@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutebuild.schedules import drafts, features, heuristic, scheduling, stages, tiles, warps
+from cutebuild.schedules.cost import Tiling
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.naming import finish
 from cutebuild.schedules.report import Report
@@ -15,12 +16,12 @@ from cutebuild.spec import geometry
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.plan import Plan, amend
 
-Tilings = Callable[[Request, Plan], Iterable[heuristic.Tiling]]
+Tilings = Callable[[Request, Plan], Iterable[Tiling]]
 
 _BEYOND_TILINGS = {"align_d", "stages", "cluster_k"}  # no other tiling would mend these
 
 
-def _attempt(draft: Draft, tiling: heuristic.Tiling) -> tuple[Plan, Report]:
+def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
     request, report = draft.request, Report()
     split_k, scheduler = tiling.split_k or draft.plan.split_k, tiling.scheduler or draft.plan.scheduler
     plan = amend(

@@ -7,7 +7,7 @@ from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from cutebuild.schedules import heuristic
+from cutebuild.schedules import cost
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import parse
 from cutebuild.schedules.select import select
@@ -51,9 +51,7 @@ def explore(**partial_request: Any) -> DataFrame:
         request["problem"] = parse(request, report).problem or USUAL_PROBLEM
         if any(violation.rule != "no_kernel" for violation in report.violations):
             select(**dict(zip(choices, values, strict=True)))  # a misspelling is an error, not an empty space
-        rows += [
-            (*row_of(plan), heuristic.estimate(plan, request["problem"])) for plan in completions(request)
-        ]
+        rows += [(*row_of(plan), cost.estimate(plan, request["problem"])) for plan in completions(request)]
     rows.sort(key=lambda row: row[-1])
     table = pandas.DataFrame(rows, columns=[*columns, "estimated_us"], dtype=object)  # None stays None
     numbers = ("stages", "split_k", "smem_bytes", "tmem_columns", *(f"align_{x}" for x in "abcd"))

@@ -1,0 +1,235 @@
+"""The cost model: how many clocks a tiling takes on a problem.
+
+A CTA's mainloop runs at the pace of its slowest resource, a wave of CTAs at no more than memory's, and
+a long kernel pays for its bytes in power. The constants were fitted to an H100's times on random shapes
+(docs/performance.md). Other chips share them and differ only in `Figures`, so there they are estimates.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.spec import geometry, swap
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
+from cutebuild.spec.plan import Plan
+
+
+class Tiling(NamedTuple):
+    tile: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    ctas: int  # per MMA
+    teams: int
+    # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
+    swap_ab: bool | None = None
+    mma: str | None = None
+    split_k: int | None = None
+    reduction: str | None = None
+    scheduler: str | None = None
+    stages: int | None = None  # the most that are worth having
+
+
+class Figures(NamedTuple):
+    """A chip's flagship board, from its data sheet. Rates are per clock."""
+
+    sms: int
+    clustered_sms: int  # those that clusters of three or more CTAs can use: none spans two GPCs
+    megahertz: int  # under load
+    mma: int  # one SM's multiply-adds, times the bytes of an element
+    dram: int  # bytes
+
+
+FIGURES = {
+    "sm90": Figures(132, 120, 1700, 4096, 1860),
+    "sm100": Figures(148, 132, 1700, 8192, 4300),
+    "sm103": Figures(148, 132, 1700, 8192, 4300),
+    "sm120": Figures(170, 170, 2400, 1024, 690),
+    "sm121": Figures(48, 48, 2400, 1024, 105),
+}
+
+_LAUNCH, _CLUSTER = 2800, 140  # clocks
+_INTAKE = 85  # bytes a clock into one SM
+_SHARED = 188  # bytes a clock of shared memory, as the MMA's operands count
+_LATENCY = 2600  # clocks in which a stage is released, asked for and filled
+_MISALIGNED = {32: 1.54, 16: 2.74}  # loads of lines whose pitch is only a multiple of this many bytes
+_ZERO_FILL = 3 / 128  # clocks a byte
+_REREAD = 0.24  # memory's extra time for an operand that many CTAs ask for
+_SHORT_LINES = 1.04  # and for lines of 128 bytes or less
+_FEW_READERS = 0.15  # and for the share of SMs that ask it for nothing
+_DRAIN, _REDUCE = 0.096, 0.087  # clocks a value
+_LONG = 87_000  # clocks: from about here on, power limits the clock
+_STAGING = 32 << 10
+
+
+class Product(NamedTuple):
+    """What the model needs of a request, with the operands as its kernel sees them."""
+
+    figures: Figures
+    smem: int
+    mma: str
+    a_bytes: float  # of an element, with its share of scales and metadata
+    b_bytes: float
+    mma_bytes: float  # of an element at the tensor core's rate
+    d_bytes: float
+    promotes: bool
+    arithmetic: float  # the epilogue's time, against that of a plain store
+    group_by: str | None
+
+    @staticmethod
+    def of(plan: Plan) -> Product:
+        """A draft will do."""
+        plan = swap.as_run(plan)
+        a, b, d = (FORMATS[name] for name in (plan.a, plan.b, plan.d))
+        a_bytes, b_bytes = (x.bits / 8 + bool(x.scale) / x.block for x in (a, b))
+        is_slow = plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell
+        return Product(
+            FIGURES[plan.arch],
+            CHIPS[plan.arch].smem_bytes,
+            plan.mma,
+            a_bytes * (9 / 16 if plan.sparse else 1),
+            b_bytes,
+            32 / plan.instruction_k * (2 if is_slow else 1),
+            d.bits / (16 if gating(plan.epilogue) else 8),
+            a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
+            1.5 if plan.epilogue or plan.c or d.scale else 1,
+            plan.group_by,
+        )
+
+    @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
+    def variant(self, swap_ab: bool | None, mma: str | None) -> Product:
+        """As a tiling with these fields sees it. Hopper's warp MMA has half the rate of its wgmma."""
+        own = self._replace(a_bytes=self.b_bytes, b_bytes=self.a_bytes) if swap_ab else self
+        return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
+
+    def stage_bytes(self, tiling: Tiling) -> float:
+        rows, columns, depth = tiling.tile
+        return (rows * self.a_bytes + columns * self.b_bytes) * depth / tiling.ctas
+
+    def stages(self, tiling: Tiling) -> int:
+        """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
+        values, split = tiling.tile[0] * tiling.tile[1] / tiling.ctas, tiling.split_k or 1
+        hidden = tiling.teams == 2 or self.mma != "wgmma"
+        staging = min(
+            values * self.d_bytes,
+            _STAGING / (2 if hidden else 1),
+            self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
+        )
+        inbox = 4 * values * tiling.teams * (split - 1) / split if tiling.reduction == "cluster" else 0
+        return max(2, int((self.smem - 512 - staging - inbox) / self.stage_bytes(tiling)))
+
+
+class Outline(NamedTuple):
+    """Enough of a tiling to count its waves, in the caller's rows and columns."""
+
+    height: int
+    width: int
+    resident: int  # clusters
+    pace: float  # a wave's clocks for each element of K
+
+
+def outline(product: Product, tiling: Tiling) -> Outline:
+    (rows, columns, depth), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
+    figures, rows, size = product.figures, rows // tiling.ctas, down * across * split
+    multiply = rows * columns * product.mma_bytes / figures.mma * _waiting(product, tiling)
+    load = product.stage_bytes(tiling) / depth / _INTAKE
+    height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
+    resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
+    return Outline(height, width, resident, (max(multiply, load) + 0.2 * load) / split**0.9)
+
+
+def _waiting(product: Product, tiling: Tiling) -> float:
+    """A lone warpgroup that promotes waits for itself, and a lone tcgen05 CTA of 64 rows idles half its lanes."""
+    if product.mma == "tcgen05":
+        return 128 / tiling.tile[0] if tiling.ctas == 1 else 1
+    return (
+        1.64
+        if product.promotes and product.mma == "wgmma" and (tiling.teams == 2 or tiling.tile[0] == 64)
+        else 1
+    )
+
+
+def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
+    """For groups, `m` or `k` is their total and `batches` their number."""
+    (sms, clustered_sms, _, mma_rate, dram), _, mma, a_bytes, b_bytes, mma_bytes, d_bytes, promotes = product[
+        :8
+    ]
+    (rows, columns, depth), (down, across, _), ctas, teams, _, _, split, reduction, _, stages = tiling
+    rows, split = rows // ctas, split or 1
+    along_m: float = -(-m // (rows * down))
+    if product.group_by == "m":  # their sizes vary, so a group's last tile is half full
+        m = -(-m // batches)
+        along_m = max(1, m / (rows * down) + 0.5)
+    elif product.group_by == "k":
+        k = -(-k // batches)
+    along_n, layers = -(-n // (columns * across)), split if reduction == "cluster" else 1
+    pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
+    resident = max(1, (sms if size < 3 else clustered_sms) // size)
+    steps = -(-k // (depth * split))
+    k_each, values = steps * depth, rows * columns
+
+    # One CTA's mainloop.
+    multiply = values * k_each * mma_bytes / mma_rate * _waiting(product, tiling)
+    filled = (rows * a_bytes + columns * b_bytes / ctas) * k_each
+    if mma == "wgmma":
+        read = rows * (a_bytes + columns * b_bytes / 64) * k_each
+    else:
+        read = (3 if mma == "warp" else 1) * filled
+    shared = (filled + read) / _SHARED
+    pitch = int(k * b_bytes)
+    asked = (rows * a_bytes / across + columns * b_bytes / down) * k_each
+    asked *= 1 if pitch % 128 == 0 else _MISALIGNED[16 if pitch % 32 else 32]
+    zeros = (max(0, rows - 2 * m) * a_bytes if product.group_by != "m" else 0) + max(
+        0, columns - 2 * n
+    ) * b_bytes
+    load = max(filled, asked) / _INTAKE + zeros * k_each * _ZERO_FILL
+    ring = steps * _LATENCY / (stages or product.stages(tiling))
+    mainloop = (multiply**8 + shared**8 + load**8 + ring**8) ** (1 / 8)
+
+    # Waves of them.
+    operands = m * a_bytes * (1 + _REREAD - _REREAD / along_n) + n * b_bytes * (
+        1 + _REREAD - _REREAD / along_m
+    )
+    moved = operands * k * (_SHORT_LINES if depth * b_bytes < 256 else 1) + 0.9 * m * n * d_bytes
+    memory, (waves, last) = moved * batches / pieces / dram, divmod(pieces - 1, resident)
+    memory *= 1 + _FEW_READERS * (1 - pieces / (waves + 1) * size / sms)
+    full = (mainloop**3.3 + (resident * memory) ** 3.3) ** (1 / 3.3) if waves else 0
+    partial = (mainloop**3.3 + ((last + 1) * memory) ** 3.3) ** (1 / 3.3)
+    total = waves * full + partial
+    power = total / (total + _LONG)  # idle SMs leave power to the others, and every byte takes some
+    total += power * (
+        pieces * size / sms * (asked / 640 + 0.3 * shared) - 0.24 * mainloop * (1 - (last + 1) * size / sms)
+    )
+
+    # Epilogues: the last one is never hidden.
+    width = 64 if columns % 64 == 0 else 32 if columns % 32 == 0 else 16
+    drain = values * _DRAIN * (product.arithmetic + 0.23 * (64 / (16 if tiling.swap_ab else width) - 1))
+    if teams == 2 or mma == "tcgen05":
+        total += drain * (1.57 + 0.09 * waves)
+    else:
+        holds_back = mma == "wgmma" and rows <= 128 and split == 1 and not promotes
+        total += drain * (1 + waves * (1 - 0.53 / product.arithmetic if holds_back else 1))
+    if split > 1:
+        total += (waves + 1) * (values * _REDUCE if layers > 1 else split * (values * _REDUCE + _LAUNCH))
+    return total + _LAUNCH + _CLUSTER * (size > 1)
+
+
+def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
+    """Microseconds on the chip's flagship board."""
+    m, n, k, *batches = (max(1, extent) for extent in problem)
+    m, n = (n, m) if plan.swap_ab else (m, n)
+    split = geometry.STREAM_K_PIECES // 2 if plan.scheduler == "stream_k" else plan.split_k
+    tiling = Tiling(
+        plan.tile,
+        plan.cluster,
+        plan.cta_group,
+        plan.teams,
+        plan.swap_ab,
+        None,
+        split,
+        plan.reduction,
+        None,
+        plan.stages,
+    )
+    return clocks(Product.of(plan), tiling, m, n, k, *batches) / FIGURES[plan.arch].megahertz
