@@ -18,6 +18,7 @@ from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
+from cutebuild.runtime import guards
 from cutebuild.runtime import quantize as quantizer
 from cutebuild.runtime.shortcut import PLAIN, Lesson
 from cutebuild.runtime.tensors import FORMAT_OF, Operand
@@ -171,6 +172,8 @@ def _run(
     direct, tracking = not _is_traced(), torch.is_grad_enabled()
     for name, x in keywords.items():
         if x is not None or name in ("a", "b"):
+            if getattr(x, "dtype", None) is torch.float4_e2m1fn_x2:
+                x = Quantized(x, None, "e2m1")
             if type(x) not in PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
                 x = _unusual(name, x, given)
                 direct = direct and (
@@ -189,6 +192,7 @@ def _run(
         out_dtype = out.dtype
     if torch._C._is_any_autocast_enabled():
         given = _autocast(given)
+    activation = activation.lower() if isinstance(activation, str) else activation
     options = Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
@@ -207,7 +211,8 @@ def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: A
             raise TypeError(
                 "with a group, quantised or sparse tensors run only eagerly, and have no gradient"
             )
-        return narrow.matmul(given, options, zero_rest)
+        result = narrow.matmul(given, options, zero_rest)
+        return guards.without_gradient(result, given | {"out": None}) if torch.is_grad_enabled() else result
     if "out_global_scale" in given:
         raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
     rest = (

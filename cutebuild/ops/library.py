@@ -27,7 +27,7 @@ def blank(given: dict[str, Any], options: Options) -> Tensor:
     """A plain result, uninitialised."""
     a = given["a"]
     shape = problem_of(a, given["b"], options.activation, given.get("offs")).result
-    format = result_format(a, options, "scale_a" in given or "scale_b" in given)
+    format = result_format(given, options)
     return torch.empty(shape, dtype=STORAGE[format], device=a.device)
 
 
@@ -59,7 +59,9 @@ def _(
     out_dtype: torch.dtype | None = None,
     *flags: bool,
 ) -> Tensor:
-    return blank(present(a=a, b=b, scale_a=scale_a, scale_b=scale_b), options_of(activation, out_dtype))
+    return blank(
+        present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b), options_of(activation, out_dtype)
+    )
 
 
 torch.library.define(
@@ -104,7 +106,8 @@ def _(
     *flags: bool,
 ) -> Tensor:
     return blank(
-        present(a=a, b=b, offs=offs, scale_a=scale_a, scale_b=scale_b), options_of(activation, out_dtype)
+        present(a=a, b=b, offs=offs, bias=bias, scale_a=scale_a, scale_b=scale_b),
+        options_of(activation, out_dtype),
     )
 
 

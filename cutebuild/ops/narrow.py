@@ -92,16 +92,17 @@ def _(*arguments: Any) -> list[Tensor]:
 def zeros(given: dict[str, Any], options: Options) -> Operand:
     a = given["a"]
     shape = problem_of(a, given["b"], options.activation, given.get("offs")).result
-    format = result_format(a, options, "scale_a" in given or "scale_b" in given)
+    format = result_format(given, options)
     return allocate.zeroed(blank(format, shape, a.device))
 
 
 def matmul(given: dict[str, Any], options: Options, zero_rest: bool) -> Operand:
     a, b = given["a"], given["b"]
-    kind = FORMATS[result_format(a, options, "scale_a" in given or "scale_b" in given)]
+    kind = FORMATS[result_format(given, options)]
     others = [given.get(name) for name in _NAMES]
     flags = options.fast_accum, options.batch_invariant, zero_rest
-    parts = _matmul(*_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags)
+    with torch.no_grad():
+        parts = _matmul(*_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags)
     if not kind.scale and kind.bits >= 8:
         return parts[0]
     shape = torch.Size((*parts[0].shape[:-1], b.shape[-1] // (2 if options.is_gated else 1)))

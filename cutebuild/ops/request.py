@@ -41,9 +41,11 @@ def problem_of(a: Operand, b: Operand, activation: str | None, offs: torch.Tenso
     return Problem.of(tuple(a.shape), tuple(b.shape), activation in GATED_ACTIVATIONS, *grouping)
 
 
-def result_format(a: Operand, options: Options, scaled: bool) -> str:
-    kind = FORMATS[operands.format_name("a", a)]
-    if kind.is_integer and not (scaled or options.activation):
+def result_format(given: Mapping[str, Any], options: Options) -> str:
+    """Integers stay integers only if nothing after the product makes fractions of them."""
+    kind, bias = FORMATS[operands.format_name("a", given["a"])], given.get("bias")
+    fractions = "scale_a" in given or "scale_b" in given or (bias is not None and bias.is_floating_point())
+    if kind.is_integer and not (fractions or options.activation):
         return options.d or "s32"
     return options.d or (kind.name if kind.bits >= 16 else "bf16")
 
@@ -51,7 +53,7 @@ def result_format(a: Operand, options: Options, scaled: bool) -> str:
 def infer(arch: str, given: Mapping[str, Any], problem: Problem, options: Options) -> dict[str, Any]:
     """Every keyword but `problem`. `given` has a, b and whichever of bias, scale_a and scale_b there are."""
     scaled = "scale_a" in given or "scale_b" in given
-    d = FORMATS[result_format(given["a"], options, scaled)]
+    d = FORMATS[result_format(given, options)]
     request: dict[str, Any] = {x: operands.format_name(x, given[x]) for x in "ab"}
     request |= {"arch": arch, "d": d.name, "group_by": problem.group_by, "epilogue": options.activation}
     request |= {"fast_accum": options.fast_accum, "batch_invariant": options.batch_invariant}

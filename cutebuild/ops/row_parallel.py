@@ -45,7 +45,7 @@ class Route(NamedTuple):
 
 def row_parallel(given: dict[str, Any], options: Options, group: Any) -> Tensor:
     """`given` is as for `product`."""
-    d = result_format(given["a"], options, "scale_a" in given or "scale_b" in given)
+    d = result_format(given, options)
     if d not in ("bf16", "f16", "f32"):
         raise TypeError(f"a sum over a group is bf16, f16 or f32, not {d}: give one as out_dtype")
     ours, options = team(group), options._replace(d=d)

@@ -122,6 +122,30 @@ class Quantized:
         )
 
     @classmethod
+    def from_groups(
+        cls,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        format: Any,
+        offs: torch.Tensor,
+        *,
+        padding: str,
+        global_scale: torch.Tensor | float | None = None,
+    ) -> Quantized:
+        """A grouped product's [rows, K], whose 128x4 scales start a new tile for each group, as `padding`'s do.
+
+        `offs` holds where each group's rows end.
+        """
+        kind = narrow_format(format)
+        if not kind.mma_scale or data.ndim != 2 or offs.ndim != 1 or not len(offs) or scales.itemsize != 1:
+            raise ValueError(
+                "from_groups takes an NVFP4 or MX matrix, its one-byte scales, and a vector of ends"
+            )
+        shape = scale_shape(wrap_data(data, kind, True)[1], kind)
+        linear = layouts.ungrouped(scales.view(torch.uint8), shape, offs, padding).view(scales.dtype)
+        return cls(data, linear, kind.name, scale_layout="linear", global_scale=global_scale)
+
+    @classmethod
     def cat(cls, parts: Sequence[Quantized]) -> Quantized:
         """The rows of [..., rows, K] tensors, one after another. Each keeps its own global scale."""
         return cls._combine(parts, lambda tensors: torch.cat(tensors, -2))

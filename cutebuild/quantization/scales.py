@@ -7,9 +7,11 @@ import torch.nn.functional as F
 
 from cutebuild.spec.formats import Format
 from cutebuild.spec.geometry import round_up
+from cutebuild.spec.spelling import UnknownName
 
 TILE_ROWS = {"128x4": 128, "8x4": 8}  # both have tiles of 4 columns, a row of tiles after another
 LAYOUTS = ("linear", *TILE_ROWS)
+GROUP_PADDINGS = ("torchao", "flashinfer", "quack")
 
 
 def native(kind: Format) -> str:
@@ -51,6 +53,29 @@ def to_linear(stored: torch.Tensor, shape: tuple[int, ...], layout: str) -> torc
     tall, groups, rows, wide = _tiling(padded, layout)
     linear = stored.reshape(tall, wide, rows, groups, 4).transpose(1, 3).reshape(padded)
     return linear[..., : shape[-2], : shape[-1]]
+
+
+def ungrouped(stored: torch.Tensor, shape: tuple[int, ...], offs: torch.Tensor, padding: str) -> torch.Tensor:
+    """128x4 bytes in which each group of rows starts a tile -> [rows, columns]. It never waits for the GPU."""
+    if padding not in GROUP_PADDINGS:
+        raise UnknownName("a padding of groups", padding, GROUP_PADDINGS)
+    (rows, columns), ends = shape, offs.long()
+    tiles, spare = divmod(stored.numel(), 128 * round_up(max(columns, 1), 4))
+    if spare or tiles * 128 < rows:
+        raise ValueError(
+            f"{stored.numel()} scales are not whole 128x4 tiles for {rows} rows of {columns} blocks"
+        )
+    starts, group = F.pad(ends[:-1], (1, 0)), torch.arange(len(ends), device=ends.device)
+    own_tiles = (ends - starts + 127) // 128
+    first_tile = {
+        "torchao": own_tiles.cumsum(0) - own_tiles,
+        "flashinfer": (starts + 127 * group) // 128,
+        "quack": starts // 128 + group,
+    }[padding]
+    row = torch.arange(rows, device=ends.device)
+    home = torch.searchsorted(ends, row, right=True).clamp(max=len(ends) - 1)
+    place = (row + (128 * first_tile - starts)[home]).clamp(0, max(128 * tiles - 1, 0))
+    return to_linear(stored, (128 * tiles, columns), "128x4")[place]
 
 
 def _tiling(padded: tuple[int, ...], layout: str) -> tuple[int, int, int, int]:

@@ -61,12 +61,12 @@ def protect_inputs(
 def without_gradient(result: Any, given: Mapping[str, Any]) -> Any:
     """The same result as under `no_grad`, and an error instead of a silently missing gradient."""
     tracked = {name: x for name, x in given.items() if getattr(x, "requires_grad", False)}
-    if "out" in given:
+    if given.get("out") is not None:
         raise ValueError(
             f"{', '.join(tracked)} requires grad, and out= cannot be differentiated: call under "
             "torch.no_grad(), or detach it"
         )
-    if isinstance(result, torch.Tensor) and result.is_floating_point():
+    if tracked and isinstance(result, torch.Tensor) and result.is_floating_point():
         return _NoGradient.apply([result], *tracked.values())
     return result
 
@@ -78,4 +78,6 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        raise RuntimeError("a Gemm has no gradient: cutebuild.matmul, linear and grouped_matmul have")
+        raise RuntimeError(
+            "this product has no gradient: only matmul, linear and grouped_matmul of bf16, f16 or f32 have one"
+        )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cutebuild as cb
+from cutebuild.quantization.scales import arrange
 
 OFFSETS = {
     "128x4": lambda r, c, tiles: (r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4,
@@ -90,6 +91,21 @@ def test_r14_joined_projections_keep_their_global_scales():
     )
     with pytest.raises(ValueError, match="one format"):
         cb.Quantized.cat([experts[0], cb.quantize(torch.ones(40, 64), "mxfp4")])
+
+
+@pytest.mark.parametrize(
+    ("padding", "first_rows"),
+    [("torchao", (0, 128, 256)), ("flashinfer", (0, 128, 384)), ("quack", (0, 256, 384))],
+)
+def test_scales_that_were_padded_group_by_group(padding, first_rows):
+    source, theirs = cb.quantize(torch.randn(332, 96), "mxfp8"), torch.full((640, 3), 0xFF, dtype=torch.uint8)
+    for first, group in zip(first_rows, source.scales_as("linear").split([128, 4, 200]), strict=True):
+        theirs[first : first + len(group)] = group.view(torch.uint8)
+    offs = torch.tensor([128, 132, 332], dtype=torch.int32)
+    ours = cb.Quantized.from_groups(
+        source.data, arrange(theirs, "128x4").flatten(), "mxfp8", offs, padding=padding
+    )
+    assert torch.equal(ours.dequantize(), source.dequantize())
 
 
 DATA, SCALES = random_bytes(128, 32), random_bytes(128, 4)

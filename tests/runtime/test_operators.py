@@ -166,6 +166,21 @@ def test_r09_quantised_operands_are_padded_unseen(a, b, k):
     torch.testing.assert_close(result, x.dequantize() @ w.dequantize().T, rtol=0, atol=1e-3)
 
 
+def test_a_quantised_product_has_no_silent_gradient():
+    x = cb.quantize(small(8, 64), "nvfp4")
+    with following_the_abi("sm100"), pytest.raises(RuntimeError, match="has no gradient"):
+        cb.linear(x, x, small(8).requires_grad_()).sum().backward()
+
+
+def test_torchs_own_fp4_and_fractions_of_integers():
+    x, integers = small(8, 128), small(8, 16, dtype=torch.int8)
+    packed = cb.quantize(x, "e2m1").data.view(torch.float4_e2m1fn_x2)
+    with following_the_abi("sm100"):
+        assert torch.equal(cb.linear(packed, packed, activation="ReLU"), (x @ x.T).relu())
+        result = cb.linear(integers, integers, torch.full((8,), 0.5))
+        assert torch.equal(result, integers.bfloat16() @ integers.T.bfloat16() + 0.5)
+
+
 def test_a_repeated_call_is_checked_afresh(sm90):
     w, buffer = small(8, 16), small(66)
     for start in (0, 0, 1, 1, 0):
