@@ -143,13 +143,18 @@ def _dispatch(ctx: Context, roles: list[Role], scheduler: Scheduler, first_warp:
     def enter() -> None:
         if role.registers:
             ptx.asm(f"setmaxnreg.{'dec' if role.idle_warps else 'inc'}.sync.aligned.u32 {role.registers};")
-        flow.when(not role.idle_warps or ctx.warp < end, lambda: _work(role, scheduler))
+        flow.when(
+            not role.idle_warps or ctx.warp < end, lambda: _work(role, scheduler, not ctx.plan.all_reduce)
+        )
 
     after = end + role.idle_warps
     flow.when(len(roles) == 1 or ctx.warp < after, enter, lambda: _dispatch(ctx, roles[1:], scheduler, after))
 
 
-def _work(role: Role, scheduler: Scheduler) -> None:
+def _work(role: Role, scheduler: Scheduler, lets_next_kernel_in: bool) -> None:
+    """The next kernel's CTAs take the free SMs to wait on, so it is let in late, and never where this one may
+    be waiting for another stream."""
+
     def step(loop: tuple[Work, State, State]) -> tuple[Work, State, State]:
         work, position, state = loop
         if role.leads:
@@ -165,8 +170,9 @@ def _work(role: Role, scheduler: Scheduler) -> None:
         work, position = scheduler.first()
         role.warm_up(work)
         cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
     _, position, state = flow.repeat_while(lambda loop: loop[0].valid, (work, position, role.begin()), step)
+    if role.leads and lets_next_kernel_in:
+        cute.arch.griddepcontrol_launch_dependents()
     role.end(state)
     if role.leads:
         scheduler.end(position)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -15,7 +15,7 @@ from cutlass.experimental.cuda import (
     create_tensor_map_tiled,
 )
 
-from cutebuild.collectives import ptx
+from cutebuild.collectives import flow, ptx
 
 GridConstantMaps = tuple[cutlass.GridConstant[TensorMap], ...]
 
@@ -55,6 +55,25 @@ def batched_map(
         l2_promotion=TensorMapL2Promotion.l2_128b,
         tma_format=_UNITS[unit][1],
     )
+
+
+class _Carried:
+    """A map as a value that a run-time branch can give back."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return [self.value]
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> _Carried:
+        return _Carried(values[0])
+
+
+def only_if(condition: Boolean, encode: Callable[[], TensorMap], stand_in: TensorMap) -> TensorMap:
+    """Encoding takes the host's time at every call, so a map that will not be used is a copy of another."""
+    chosen = flow.either(condition, _Carried(stand_in.value), lambda _: _Carried(encode().value), lambda x: x)
+    return TensorMap(chosen.value)
 
 
 def batch_coordinate(batch: Int32, batch_pitch: Int64) -> Int32:

@@ -7,9 +7,10 @@ lines: on an H100, one such tile slowed a whole GEMM by a third. What those rows
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from cutebuild.collectives import flow, ptx
+from cutebuild.collectives import flow, ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context
 from cutebuild.collectives.load.feeds import Feed, OperandFeed
 
@@ -43,9 +44,12 @@ def maps(feed: Feed, args: Arguments) -> dict[str, Any]:
     """The feed's own map, and one for each part of its last box."""
     found = {feed.name: feed.tensor_map(args)}
     if isinstance(feed, OperandFeed) and _applies(feed) and _splits(feed):
-        last = _last_lines(feed, args)
-        found[f"{feed.name}_last"] = feed.tensor_map(args, last)
-        found[f"{feed.name}_rest"] = feed.tensor_map(args, feed.box_lines - last)
+        is_ragged = ptx.divide(_rows(feed, args), feed.box_lines << bool(feed.tile.run))[1] != 0
+        last, own = _last_lines(feed, args), found[feed.name]
+        found[f"{feed.name}_last"], found[f"{feed.name}_rest"] = (
+            tensor_maps.only_if(is_ragged, partial(feed.tensor_map, args, lines), own)
+            for lines in (last, feed.box_lines - last)
+        )
     return found
 
 
