@@ -13,6 +13,7 @@ from cutebuild.collectives.kernel import Kernel
 from cutebuild.collectives.mainloop.promoting import PromotingTmemMainloop
 from cutebuild.collectives.mainloop.register import RegisterMainloop
 from cutebuild.collectives.mainloop.tmem import TmemMainloop
+from cutebuild.collectives.mainloop.widening import WideningTmemMainloop
 from cutebuild.collectives.reduce.in_cluster import ClusterReduction
 from cutebuild.collectives.reduce.in_memory import GlobalReduction
 from cutebuild.collectives.scheduler.clc import ClcScheduler
@@ -23,7 +24,7 @@ from cutebuild.collectives.scheduler.stream_k import StreamKScheduler
 from cutebuild.spec import abi, geometry
 from cutebuild.spec.plan import Plan
 
-MAINLOOPS = {"wgmma": RegisterMainloop, "warp": RegisterMainloop, "tcgen05": TmemMainloop}
+TMEM_MAINLOOPS = {"blockwise": PromotingTmemMainloop, "weight_only": WideningTmemMainloop}
 STORES = {"tma": TmaStore, "direct": DirectStore}
 REDUCTIONS = {None: None, "global": GlobalReduction, "cluster": ClusterReduction}
 ORDERS = {None: Batches, "m": RowGroups, "k": DepthGroups, "list": ProblemList}
@@ -40,9 +41,7 @@ def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
     """The kernel's host function, and an example of each of its arguments but the last, the stream."""
     kernel = Kernel(
         plan,
-        PromotingTmemMainloop
-        if (plan.mma, plan.operands) == ("tcgen05", "blockwise")
-        else MAINLOOPS[plan.mma],
+        TMEM_MAINLOOPS.get(plan.operands, TmemMainloop) if plan.mma == "tcgen05" else RegisterMainloop,
         REDUCTIONS[plan.reduction],
         LateStore if geometry.held_patches(plan) else STORES[plan.store],
         RowGroups if plan.valid_rows else ORDERS[plan.group_by],

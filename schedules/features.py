@@ -12,6 +12,7 @@ from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
 from cutebuild.schedules.traits import counterpart, plain_counterpart, store_of, traits
 from cutebuild.spec import local
+from cutebuild.spec.formats import FORMATS
 
 _LACKS = {
     "tcgen05": "has no tcgen05 MMA and no tensor memory",
@@ -52,6 +53,11 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
     before = len(report.violations)
     if wanted.blockwise and not request.a:  # DeepSeek's pair, for activations and weights
         request = replace(request, a="fp8_1x128", b=request.b or "fp8_128x128")
+        automatic |= {"a": request.a, "b": request.b}
+    if wanted.mixed and not request.b:
+        request = replace(
+            request, a=request.a or "bf16", b="int4" if FORMATS[request.a or "bf16"].bits > 4 else "bf16"
+        )
         automatic |= {"a": request.a, "b": request.b}
     base = schedule.__bases__[0]
     if schedule.template and isinstance(base, Tag) and not wanted.lacks:

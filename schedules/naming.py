@@ -26,20 +26,26 @@ _READING_ORDER = (
 
 
 def _instruction(plan: Plan) -> str:
-    k, operand, sp = plan.instruction_k, FORMATS[HALVED.get(plan.a, plan.a)], ".sp" * plan.sparse
+    k, operand, sp = (
+        plan.instruction_k,
+        FORMATS[plan.widened or HALVED.get(plan.a, plan.a)],
+        ".sp" * plan.sparse,
+    )
     scaling = f".block_scale.block{operand.block if operand.mma_scale else 32}" * plan.kind.startswith("mx")
     if plan.mma == "tcgen05":
         shape = f"m{plan.tile[0]}n{plan.tile[1]}k{k}"
         return f"tcgen05.mma{sp}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}{scaling} {shape}"
-    types = ".".join("tf32" if name == "f32" else FORMATS[name].element for name in (plan.a, plan.b))
+    types = ".".join("tf32" if plan.kind == "tf32" else plan.multiplied(x).element for x in "ab")
     if plan.mma == "wgmma":
         return f"wgmma.mma_async{sp}.m64n{geometry.warp_tile(plan).columns}k{k}.{plan.acc}.{types}"
-    kind = f".kind::{plan.kind}" * bool(scaling or min(operand.bits, FORMATS[plan.b].bits) < 8)
+    kind = f".kind::{plan.kind}" * bool(scaling or min(operand.bits, plan.multiplied("b").bits) < 8)
     return f"mma{sp}.sync.m16n8k{k}{kind}{scaling}.{plan.acc}.{types}"
 
 
 def _mainloop(plan: Plan) -> tuple[str, str]:
-    scaled = "_block_scaled" * bool(FORMATS[plan.a].mma_scale) + f"_{plan.operands}".removeprefix("_plain")
+    scaled = "_block_scaled" * bool(plan.multiplied("a").mma_scale) + f"_{plan.operands}".removeprefix(
+        "_plain"
+    )
     if plan.mma == "tcgen05":
         who = (
             "a pair of CTAs shares each MMA and its B"
@@ -87,6 +93,11 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
         report.note(
             "sparse", pattern, f"{'B' if request.swap_ab else 'A'} is compressed; its metadata comes {route}"
         )
+    if plan.widened:
+        where = {"warp": "in registers", "wgmma": "in shared memory, by the math warps"}
+        report.note(
+            "widened", f"to {plan.widened}", where.get(plan.mma, "in shared memory, by four more warps")
+        )
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
     scheduling.note_scheduling(request, plan, chosen, report)
@@ -94,7 +105,7 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     if plan.tmem_columns:
         overlap = geometry.tmem_map(plan).overlap
         shared = f", which share {overlap} columns" * bool(overlap)
-        scales = ", and one stage's scales" * bool(FORMATS[plan.a].mma_scale)
+        scales = ", and one stage's scales" * bool(plan.multiplied("a").mma_scale)
         report.note("tmem", f"{plan.tmem_columns} columns", f"two accumulators{shared}{scales}")
     rank = {subject: index for index, subject in enumerate(_READING_ORDER)}
     decisions = sorted(report.decisions, key=lambda each: rank.get(each.subject, len(rank)))

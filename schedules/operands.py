@@ -8,6 +8,7 @@ from typing import Any
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, Chip, accumulators, unscaled_kind
 from cutebuild.rules.tags import Tag
+from cutebuild.schedules import widening
 from cutebuild.schedules.epilogues import PLAIN_TYPES
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import AUTO, Request
@@ -41,10 +42,13 @@ def _fixed(operand: Format) -> str:
     return next(f.name for f in FORMATS.values() if (f.element, f.scale, f.block) == wanted)
 
 
-def _check_pair(a: Format, b: Format, report: Report) -> bool:
+def _check_pair(a: Format, b: Format, chip: Chip, report: Report) -> bool:
     """Whether one MMA can multiply them, scale formats aside."""
     repairs = [{"b": a.name}, {"a": b.name, "b": b.name}, _both("bf16")]
-    if unscaled_kind(a) is None or unscaled_kind(b) is None:
+    if "s4" in (a.element, b.element):
+        reason = "int4 is only for weights, against bf16, f16 or e4m3"
+        repairs.insert(0, {"a": "bf16", "b": b.name} if b.element == "s4" else {"b": "bf16"})
+    elif unscaled_kind(a) is None or unscaled_kind(b) is None:
         reason = "tensor cores multiply no 32-bit integers"
     elif any(x.is_blockwise and x.block != 128 for x in (a, b)):
         reason = "f32 scales for fewer than 128 elements are only for an output"
@@ -64,6 +68,9 @@ def _check_pair(a: Format, b: Format, report: Report) -> bool:
         repairs.insert(0, {"a": _fixed(a), "b": _fixed(b)})
     else:
         return True
+    if widening.is_pair(a, b, chip):
+        reason += "; only a dense weight is widened, under an automatic or a MixedInput schedule"
+        repairs.insert(0, {"schedule": None})
     report.refuse("operand_types", f"{a.name} x {b.name}: {reason}", *repairs)
     return False
 
@@ -86,7 +93,9 @@ def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> T
     """The tag by which to judge the operands further: the automatic one, if the request's does not fit."""
     schedule, wanted = request.schedule, traits(request.schedule)
     is_f8f6f4 = unscaled_kind(a) == "f8f6f4"
-    if wanted.blockwise and not a.is_blockwise:
+    if wanted.mixed:
+        needs, types = widening.PAIRS, {"a": "bf16", "b": "int4"}
+    elif wanted.blockwise and not a.is_blockwise:
         needs, types = "FP8 with f32 block scales", {"a": "fp8_1x128", "b": "fp8_128x128"}
     elif wanted.scaled and not a.mma_scale:
         needs = "operands with ue8m0 or ue4m3 block scales"
@@ -158,7 +167,7 @@ def _is_aligned(element: str, given: int, kind: str, layout: str | None) -> bool
         scaled, plain = rules.sm1xx_blockscaled_sparse_gemm_is_aligned, rules.sm1xx_sparse_gemm_is_aligned
         check = scaled if kind.startswith("mx") else plain
         return check(element, given, CPP_LAYOUTS[layout], element, given, family)
-    if kind.startswith("mx"):
+    if kind.startswith("mx") or kind == "f16":  # a weight that is to be widened travels packed
         return rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
     return rules.sm1xx_gemm_is_aligned(element, given, element, given)
 
@@ -179,8 +188,8 @@ def _alignment(request: Request, key: str, operand: Format, kind: str, report: R
     return given
 
 
-def _accumulator(request: Request, kind: str, a: Format, chip: Chip, report: Report) -> str:
-    legal = ("f32",) if a.is_blockwise else accumulators(kind, a)
+def _accumulator(request: Request, kind: str, a: Format, widens: bool, chip: Chip, report: Report) -> str:
+    legal = ("f32",) if a.is_blockwise or widens else accumulators(kind, a)
     is_warp = request.mma == "warp" or (request.tile and request.tile[0] < 64)
     if request.sparse and kind == "f8f6f4" and is_warp and not chip.is_blackwell:
         legal = ("f32",)  # Hopper's sparse warp MMA has no other for FP8
@@ -211,6 +220,9 @@ def _output(request: Request, a: Format, chip: Chip, report: Report) -> str:
             f"d={d.name!r}: the epilogue's conversion is compiled in, so D's type cannot be set at run time"
         )
         report.refuse("d_type", message, {"d": _fixed(d)})
+    elif d.element == "s4":
+        report.refuse("d_type", f"d={d.name!r}: int4 is only for weights", {"d": "bf16"})
+        return "bf16"
     elif d.block_rows > 1:
         message = f"d={d.name!r}: a block of {d.block_rows} rows spans several warps, which never meet"
         report.refuse("d_type", message, {"d": "fp8_1x128"})
@@ -225,7 +237,7 @@ def _choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Rep
     tag = _check_schedule(request, a, b, report)
     if a.is_blockwise:
         return "f8f6f4", f"plain FP8; each {a.block} of K is summed apart, and then scaled in f32"
-    if a.scale:
+    if a.mma_scale:
         kind = _scaled_kind(request, tag, a, b, report)
         if kind != "mxf8f6f4":
             return kind, f"packed FP4 with one {a.scale} scale for {a.block} elements, at twice FP8's rate"
@@ -258,12 +270,16 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
     """A plan with everything settled that does not depend on the tile, and the reason for its instruction."""
     chip, wanted = CHIPS[arch], traits(request.schedule)
     a, b = _operands(request, report)
-    given_b = b
-    _check_chip(a, b, chip, report)
-    _check_layouts(request, a, b, chip, report)
-    if not _check_pair(a, b, report):
-        b = a
-    kind, reason = _choose_kind(request, a, b, chip, report)
+    given_b, widens = b, widening.applies(request, a, b, chip)
+    if widens:
+        widening.check_layouts(request, report)
+        kind, reason = "f16", f"no MMA takes {a.name} x {b.name}, so the mainloop widens them to 16 bits"
+    else:
+        _check_chip(a, b, chip, report)
+        _check_layouts(request, a, b, chip, report)
+        if not _check_pair(a, b, chip, report):
+            a = b = FORMATS["bf16"] if a.element == "s4" else a
+        kind, reason = _choose_kind(request, a, b, chip, report)
     align_a = _alignment(request, "align_a", a, kind, report)
     align_b = _alignment(request, "align_b", given_b, kind if b is given_b else "mxf4", report)
     if wanted.fast_accum and request.fast_accum is False:
@@ -277,7 +293,11 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
             "no_kernel", f"there is no kernel yet for sparse {a.name}", {"sparse": False}, _both("e4m3")
         )
     packed = kind.startswith("mxf4")
-    step = INSTRUCTION_K_BITS // (4 if packed else max(a.bits, 8)) * (2 if request.sparse else 1)
+    step = (
+        INSTRUCTION_K_BITS
+        // (4 if packed else 16 if widens else max(a.bits, 8))
+        * (2 if request.sparse else 1)
+    )
     ultra = (
         packed
         and not request.sparse
@@ -294,8 +314,8 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         a=a.name,
         b=b.name,
         c=_addend("c", request.c, report),
-        d=_output(request, a, chip, report),
-        acc=_accumulator(request, kind, a, chip, report),
+        d=_output(request, b if widens and b.bits == 16 else a, chip, report),
+        acc=_accumulator(request, kind, a, widens, chip, report),
         fast_accum=bool(request.fast_accum or wanted.fast_accum),
         layout_a=request.layout_a,
         layout_b=request.layout_b,

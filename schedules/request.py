@@ -13,7 +13,7 @@ from cutebuild.rules.hardware import CHIPS
 from cutebuild.rules.tags import Tag, as_tag
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.report import Report
-from cutebuild.schedules.type_names import PLANNED, VOID, format_name
+from cutebuild.schedules.type_names import VOID, format_name
 from cutebuild.spec import exchange
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
@@ -71,11 +71,10 @@ class Request:
 
 
 class NoKernel(ValueError):
-    """A real value that cutebuild cannot build yet. `match` is the nearest one that it can."""
+    """A real value that cutebuild cannot build yet."""
 
-    def __init__(self, what: str, match: object = None) -> None:
+    def __init__(self, what: str) -> None:
         super().__init__(f"there is no kernel yet for {what}")
-        self.match = match
 
 
 def _integer(value: Any, least: int = 1) -> int:
@@ -148,8 +147,6 @@ def _arch(value: Any) -> str:
 
 def _format(value: Any, schedule: Tag = AUTO, optional: bool = False) -> str | None:
     name = format_name(value, schedule)
-    if name in PLANNED:
-        raise NoKernel(name, PLANNED[name])
     if name == VOID and not optional:
         raise ValueError("only c and bias can be void")
     return None if name == VOID else name

@@ -8,6 +8,7 @@ from cutebuild import rules
 from cutebuild.rules.alignment import UNPACK_ELEMENTS
 from cutebuild.rules.budgets import TMEM_COLUMNS
 from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
+from cutebuild.schedules import widening
 from cutebuild.schedules.operands import CPP_LAYOUTS, ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_NAMES
@@ -82,6 +83,12 @@ def _check_k(plan: Plan, report: Report) -> None:
         _require(plan, 2, (ULTRA_TILE_K,), reason, report)
         return
     reason, most = f"one {plan.kind} MMA takes {step} of K", MAX_STAGE_INSTRUCTIONS * step
+    if plan.widened:
+        reason = (
+            f"weights are widened in runs of {widening.STAGE_UNIT}, in step with the atoms of their scales"
+        )
+        _require(plan, 2, widening.stage_depths(operand, FORMATS[plan.b], most), reason, report)
+        return
     if operand.is_blockwise:
         step, most, reason = operand.block, operand.block, "a stage is the one block of K that shares a scale"
     elif operand.scale and 4 * operand.block > step:
@@ -89,7 +96,7 @@ def _check_k(plan: Plan, report: Report) -> None:
     if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
     legal: Sequence[int] = _multiples(step, most)
-    if plan.sparse:
+    if plan.sparse and not operand.is_blockwise:
         atom = sparsity.atom_depth(sparsity.pattern_of(plan.kind))
         legal = [depth for depth in legal if depth % atom == 0 or 2 * depth == atom]
         reason = (
@@ -139,7 +146,7 @@ def gating_misfit(plan: Plan) -> str | None:
     tile, columns = geometry.operand_tile(plan, "b"), geometry.warp_tile(plan).columns
     if gating(plan.epilogue) and columns % 16:
         return f"a gated epilogue needs a warp's columns in pairs of 8, and it has {columns}"
-    if tile.run and plan.mma == "tcgen05" and FORMATS[plan.b].mma_scale and plan.tile[1] != 256:
+    if tile.run and plan.mma == "tcgen05" and plan.multiplied("b").mma_scale and plan.tile[1] != 256:
         return "gate and up in halves each need a whole atom of 128 of B's scales, so tile N must be 256"
     unit = 128 if plan.kind == "tf32" or tile.smem_bits > tile.bits else 16
     if not tile.k_major and tile.run * tile.smem_bits // 8 % unit:

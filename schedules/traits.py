@@ -17,7 +17,6 @@ _TMA = "KernelTmaWarpSpecialized"
 _NO_KERNEL = {
     "Complex": "complex GEMMs",
     "FastF": "f32 emulated in bf16",
-    "MixedInput": "operands of mixed width that are converted before the MMA",
     "CpAsync": "operands loaded by cp.async",
     "KernelWarpSpecialized": "operands loaded by cp.async",
     "Multistage": "mainloops without TMA",
@@ -39,6 +38,7 @@ class Traits:
     grouped: bool
     sparse: bool
     blockwise: bool
+    mixed: bool  # for narrow weights that are widened
     ultra: bool  # SM103's K = 96 instruction
     fast_accum: bool
     lacks: str | None  # what it would need a kernel for
@@ -82,6 +82,7 @@ def traits(tag: Tag) -> Traits:
         grouped="PtrArray" in name,
         sparse=sparse,
         blockwise=tag.kind == "kernel" and "Blockwise" in name,
+        mixed="MixedInput" in name,
         ultra=ultra,
         fast_accum="FastAccum" in name,
         lacks="mainloops without warp specialisation" if name == "KernelTma" else lacks,
@@ -103,7 +104,7 @@ def counterpart(tag: Tag, form: str) -> str | None:
 
 def schedule_name(plan: Plan) -> str:
     """The most specific CUTLASS tag for a plan's mainloop."""
-    operand, stem = FORMATS[plan.a], f"Kernel{'PtrArray' * plan.grouped}TmaWarpSpecialized"
+    operand, stem = plan.multiplied("a"), f"Kernel{'PtrArray' * plan.grouped}TmaWarpSpecialized"
     scaling = (
         {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.mma_scale else ""
     )
@@ -114,6 +115,8 @@ def schedule_name(plan: Plan) -> str:
         return (
             f"{stem}{team}FP8Blockwise" if plan.mma == "wgmma" else f"{stem}Blockwise{plan.cta_group}SmSm100"
         )
+    if plan.widened and plan.mma == "tcgen05" and not plan.grouped:
+        return f"{stem}{plan.cta_group}SmMixedInputSm100"
     if plan.instruction_k == ULTRA_K:
         return str(TAGS[f"{stem}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
     if plan.sparse and (plan.mma == "tcgen05" or (scaling and plan.teams == 1)):

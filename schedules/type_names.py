@@ -11,14 +11,13 @@ from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 VOID = "void"
-PLANNED = {"int4": "nvfp4"}
-"""Formats that have a name but no kernel yet, each with the nearest one that has."""
 
 CPP_NAMES = {
     "f32": "float",
     "tf32": "tfloat32_t",
     "f16": "half_t",
     "bf16": "bfloat16_t",
+    "s4": "int4b_t",
     "s8": "int8_t",
     "u8": "uint8_t",
     "s32": "int32_t",
@@ -38,11 +37,12 @@ _OTHER_NAMES = {
     "e2m3": "float6_e2m3fn",
     "e2m1": "float4_e2m1fn_x2 float4_e2m1fn",
     "mxfp8": "mxfp8_e4m3",
-    "int4": "int4b_t",
+    "int4": "int4_128",
+    "int4_f16": "int4_f16_128",
     VOID: "none",
 }
 _SPELLINGS = {
-    **{name: name for name in (*FORMATS, *PLANNED, VOID)},
+    **{name: name for name in (*FORMATS, VOID)},
     **{cpp: name for name, cpp in CPP_NAMES.items() if name in FORMATS},
     **{other: name for name, others in _OTHER_NAMES.items() for other in others.split()},
 }

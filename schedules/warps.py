@@ -22,7 +22,7 @@ def hopper_mma(request: Request, draft: Plan) -> str:
     """TileLang's choice, leaving aside K and the layouts: where they rule out wgmma, they rule out both."""
     if request.mma or not request.tile or traits(request.schedule).chips == ("sm90",):
         return draft.mma
-    a, b, acc = (CPP_NAMES[FORMATS[name].element] for name in (draft.a, draft.b, draft.acc))
+    a, b, acc = (CPP_NAMES[x.element] for x in (*map(draft.multiplied, "ab"), FORMATS[draft.acc]))
     return rules.get_gemm_inst(draft.arch, request.tile[0], draft.instruction_k, 4, a, b, acc, "K", "K").value
 
 

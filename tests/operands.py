@@ -5,6 +5,7 @@ import random
 import torch
 
 import cutebuild as cb
+from cutebuild.quantization.elements import STORAGE
 from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS
 from cutebuild.spec.geometry import round_up
 
@@ -33,6 +34,8 @@ def draw(values, shape, device):
 def grid_values(element, shape, device, rich=True):
     if element in ("s8", "u8", "s32"):
         return draw((0, 1, 3, 130, 255) if element == "u8" else (-128, -3, -1, 0, 1, 2, 127), shape, device)
+    if element == "s4":
+        return draw(range(-8, 8), shape, device)
     grid = RICH_GRIDS.get(element, GRID) if rich else GRID
     return draw([*grid, *(-x for x in grid)], shape, device)
 
@@ -77,7 +80,7 @@ def operand(name, shape, k_major, device, rich=True, pattern=None):
         )
         choices = (0.5, 1, 2) if format.scale == "ue8m0" else (0.5, 0.75, 1, 1.5, 2)
         scales = draw(choices, (*shape[:-1], -(-shape[-1] // format.block)), "cpu")
-        stored = scales.to(torch.float8_e8m0fnu if format.scale == "ue8m0" else torch.float8_e4m3fn)
+        stored = scales.to(STORAGE[format.scale])
         overall = draw((0.5, 1, 2), shape[:-1], "cpu") if format.has_global_scale else None
         result = cb.Quantized(
             result._codes(), stored, concrete.name, scale_layout="linear", global_scale=overall, packed=False

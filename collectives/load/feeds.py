@@ -155,6 +155,10 @@ class ScaleFeed:
         return geometry.scale_tile(self.plan, self.operand)
 
     @property
+    def atom_depth(self) -> int:
+        return FORMATS[getattr(self.plan, self.operand)].atom_depth
+
+    @property
     def slices(self) -> int:
         return _largest_divisor(self.tile.k_atoms, sharers(self.plan, self.operand))
 
@@ -168,7 +172,7 @@ class ScaleFeed:
 
     def tensor_map(self, args: Arguments) -> Any:
         atom = geometry.SCALE_ATOM_BYTES
-        k_atoms = ptx.ceil_divide(args["k"], 4 * FORMATS[getattr(self.plan, self.operand)].block)
+        k_atoms = ptx.ceil_divide(args["k"], self.atom_depth)
         return tensor_maps.batched_map(
             args[self.name],
             "u32",
@@ -185,6 +189,8 @@ class ScaleFeed:
             starts = [work.n >> 1, work.n + ctx.args["n"] >> 1]
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
         k_atom = slice * (tile.k_atoms // self.slices)
+        stages_per_atom = geometry.ceil_div(self.atom_depth, geometry.stage_depth(self.plan))
+        k = k >> stages_per_atom.bit_length() - 1
         for row_atom in range(tile.row_atoms):
             offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
             run, within = divmod(row_atom, tile.row_atoms // len(starts))
@@ -193,6 +199,6 @@ class ScaleFeed:
 
 
 def feeds(plan: Plan) -> list[Feed]:
-    scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].mma_scale]
+    scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].scale_bytes]
     metadata = [MetadataFeed(plan, sharers(plan, "a"))] * (plan.metadata == "smem")
     return [*(OperandFeed(plan, x) for x in "ab"), *(ScaleFeed(plan, x) for x in scaled), *metadata]

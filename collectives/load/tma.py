@@ -46,6 +46,11 @@ class Loader:
         """Those that the tensor maps were made for. In a fallback cluster each CTA takes several slices."""
         return feeds(as_run(self.ctx.asked))
 
+    @property
+    def as_pair(self) -> bool:
+        """Where stages are widened, each CTA of a pair waits for its own."""
+        return self.ctx.plan.cta_group == 2 and not self.ctx.plan.widened
+
     def role(self, registers: int | None = None, idle_warps: int = 0) -> Role:
         end = self.ring.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
         return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
@@ -58,7 +63,7 @@ class Loader:
         return flow.repeat(work.k_begin, work.k_end, slot, lambda k, slot: own.load_stage(work, k, slot))
 
     def load_stage(self, work: Work, k: Int32, slot: Slot) -> Slot:
-        group = self.ctx.plan.cta_group
+        group = 2 if self.as_pair else 1
         self.ring.wait_empty(slot)
         with cute.arch.elect_one():
             barrier = self.ring.full(slot)
@@ -76,7 +81,7 @@ class Loader:
         mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
         def load(map: Any, offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
-            tensor_maps.load(map, at, stage + offset, barrier, mask, plan.cta_group == 2)
+            tensor_maps.load(map, at, stage + offset, barrier, mask, self.as_pair)
 
         self.for_own_boxes(feed, work, k, partial(edges.load_box, ctx, feed, load))
 

@@ -19,13 +19,25 @@ from cutebuild.collectives.math.blockwise import BlockwiseWarpMma, BlockwiseWgmm
 from cutebuild.collectives.math.sparse_warp_mma import SparseWarpMma
 from cutebuild.collectives.math.warp_mma import WarpMma
 from cutebuild.collectives.math.wgmma import Wgmma
+from cutebuild.collectives.math.widening_warp_mma import WideningWarpMma
+from cutebuild.collectives.math.widening_wgmma import WideningWgmma
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
 MATHS: dict[str, dict[str, Callable[[Context, Int32], Any]]] = {
-    "wgmma": {"plain": Wgmma.create, "sparse": sparse_wgmma.create, "blockwise": BlockwiseWgmma.create},
-    "warp": {"plain": WarpMma.create, "sparse": SparseWarpMma.create, "blockwise": BlockwiseWarpMma.create},
+    "wgmma": {
+        "plain": Wgmma.create,
+        "sparse": sparse_wgmma.create,
+        "blockwise": BlockwiseWgmma.create,
+        "weight_only": WideningWgmma.create,
+    },
+    "warp": {
+        "plain": WarpMma.create,
+        "sparse": SparseWarpMma.create,
+        "blockwise": BlockwiseWarpMma.create,
+        "weight_only": WideningWarpMma.create,
+    },
 }
 
 

@@ -43,6 +43,7 @@ class TmemMainloop:
         self.math = SparseUmma if plan.sparse else dense
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
         self.ring = Ring.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
+        self.ready = self.ring  # as the MMAs see it
         # Accumulators that overlap are handed back one at a time, as soon as the shared part is saved.
         in_flight = 1 if self.layout.overlap else 2
         self.handovers = Ring.create(ctx.barriers, in_flight, 1, DRAINING_WARPS * plan.cta_group)
@@ -91,7 +92,7 @@ class TmemMainloop:
             umma.commit(ctx, self.ring.empty(slot), loaders)
 
         self.handovers.wait_empty(turn.handover)
-        slot = math.multiply(work, self.ring, turn.carried, self.accumulator(turn), release)
+        slot = math.multiply(work, self.ready, turn.carried, self.accumulator(turn), release)
         with cute.arch.elect_one():
             umma.commit(ctx, self.handovers.full(turn.handover), Int32(pair) << ctx.rank)
         return Turn(turn.tmem, self.handovers.after(turn.handover), slot)

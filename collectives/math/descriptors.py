@@ -34,7 +34,8 @@ class OperandDescriptors:
 
     @staticmethod
     def create(ctx: Context, operand: str, first_row: ptx.Int = 0) -> OperandDescriptors:
-        tile = geometry.operand_tile(ctx.plan, operand)
+        wide = geometry.wide_tile(ctx.plan, operand)
+        tile, region = wide or geometry.operand_tile(ctx.plan, operand), operand + "_wide" * bool(wide)
         line_group = (4 if tile.wide_atoms else 8) * tile.span
         if tile.k_major:
             leading, stride = 16, line_group
@@ -44,7 +45,7 @@ class OperandDescriptors:
             )
         swizzle = _WIDE_ATOM_CODE if tile.wide_atoms else _SWIZZLE_CODES[tile.span]
         version = TCGEN05_VERSION if ctx.plan.mma == "tcgen05" else 0
-        start = ctx.smem + getattr(geometry.smem_map(ctx.plan), operand) + _row_offset(tile, first_row)
+        start = ctx.smem + getattr(geometry.smem_map(ctx.plan), region) + _row_offset(tile, first_row)
         return OperandDescriptors(
             tile, address_field(start) + (leading << 12), stride >> 4 | version | swizzle << 29
         )

@@ -14,7 +14,6 @@ from cutebuild.collectives.math.descriptors import OperandDescriptors
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.abi import FORMAT_CODES
-from cutebuild.spec.formats import FORMATS
 
 _ELEMENT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "f32": 2, "u8": 0, "s8": 1, **FORMAT_CODES}
 _PACKED_FP4_CODE = 1
@@ -32,12 +31,12 @@ def instruction_descriptor(ctx: Context) -> Int32:
     plan = ctx.plan
 
     def element(operand: str) -> ptx.Int:
-        format = FORMATS[getattr(plan, operand)]
+        format = plan.multiplied(operand)
         if plan.kind.startswith("mxf4"):
             return _PACKED_FP4_CODE
         return ctx.args[f"{operand}_format"] if format.is_dynamic else _ELEMENT_CODES[format.element]
 
-    scale = FORMATS[plan.a].mma_scale
+    scale = plan.multiplied("a").mma_scale
     fixed = (
         ((scale == "ue8m0") << 23 if scale else _ACCUMULATOR_CODES[plan.acc] << 4)
         | (plan.layout_a == "col") << 15
@@ -90,7 +89,8 @@ class Umma:
 
     def multiply_stage(self, work: Work, k: Int32, stage: Int32, acc: Int32) -> None:
         """The tensor core runs copies and MMAs in order, so one set of scale columns serves every stage."""
-        for k_atom in range(geometry.scale_tile(self.ctx.plan, "a").k_atoms):
+        plan = self.ctx.plan
+        for k_atom in range(0 if plan.widened else geometry.scale_tile(plan, "a").k_atoms):
             self.copy_scales(stage, k_atom, k_atom)
         for depth in range(0, self.a.tile.depth, STEP_BITS // self.a.tile.smem_bits):
             operands = self.a.at(stage, depth), self.b.at(stage, depth)
@@ -126,7 +126,7 @@ class Umma:
         metadata: Int32 | None = None,
     ) -> None:
         """`depth` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
-        plan, format = self.ctx.plan, FORMATS[self.ctx.plan.a]
+        plan, format = self.ctx.plan, self.ctx.plan.multiplied("a")
         opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}"
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
         if format.mma_scale:

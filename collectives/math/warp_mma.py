@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from cutlass import Int32, cute
@@ -12,7 +13,7 @@ from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Place, Work
 from cutebuild.collectives.math.metadata import steps_per_half
 from cutebuild.collectives.math.registers import RegisterTile
-from cutebuild.collectives.math.wgmma import Release, mma_element
+from cutebuild.collectives.math.wgmma import Release, mma_elements
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
@@ -81,15 +82,19 @@ class FragmentReader:
             start = 0
         first = start + (self.first_row >> halved) + (ctx.lane >> 2) + (8 * (ctx.lane & 1) if is_a else 0)
 
-        def word(row: Int32) -> Int32:
+        # Rows 32 apart have their words side by side, so a warp with whole runs of 64 loads them in pairs.
+        run = 64 if isinstance(start, int) and (self.rows >> halved) % 64 == 0 else 32
+
+        @cache
+        def words(offset: int) -> tuple[Int32, ...]:
+            row = first + offset
             atom = (row >> 7) * tile.k_atoms + k_atom
-            return ptx.load_shared(
-                base + atom * geometry.SCALE_ATOM_BYTES + (row & 31) * 16 + (row >> 5 & 3) * 4
-            )[0]
+            place = atom * geometry.SCALE_ATOM_BYTES + (row & 31) * 16 + (row >> 5 & 3) * 4
+            return ptx.load_shared(base + place, run // 8)
 
         halves = range(0, 128 * tile.row_atoms, 128 * tile.row_atoms >> halved)
         rows = range(0, self.rows >> halved, 16 if is_a else 8)
-        return tuple(word(first + half + row) for half in halves for row in rows)
+        return tuple(words(half + row - (row % run & 32))[row % run >> 5] for half in halves for row in rows)
 
 
 Fragments = tuple[Fragment, Fragment]
@@ -111,6 +116,10 @@ class WarpMma:
         acc = RegisterTile("acc", tile.strips, tile.columns, ctx.plan.acc).declare()
         return cls(ctx, acc, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
 
+    @property
+    def steps(self) -> int:
+        return self.ctx.plan.tile[2] // self.ctx.plan.instruction_k
+
     def multiply(
         self,
         work: Work,
@@ -121,7 +130,7 @@ class WarpMma:
         summed: Callable[[Int32], None] = lambda k: None,
     ) -> Slot:
         """`summed` runs after the last MMA of each K tile."""
-        steps = self.ctx.plan.tile[2] // self.ctx.plan.instruction_k
+        steps = self.steps
         a = self.readers[0](self.ctx, "a", self.place.row, 16 * self.acc.strips)
         b = self.readers[1](self.ctx, "b", self.place.column, self.acc.columns)
 
@@ -180,8 +189,8 @@ class WarpMma:
     @property
     def opcode(self) -> str:
         plan = self.ctx.plan
-        a, b = FORMATS[plan.a], FORMATS[plan.b]
-        types = f"{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}.{plan.acc}"
+        a, b = plan.multiplied("a"), plan.multiplied("b")
+        types = f"{plan.acc}.{mma_elements(plan)}.{plan.acc}"
         core = f"m16n8k{plan.instruction_k}.row.col.{types}"
         if plan.kind.startswith("mx"):
             count = plan.instruction_k // a.block if a.mma_scale else 1

@@ -13,13 +13,14 @@ from cutebuild.collectives.math.descriptors import OperandDescriptors
 from cutebuild.collectives.math.registers import RegisterTile
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import geometry
-from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan
 
 Release = Callable[[Slot, Boolean | None], None]
 
 
-def mma_element(format: str) -> str:
-    return "tf32" if format == "f32" else FORMATS[format].element
+def mma_elements(plan: Plan) -> str:
+    """A's and B's, as an opcode has them."""
+    return ".".join("tf32" if plan.kind == "tf32" else plan.multiplied(x).element for x in "ab")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Wgmma:
     ) -> Slot:
         def stage(k: Int32, slots: tuple[Slot, Slot]) -> tuple[Slot, Slot]:
             previous, slot = slots
-            ring.wait_full(slot)
+            self.await_stage(work, k, ring, slot)
             ptx.asm("wgmma.fence.sync.aligned;")
             for depth in self.depths:
                 for strip in range(self.acc.strips):
@@ -77,6 +78,9 @@ class Wgmma:
         release(last, None)
         return slot
 
+    def await_stage(self, work: Work, k: Int32, ring: Ring, slot: Slot) -> None:
+        ring.wait_full(slot)
+
     @property
     def depths(self) -> range:
         return range(0, self.ctx.plan.tile[2], self.ctx.plan.instruction_k)
@@ -94,7 +98,7 @@ class Wgmma:
     ) -> None:
         """`metadata` is a sparse MMA's word and selector."""
         plan = self.ctx.plan
-        types = f"{plan.acc}.{mma_element(plan.a)}.{mma_element(plan.b)}"
+        types = f"{plan.acc}.{mma_elements(plan)}"
         options = {"i8": "", "f16": f", 1, 1, {int(not self.a.tile.k_major)}, {int(not self.b.tile.k_major)}"}
         sp, sparsity = (".sp", f"$3, {metadata[1]}, ") if metadata else ("", "")
         ptx.asm(

@@ -78,7 +78,7 @@ class RowGroups:
         """
         plan = self.ctx.asked
         top = first
-        if FORMATS[plan.a].mma_scale:
+        if FORMATS[plan.a].scale_bytes:
             top &= -gcd(geometry.cta_tile(plan)[0], geometry.SCALE_ATOM_ROWS)
         return top, ptx.select(end > first, ptx.ceil_divide(end - top, abi.cluster_tile(plan)[0]), 0)
 

@@ -44,7 +44,7 @@ _KINDS = {"f32": "tf32", "tf32": "tf32", "f16": "f16", "bf16": "f16", "s8": "i8"
 
 def unscaled_kind(operand: Format) -> str | None:
     """The kind of MMA that multiplies these elements; None if none does."""
-    return _KINDS.get(operand.element, "f8f6f4" if operand.bits <= 8 else None)
+    return _KINDS.get(operand.element, "f8f6f4" if operand.bits <= 8 and operand.element != "s4" else None)
 
 
 def accumulators(kind: str, operand: Format) -> tuple[str, ...]:

@@ -96,7 +96,7 @@ def cluster_tiles(plan: Plan, m: int, n: int, batches: int) -> int:
     """How many there are; for groups of rows, at most."""
     rows, columns = _tile_grid(plan, m, n)
     if plan.group_by == "m":
-        return (rows + batches * (2 if FORMATS[plan.a].mma_scale else 1)) * columns
+        return (rows + batches * (2 if FORMATS[plan.a].scale_bytes else 1)) * columns
     return rows * columns * batches
 
 

@@ -6,7 +6,7 @@ a plan reports is the size that its kernel uses.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from cutebuild.spec import sparsity
@@ -71,6 +71,7 @@ class OperandTile:
     bits: int  # per element in global memory
     smem_bits: int  # TMA gives each FP4 or FP6 element a byte of its own for the f8f6f4 instructions
     run: int = 0  # for a gate and its up in two halves of B: the rows of each that follow each other here
+    longest_span: int = 128
 
     @property
     def lines(self) -> int:
@@ -82,7 +83,8 @@ class OperandTile:
 
     @property
     def span(self) -> int:
-        return widest_span(gcd(self.line_bytes, 0 if self.k_major else self.run * self.smem_bits // 8))
+        run_bytes = 0 if self.k_major else self.run * self.smem_bits // 8
+        return widest_span(gcd(self.line_bytes, run_bytes, self.longest_span))
 
     @property
     def wide_atoms(self) -> bool:
@@ -115,7 +117,22 @@ def operand_tile(plan: Plan, operand: str) -> OperandTile:
     smem_bits = 8 if plan.kind.endswith("f8f6f4") else bits
     run = output_columns(plan) if in_halves(plan, operand) else 0
     depth = stage_depth(plan) // (2 if plan.sparse and operand == "a" else 1)  # counts what is stored
-    return OperandTile(rows, depth, k_major, bits, smem_bits, run)
+    # Beside a narrow operand, a warp's lanes read 64 bytes of each row at once: two rows must fill the banks.
+    span = 64 if bits == 16 and plan.mma == "warp" and plan.widened else 128
+    return OperandTile(rows, depth, k_major, bits, smem_bits, run, span)
+
+
+def wide_tile(plan: Plan, operand: str) -> OperandTile | None:
+    """A stage's second copy of a narrow operand, for an MMA that reads 16-bit ones from shared memory."""
+    if plan.mma == "warp" or not plan.widened:
+        return None
+    tile = operand_tile(plan, operand)
+    return replace(tile, bits=16, smem_bits=16) if tile.bits < 16 else None
+
+
+def wide_bytes(plan: Plan, operand: str) -> int:
+    tile = wide_tile(plan, operand)
+    return tile.bytes if tile else 0
 
 
 def in_halves(plan: Plan, operand: str) -> bool:
@@ -136,15 +153,15 @@ class ScaleTile:
 
 
 def scale_tile(plan: Plan, operand: str) -> ScaleTile:
-    """Empty if the operand has no scales. Both CTAs of a pair hold all of B's."""
+    """Empty if the operand has no scales. Both CTAs of a pair hold all of B's, and a stage whole atoms."""
     format = FORMATS[getattr(as_run(plan), operand)]
-    if format.mma_scale is None:
+    if not format.scale_bytes:
         return ScaleTile(0, 0)
     runs = 2 if in_halves(plan, operand) else 1
     rows = cta_tile(plan)["ab".index(operand)] // runs
     latest_start = max(i * rows % SCALE_ATOM_ROWS for i in range(16))
     return ScaleTile(
-        runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), stage_depth(plan) // (4 * format.block)
+        runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), ceil_div(stage_depth(plan), format.atom_depth)
     )
 
 
@@ -277,6 +294,8 @@ class SmemMap:
 
     a: int
     b: int
+    a_wide: int
+    b_wide: int
     a_scales: int
     b_scales: int
     staging: int
@@ -286,10 +305,15 @@ class SmemMap:
     total: int
 
 
+def stage_barrier_bytes(plan: Plan) -> int:
+    """Full and empty, and one between them where other warps widen a stage for tcgen05."""
+    return (3 if plan.mma == "tcgen05" and plan.widened else 2) * BARRIER_BYTES
+
+
 def stage_bytes(plan: Plan) -> int:
-    """What one more stage costs, its two barriers included."""
-    tiles = sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab")
-    return tiles + metadata_bytes(plan) + 2 * BARRIER_BYTES
+    """What one more stage costs."""
+    tiles = sum(operand_tile(plan, x).bytes + wide_bytes(plan, x) + scale_tile(plan, x).bytes for x in "ab")
+    return tiles + metadata_bytes(plan) + stage_barrier_bytes(plan)
 
 
 def staging_bytes(plan: Plan) -> int:
@@ -306,14 +330,16 @@ def control_bytes(plan: Plan) -> int:
 
 def smem_map(plan: Plan) -> SmemMap:
     b = round_up(plan.stages * operand_tile(plan, "a").bytes, 1024)
-    staging = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
+    a_wide = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
+    b_wide = a_wide + plan.stages * wide_bytes(plan, "a")
+    staging = b_wide + plan.stages * wide_bytes(plan, "b")
     a_scales = staging + staging_bytes(plan)
     b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
     a_metadata = b_scales + plan.stages * scale_tile(plan, "b").bytes
     inbox = a_metadata + plan.stages * metadata_bytes(plan)
     barriers = inbox + inbox_bytes(plan)
-    total = barriers + 2 * plan.stages * BARRIER_BYTES + control_bytes(plan)
-    return SmemMap(0, b, a_scales, b_scales, staging, a_metadata, inbox, barriers, total)
+    total = barriers + plan.stages * stage_barrier_bytes(plan) + control_bytes(plan)
+    return SmemMap(0, b, a_wide, b_wide, a_scales, b_scales, staging, a_metadata, inbox, barriers, total)
 
 
 @dataclass(frozen=True)
@@ -342,6 +368,8 @@ def tmem_map(plan: Plan) -> TmemMap:
     a_scales, b_scales = (
         4 * t.row_atoms * max(t.k_atoms, least) for t in (scale_tile(plan, x) for x in "ab")
     )
+    if plan.widened:
+        a_scales = b_scales = 0
     others = a_scales + b_scales + 4 * metadata_atoms(plan)
     second = max(0, min(width, (TMEM_COLUMNS - others - width) // 16 * 16))
     end = second + width

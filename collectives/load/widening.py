@@ -1,0 +1,65 @@
+"""For the MMAs that read shared memory: a stage's narrow operands are copied there again, widened."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from cutlass import Int32
+
+from cutebuild.collectives import flow, ptx
+from cutebuild.collectives.contracts import Context, Work
+from cutebuild.collectives.math.widen import Widener
+from cutebuild.spec import geometry
+
+_PIECE_BYTES = 16
+_PIECES_AT_ONCE = 2  # a thread loads these before it stores any
+
+
+@dataclass(frozen=True)
+class StageWidener:
+    """Threads next to each other take rows next to each other, which the swizzles spread over the banks."""
+
+    ctx: Context
+    thread: Int32
+    threads: int
+
+    def widen(self, work: Work, k: Int32, stage: Int32) -> None:
+        """The tensor cores may read the stage once every thread has run this and they have all met."""
+        for operand in "ab":
+            if geometry.wide_tile(self.ctx.plan, operand):
+                self.widen_operand(partial(self.load, Widener(self.ctx, operand), work, k, stage), operand)
+        ptx.fence_async_shared()
+
+    def widen_operand(self, load: Callable[[int], Callable[[], None]], operand: str) -> None:
+        pieces = geometry.operand_tile(self.ctx.plan, operand).bytes // _PIECE_BYTES
+        whole = range(0, pieces - self.threads + 1, self.threads)
+        for i in range(0, len(whole), _PIECES_AT_ONCE):
+            for store in [load(first) for first in whole[i : i + _PIECES_AT_ONCE]]:
+                store()
+        if rest := pieces % self.threads:
+            flow.when(self.thread < rest, lambda: load(pieces - rest)())
+
+    def load(self, source: Widener, work: Work, k: Int32, stage: Int32, first: int) -> Callable[[], None]:
+        """Read the thread's piece of those from `first` on. The result widens it and stores it."""
+        format, wide = source.format, geometry.wide_tile(self.ctx.plan, source.operand)
+        assert wide
+        length = 8 * _PIECE_BYTES // format.bits
+        column, row = ptx.divide(first + self.thread, wide.rows)
+        depth = column * length
+        words = ptx.load_shared(source.address(stage, row, depth), _PIECE_BYTES)
+        blocks = range(0, length, format.block) if format.scale else ()
+        scales = [source.scale(work, k, stage, row, depth, along) for along in blocks] or [None]
+
+        def store() -> None:
+            pairs = [
+                x for i, word in enumerate(words) for x in source.pairs(word, scales[i * len(scales) // 4])
+            ]
+            panel, byte = ptx.divide(2 * depth, wide.span)
+            start = getattr(geometry.smem_map(self.ctx.plan), f"{source.operand}_wide")
+            first = self.ctx.smem + start + stage * wide.bytes + panel * wide.panel_bytes
+            for i in range(0, len(pairs), 4):
+                ptx.store("shared", first + ptx.swizzled(row, byte + 4 * i, wide.span), 16, pairs[i : i + 4])
+
+        return store

@@ -1,0 +1,59 @@
+"""Warp MMA on narrow weights, which are widened in registers on their way from shared memory.
+
+An MMA sums over K in any order that A and B agree on. So of each 32 elements of K, lane t of four takes the
+eight from 8t on, of both operands, and gives them to two MMAs: weights need no order but their own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Int32
+
+from cutebuild.collectives import ptx
+from cutebuild.collectives.contracts import Work
+from cutebuild.collectives.math.warp_mma import Fragment, FragmentReader, WarpMma
+from cutebuild.collectives.math.widen import Widener
+
+STEP = 32
+
+
+class NarrowReader(FragmentReader):
+    """A lane's eight elements and their scale as they are stored, for each 8 rows."""
+
+    def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
+        source, lane = Widener(self.ctx, self.operand), self.ctx.lane
+        format, row, depth, along = source.format, self.first_row + (lane >> 2), STEP * step, 8 * (lane & 3)
+        first, rows = source.address(stage, row, depth, along), range(0, self.rows, 8)
+        words = tuple(x for i in rows for x in ptx.load_shared(first + i * source.tile.span, format.bits))
+        if not format.scale or (previous and depth % format.block):
+            return Fragment(words, previous.scales if previous else ())
+        along = along if format.block < STEP else 0
+        return Fragment(words, tuple(source.scale(work, k, stage, row + i, depth, along) for i in rows))
+
+
+@dataclass(frozen=True)
+class WideningWarpMma(WarpMma):
+    readers = NarrowReader, NarrowReader
+
+    @property
+    def steps(self) -> int:
+        return self.ctx.plan.tile[2] // STEP
+
+    def issue(self, step: int, a: Fragment, b: Fragment) -> None:
+        rows, columns = self.widened("a", a), self.widened("b", b)
+        for i in (0, 2):
+            left = [rows[r + half][i + j] for r in range(0, len(rows), 2) for j in (0, 1) for half in (0, 1)]
+            right = [column[i + j] for column in columns for j in (0, 1)]
+            super().issue(step, Fragment(tuple(left), ()), Fragment(tuple(right), ()))
+
+    def widened(self, operand: str, stored: Fragment) -> list[list[Int32]]:
+        """Four pairs for each 8 rows."""
+        source = Widener(self.ctx, operand)
+        count = source.format.bits // 4
+        blocks = [stored.registers[i : i + count] for i in range(0, len(stored.registers), count)]
+        scales = stored.scales or [None] * len(blocks)
+        return [
+            [pair for word in words for pair in source.pairs(word, scale)]
+            for words, scale in zip(blocks, scales, strict=True)
+        ]

@@ -1,0 +1,50 @@
+"""Weight-only products: pairs that no MMA takes, of which the mainloop widens the narrow one to 16 bits."""
+
+from __future__ import annotations
+
+from cutebuild.rules.hardware import Chip
+from cutebuild.schedules.report import Report
+from cutebuild.schedules.request import Request
+from cutebuild.schedules.traits import traits
+from cutebuild.spec.formats import HALVED, Format
+
+STAGE_UNIT = 64  # elements of K: one 128-byte swizzle once they are widened
+PAIRS = "FP8, FP4 or int4 weights against bf16 or f16, or 4-bit weights against e4m3"
+
+
+def _is_weight(weight: Format, other: Format, chip: Chip) -> bool:
+    if weight.element not in ("e4m3", "e5m2", "e2m1", "s4") or weight.is_blockwise or weight.name in HALVED:
+        return False
+    is_native = weight.name == "e2m1" and chip.is_blackwell
+    return other.name in ("bf16", "f16") or (other.name == "e4m3" and weight.bits == 4 and not is_native)
+
+
+def is_pair(a: Format, b: Format, chip: Chip) -> bool:
+    return _is_weight(a, b, chip) or _is_weight(b, a, chip)
+
+
+def applies(request: Request, a: Format, b: Format, chip: Chip) -> bool:
+    """A tag for another kind of operand rules it out. SM100's grouped tags have no MixedInput twins."""
+    wanted = traits(request.schedule)
+    if request.sparse or wanted.scaled or wanted.blockwise or wanted.fast_accum:
+        return False
+    if wanted.scaled is False and not wanted.grouped:
+        return False
+    return "F8f6f4" not in request.schedule.__name__ and is_pair(a, b, chip)
+
+
+def check_layouts(request: Request, report: Report) -> None:
+    for key, wanted in (("layout_a", "row"), ("layout_b", "col")):
+        if getattr(request, key) != wanted:
+            message = (
+                f"{key}={getattr(request, key)!r}: weights are widened in runs along K, so both operands "
+                f"must be contiguous along it ({wanted!r})"
+            )
+            report.refuse("operand_layout", message, {key: wanted})
+
+
+def stage_depths(a: Format, b: Format, most: int) -> list[int]:
+    """A stage takes whole atoms of scales, or an even part of one."""
+    atoms = [x.atom_depth for x in (a, b) if x.scale]
+    depths = range(STAGE_UNIT, most + 1, STAGE_UNIT)
+    return [depth for depth in depths if all(depth % atom == 0 or atom % depth == 0 for atom in atoms)]
