@@ -132,7 +132,7 @@ class Quantized:
         padding: str,
         global_scale: torch.Tensor | float | None = None,
     ) -> Quantized:
-        """A grouped product's [rows, K], whose 128x4 scales start a new tile for each group, as `padding`'s do.
+        """Rows whose 128x4 scales start a new tile for each group, by the rule of the library in `padding`.
 
         `offs` holds where each group's rows end.
         """

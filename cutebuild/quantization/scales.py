@@ -56,7 +56,7 @@ def to_linear(stored: torch.Tensor, shape: tuple[int, ...], layout: str) -> torc
 
 
 def ungrouped(stored: torch.Tensor, shape: tuple[int, ...], offs: torch.Tensor, padding: str) -> torch.Tensor:
-    """128x4 bytes in which each group of rows starts a tile -> [rows, columns]. It never waits for the GPU."""
+    """128x4 bytes in which each group of rows starts a tile -> [rows, columns], with no host sync."""
     if padding not in GROUP_PADDINGS:
         raise UnknownName("a padding of groups", padding, GROUP_PADDINGS)
     (rows, columns), ends = shape, offs.long()

@@ -79,5 +79,5 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         raise RuntimeError(
-            "this product has no gradient: only matmul, linear and grouped_matmul of bf16, f16 or f32 have one"
+            "this product has no gradient: only the torch operators have one, for bf16, f16 and f32"
         )

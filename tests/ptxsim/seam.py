@@ -134,7 +134,8 @@ class Simulator:
         return self.local_gpu() if tensor.device.type == "cpu" else None
 
     def stream(self, gpu: Gpu) -> int:
-        return 0
+        """Each rank has its own, as its CPU tensors cannot say whose they are."""
+        return self.local_gpu().index
 
     def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
         return max(gpu.sms // ctas_per_cluster, 1)
