@@ -110,7 +110,9 @@ def tile_order(
     """
     along = int(plan.raster == "m")
     lines, extents = _tile_grid(plan, m, n)[along], cluster_tile(plan)
-    square = (resident_clusters * extents[1 - along] / extents[along]) ** 0.5
+    # Ranks wait for each other's tiles, so they must take them in one order whatever SMs each has.
+    together = exchange.TYPICAL_SMS / geometry.cluster_size(plan) if plan.all_reduce else resident_clusters
+    square = (together * extents[1 - along] / extents[along]) ** 0.5
     band = ceil_div(lines, min(max(1, round(lines / square)), lines))
     if plan.group_by in ("m", "list"):
         band = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly under one band

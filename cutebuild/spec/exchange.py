@@ -18,6 +18,7 @@ from cutebuild.spec.plan import Plan
 
 ALGORITHMS = ("one_shot", "two_shot")
 MAX_RANKS = 16
+TYPICAL_SMS = 132
 
 HEADER_BYTES = 256
 CALLS, FINISHED_WARPS, FAILURE = 0, 4, 8  # the header's words
