@@ -75,7 +75,7 @@ def _empty_on_gpu(
 ) -> torch.Tensor:
     """As torch's own compiled code allocates, which skips the dispatcher."""
     if torch._C._cuda_getDevice() == index:
-        return torch._C._dynamo.guards._empty_strided_cuda(sizes, strides, dtype)
+        return torch._C._dynamo.guards._empty_strided_cuda(sizes, strides, dtype)  # type: ignore[attr-defined]
     return torch.empty_strided(sizes, strides, dtype=dtype, device=index)
 
 
