@@ -118,10 +118,10 @@ def test_a_rank_that_is_missing_or_disagrees_is_an_error(algorithm, rows, messag
 def test_ranks_with_different_numbers_of_sms_take_tiles_in_one_order():
     with simulating("sm90", sms=8) as simulator:
         gemm = cb.build_gemm(**SM90, ranks=2, all_reduce="one_shot")
-        peers = connect(gemm, 256, 128, timeout=0.01)
-        calls = [shard(gemm.plan, rank, 0, 256, 128)[0] | {"max_sms": sms} for rank, sms in enumerate((1, 7))]
+        peers = connect(gemm, 256, 256, timeout=0.01)
+        calls = [shard(gemm.plan, rank, 0, 256, 256)[0] | {"max_sms": sms} for rank, sms in enumerate((1, 7))]
         for result in simulator.ranks(2, lambda rank: gemm(**calls[rank], peers=peers[rank])):
-            assert torch.equal(result.double(), answer(gemm.plan, 0, 256, 128, torch.zeros(128)))
+            assert torch.equal(result.double(), answer(gemm.plan, 0, 256, 256, torch.zeros(256)))
 
 
 def test_peers_that_do_not_fit_are_refused():
