@@ -121,7 +121,7 @@ def test_ranks_with_different_numbers_of_sms_take_tiles_in_one_order():
         peers = connect(gemm, 256, 256, timeout=0.01)
         calls = [shard(gemm.plan, rank, 0, 256, 256)[0] | {"max_sms": sms} for rank, sms in enumerate((1, 7))]
         for result in simulator.ranks(2, lambda rank: gemm(**calls[rank], peers=peers[rank])):
-            assert torch.equal(result.double(), answer(gemm.plan, 0, 256, 256, torch.zeros(256)))
+            assert torch.equal(result, answer(gemm.plan, 0, 256, 256, torch.zeros(256)).to(BF16))
 
 
 def test_peers_that_do_not_fit_are_refused():
