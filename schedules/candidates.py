@@ -68,11 +68,30 @@ CANDIDATES = {
     ],
 }
 
+# Where weights are widened. With few rows that sets the pace, and warp MMA does it with the least traffic.
+_WIDENING_WARPS = [
+    *(
+        Candidate(m, n)
+        for m, n in ((128, 128), (64, 128), (32, 256), (32, 128), (16, 256), (16, 128), (16, 64))
+    ),
+    *(Candidate(m, n, swap_ab=True) for m in (256, 128) for n in (32, 16, 8)),
+]
+CANDIDATES |= {
+    "widening warp": _WIDENING_WARPS,
+    "widening wgmma": [
+        *(Candidate(m, n) for m, n in ((256, 128), (128, 192), (128, 128), (128, 64))),
+        *(Candidate(128, 128, split_k=k) for k in (2, 4)),
+        *(x._replace(split_k=k, mma="warp") for x in _WIDENING_WARPS[1:] for k in (1, 2, 4)),
+    ],
+    "widening tcgen05": CANDIDATES["tcgen05"],
+}
+
 # The few that serve every M past the last rung of `heuristic`'s ladder: (rows, columns, count).
 LARGE = {
     "wgmma": [(128, 256, 1), (128, 192, 2), (128, 224, 1), (128, 160, 1), (128, 128, 2)],
     "promoting wgmma": [(128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 224, 1), (128, 128, 1)],
     "sparse wgmma": [(256, 128, 1), (128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 128, 1)],
+    "widening wgmma": [(256, 128, 1), (128, 192, 1), (128, 128, 1)],
     "warp": [(128, 128, 1), (128, 64, 2), (64, 128, 2), (64, 64, 2), (128, 64, 1)],
     "tcgen05": [(256, 256, 2), (256, 192, 2), (256, 128, 2), (128, 256, 1), (128, 128, 1)],
 }

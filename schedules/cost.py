@@ -61,6 +61,9 @@ _FEW_READERS = 0.15  # and for the share of SMs that ask it for nothing
 _DRAIN, _REDUCE = 0.096, 0.087  # clocks a value
 _LONG = 87_000  # clocks: from about here on, power limits the clock
 _STAGING = 32 << 10
+# Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
+_WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
+_WARP_ROW = 0.085  # and for all its warps to read one of the other operand's
 
 
 class Product(NamedTuple):
@@ -76,13 +79,14 @@ class Product(NamedTuple):
     promotes: bool
     arithmetic: float  # the epilogue's time, against that of a plain store
     group_by: str | None
+    widens: tuple[float, float]  # clocks for an element of A and of B
 
     @staticmethod
     def of(plan: Plan) -> Product:
         """A draft will do."""
         plan = swap.as_run(plan)
         a, b, d = (FORMATS[name] for name in (plan.a, plan.b, plan.d))
-        a_bytes, b_bytes = (x.bits / 8 + bool(x.scale) / x.block for x in (a, b))
+        a_bytes, b_bytes = (x.bits / 8 + (x.scale_bytes or bool(x.scale)) / x.block for x in (a, b))
         is_slow = plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell
         return Product(
             FIGURES[plan.arch],
@@ -95,12 +99,14 @@ class Product(NamedTuple):
             a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
             1.5 if plan.epilogue or plan.c or d.scale else 1,
             plan.group_by,
+            (_WIDEN.get(a.element, 0), _WIDEN.get(b.element, 0)) if plan.widened else (0, 0),
         )
 
     @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
     def variant(self, swap_ab: bool | None, mma: str | None) -> Product:
         """As a tiling with these fields sees it. Hopper's warp MMA has half the rate of its wgmma."""
-        own = self._replace(a_bytes=self.b_bytes, b_bytes=self.a_bytes) if swap_ab else self
+        swapped = self._replace(a_bytes=self.b_bytes, b_bytes=self.a_bytes, widens=self.widens[::-1])
+        own = swapped if swap_ab else self
         return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
 
     def stage_bytes(self, tiling: Tiling) -> float:
@@ -117,7 +123,25 @@ class Product(NamedTuple):
             self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
         )
         inbox = 4 * values * tiling.teams * (split - 1) / split if tiling.reduction == "cluster" else 0
-        return max(2, int((self.smem - 512 - staging - inbox) / self.stage_bytes(tiling)))
+        stage = self.stage_bytes(tiling) + self.wide_bytes(tiling) * tiling.tile[2]
+        return max(2, int((self.smem - 512 - staging - inbox) / stage))
+
+    def wide_bytes(self, tiling: Tiling) -> float:
+        """What a CTA widens into shared memory, for each element of K."""
+        if self.mma == "warp":
+            return 0
+        return (
+            2 * (tiling.tile[0] * bool(self.widens[0]) + tiling.tile[1] * bool(self.widens[1])) / tiling.ctas
+        )
+
+    def widening(self, tiling: Tiling) -> float:
+        """A CTA's clocks for each element of K. In a large tile, two warps or more widen the same weights."""
+        (rows, columns, _), (of_a, of_b) = tiling.tile, self.widens
+        once = (rows * of_a + columns * of_b) / tiling.ctas
+        if not once or self.mma != "warp":
+            return 1.3 * once
+        few = min(rows, columns)
+        return once * (2 if few > 32 else 1) + few * _WARP_ROW * (0.6 if of_a > of_b else 1)
 
 
 class Outline(NamedTuple):
@@ -133,6 +157,7 @@ def outline(product: Product, tiling: Tiling) -> Outline:
     (rows, columns, depth), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
     figures, rows, size = product.figures, rows // tiling.ctas, down * across * split
     multiply = rows * columns * product.mma_bytes / figures.mma * _waiting(product, tiling)
+    multiply = max(multiply, product.widening(tiling))
     load = product.stage_bytes(tiling) / depth / _INTAKE
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
     resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
@@ -176,6 +201,9 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
         read = rows * (a_bytes + columns * b_bytes / 64) * k_each
     else:
         read = (3 if mma == "warp" else 1) * filled
+    if any(product.widens):
+        multiply = (multiply**3 + (product.widening(tiling) * k_each) ** 3) ** (1 / 3)
+        read += 3 * product.wide_bytes(tiling) * k_each
     shared = (filled + read) / _SHARED
     pitch = int(k * b_bytes)
     asked = (rows * a_bytes / across + columns * b_bytes / down) * k_each

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
+from cutebuild.schedules import widening
 from cutebuild.schedules.candidates import CANDIDATES, LARGE, Candidate
 from cutebuild.schedules.cost import Outline, Product, Tiling, clocks, outline
 from cutebuild.schedules.operands import ULTRA_TILE_K
@@ -49,6 +50,8 @@ def _depths(draft: Plan) -> tuple[int, ...]:
     """A stage's K: one 128-byte swizzle, or half of one where that would leave too few stages."""
     if draft.instruction_k == ULTRA_K:
         return (ULTRA_TILE_K,)
+    if draft.widened:
+        return (widening.STAGE_UNIT,)
     full = draft.instruction_k * 1024 // INSTRUCTION_K_BITS
     return (full // 2,) if draft.mma == "warp" and draft.kind.startswith("mxf4") else (full, full // 2)
 
@@ -63,7 +66,7 @@ def _counts(request: Request, draft: Plan) -> tuple[int, ...]:
     if not tile:
         return (1,) if request.cluster and request.cluster[0] % 2 else (2, 1)
     cluster = request.cluster or (2 if tile[0] > 128 else 1, 1, 1)
-    if not FORMATS[draft.a].mma_scale:
+    if not draft.multiplied("a").mma_scale:
         pair = sm100_dense_is_2sm(tile, cluster)
     else:
         pair = tile[0] in (128, 256) and rules.is_2sm(tile, cluster, request.schedule)
@@ -87,16 +90,28 @@ def _freedom(request: Request, draft: Plan) -> Freedom:
         draft.mma != "warp" and CHIPS[draft.arch].max_cluster > 1,
         None if splits else (draft.split_k, draft.reduction),
         free and request.swap_ab is None and not one_way,
-        free and bool(one_way) and not request.mma and draft.kind == "f16" and draft.operands == "plain",
+        free
+        and not request.mma
+        and bool(draft.widened or (one_way and draft.kind == "f16" and not draft.sparse)),
         free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
         max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
     )
 
 
+def _deepening(product: Product, rows: int, columns: int, mma: str) -> int:
+    """Narrow weights want lines of 128 bytes, as far as that leaves four stages."""
+    few, many = sorted((rows, columns))
+    line = 2 * few + many * min(product.a_bytes, product.b_bytes)
+    fitting = (x for x in (4, 2) if 5 * x * widening.STAGE_UNIT * line < 1.1 * product.smem)
+    return next(fitting, 1) if mma == "warp" else 1
+
+
 def _tiling(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     rows, columns, count, (down, across), split, swapped, mma = candidate
     product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
-    if free.narrow_and_deep and rows + columns <= 160 and depth == free.depths[0]:
+    if any(product.widens):
+        depth *= _deepening(product, rows, columns, mma or product.mma)
+    elif free.narrow_and_deep and rows + columns <= 160 and depth == free.depths[0]:
         depth *= 2  # memory prefers lines of 256 bytes
     split, reduction = free.split or (split, "cluster" if split > 1 else None)
     tiling = Tiling(
@@ -113,7 +128,7 @@ def _tiling(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
         return tiling
     if (
         product.a_bytes != product.b_bytes
-        and product.mma == "wgmma"
+        and (mma or product.mma) == "wgmma"
         and product.stage_bytes(tiling) > _ROOMY_STAGE
     ):
         tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
@@ -128,7 +143,11 @@ def _family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
         clusters = ((2, 1), (1, 1), (1, 2)) if mma == "wgmma" else ((1, 1),)
         found = [Candidate(0, 0, count, cluster) for count in free.counts for cluster in clusters]
     else:
-        found = [x for x in CANDIDATES[mma] if x.count in free.counts and _is_possible(free, x)]
+        found = [
+            x
+            for x in CANDIDATES["widening " * any(free.product.widens) + mma]
+            if x.count in free.counts and _is_possible(free, x)
+        ]
     return tuple(dict.fromkeys(_tiling(free, candidate, depth) for candidate in found))
 
 
@@ -179,7 +198,7 @@ def _large(free: Freedom, sparse: bool, fixed_axis: int, extent: int, k: int) ->
     """Pairs of CTAs lie along the weight's axis, where it is known that they leave no tile unpaired."""
     mma = free.product.mma
     style = "" if mma != "wgmma" else "promoting " if free.product.promotes else "sparse " if sparse else ""
-    found = []
+    style, found = "widening " if mma == "wgmma" and any(free.product.widens) else style, []
     for shape in LARGE[style + mma]:
         tiles, aligned = -(-extent // shape[fixed_axis]), k * free.product.b_bytes % 128 == 0
         pairs = mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))

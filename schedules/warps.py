@@ -36,6 +36,10 @@ def accumulator_registers(plan: Plan) -> int:
 
 
 def register_budget(plan: Plan) -> int:
+    if plan.mma == "warp" and plan.widened:  # two steps of 32 along K are held as they are stored
+        warp = geometry.warp_tile(plan)
+        bits = 16 * warp.strips * FORMATS[plan.a].bits + warp.columns * FORMATS[plan.b].bits
+        return WARP_MMA_ACCUMULATOR_REGISTERS - bits // 16
     if plan.mma == "warp":
         return WARP_MMA_ACCUMULATOR_REGISTERS - 32 * plan.sparse  # B's fragments are twice the size
     return geometry.register_limits(plan)[1] - WGMMA_OTHER_REGISTERS
@@ -75,7 +79,11 @@ def _misfit(plan: Plan, warps: int) -> str | None:
 def divide(request: Request, draft: Plan, report: Report) -> Plan:
     """The plan with the first grid of warps that fits its tile, its registers and D's blocks."""
     wgmma = draft.mma == "wgmma"
-    usual = ("full_row", "square", "full_col") if wgmma else ("square", "full_row", "full_col")
+    usual: tuple[str, ...] = (
+        ("full_row", "square", "full_col") if wgmma else ("square", "full_row", "full_col")
+    )
+    if draft.widened and not wgmma and min(draft.tile[:2]) <= 32:  # so that no weight is widened twice
+        usual = ("full_row" if FORMATS[draft.a].bits < FORMATS[draft.b].bits else "full_col", *usual)
     misfits: list[str] = []
     fitting: list[Plan] = []
     for warps in _warp_counts(request, draft):

@@ -24,6 +24,7 @@ FAMILIES = {
     "dynamic": ("sm100", "sm103"),
     "blockwise": ("sm90", "sm100", "sm103", "sm120", "sm121"),
     "sparse": ("sm90", "sm100", "sm103", "sm120", "sm121"),
+    "weight_only": ("sm90", "sm90", "sm100", "sm103", "sm120", "sm121"),
     "fused": ("sm90", "sm100", "sm103", "sm120", "sm121"),
 }
 
@@ -200,11 +201,31 @@ def _blockwise(pick, arch):
     return {key: value for key, value in request.items() if value is not None}
 
 
+def _weight_only(pick, arch):
+    """A dense or a fused request, with one operand that has to be widened."""
+    request = pick((_request(pick, "dense", arch), _fused(pick, arch)))
+    weights = [name for name, format in FORMATS.items() if format.element == "s4"]
+    weights += ["int4", "e2m1", "mxfp4_16", *("nvfp4", "mxfp4") * 3]
+    other = pick(("bf16", "bf16", "f16", "f16", "e4m3"))
+    weight = pick([*weights, *(*FP8, "mxfp8", "mxfp8_e5m2") * (other != "e4m3")])
+    schedule = request.get("schedule", "")
+    request |= dict(zip(pick(("ab", "ab", "ab", "ba")), (other, weight), strict=True)) | {
+        "d": pick(("bf16", "f32", "f16", "e4m3")),
+        "schedule": schedule if schedule.endswith(("Cooperative", "Pingpong")) else None,
+        "tile": request.get("tile") and (*request["tile"][:2], pick((64, 64, 128, 256))),
+        **dict.fromkeys(("acc", "fast_accum", "layout_a", "layout_b")),
+    }
+    if request.get("group_by") == "k":
+        request["group_by"] = "m"
+    return {key: value for key, value in request.items() if value is not None}
+
+
 def _request(pick, family, arch):
     family = family or pick([name for name, chips in FAMILIES.items() if arch in (None, *chips)])
     arch = arch or pick(FAMILIES[family])
     if family not in GROUPS:
-        return {"fused": _fused, "sparse": _sparse, "blockwise": _blockwise}[family](pick, arch)
+        others = {"fused": _fused, "sparse": _sparse, "blockwise": _blockwise, "weight_only": _weight_only}
+        return others[family](pick, arch)
     request = {"arch": arch, **_types(pick, family, arch)}
     request |= (_tcgen05 if "tcgen05" in CHIPS[arch].mmas else _registers)(pick, request, arch)
     request |= {

@@ -126,6 +126,20 @@ def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
     return make.normal(m, k), compress(w), theirs
 
 
+def _weight_only(format: str) -> Case:
+    def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+        w = make.quantized(n, k, format)
+        return make.normal(m, k), w, None if make.blank else w.dequantize(BF16)
+
+    return Case(
+        operands,
+        lambda x, w, _: linear(x, w),
+        "torch.mm in bf16",
+        lambda x, _, w: torch.mm(x, w.T),
+        lambda shape: len(shape) == 3 and shape[0] <= 16,
+    )
+
+
 def _experts(make: Source, experts: int, tokens: int, n: int, k: int) -> tuple[Any, ...]:
     homes = torch.randint(experts, (tokens,), generator=torch.Generator().manual_seed(0))
     offs = homes.bincount(minlength=experts).cumsum(0).to(make.device, torch.int32)
@@ -158,6 +172,8 @@ CASES = {
         "torch._cslt_sparse_mm",
         lambda x, _, w: torch._cslt_sparse_mm(w, x.T).T,
     ),
+    "int4": _weight_only("int4"),
+    "nvfp4_weights": _weight_only("nvfp4"),
     "nvfp4": _block_scaled("nvfp4"),
     "mxfp8": _block_scaled("mxfp8"),
 }

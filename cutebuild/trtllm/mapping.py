@@ -114,7 +114,10 @@ def _result(o: Values, given: Values) -> Request:
         "epilogue": _epilogue(o),
     }
     if o["mAllReduceAlgo"] != "None":
-        request |= {"all_reduce": o["mAllReduceAlgo"], "ranks": o["mWorldSize"]}
+        request |= {
+            "all_reduce": o["mAllReduceAlgo"].lower().replace("shot", "_shot"),
+            "ranks": o["mWorldSize"],
+        }
     if {"mM", "mN", "mK"} <= given.keys():
         m, n, k = (o[f"mValid{axis}"] if o[f"mValid{axis}"] >= 0 else o[f"m{axis}"] for axis in "MNK")
         request["problem"] = (n, m, k) if transposed else (m, n, k)

@@ -1,7 +1,12 @@
 """Narrow weights against 16-bit or FP8 activations, against float64."""
 
 import pytest
+import torch
 from problems import label, prove
+
+import cutebuild as cb
+from cutebuild.quantization.elements import STORAGE
+from cutebuild.spec.formats import FORMATS
 
 WARP = {"arch": "sm90", "mma": "warp"}
 REQUESTS = [
@@ -37,3 +42,44 @@ REQUESTS = [
 def test_matches_float64(chip, request_):
     gemm = prove(chip, request_)
     assert (gemm.plan.operands, gemm.resources.spill_bytes) == ("weight_only", 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"),
+    [
+        (torch.bfloat16, "nvfp4"),
+        (torch.float16, "mxfp4"),
+        (torch.bfloat16, "int4_f16"),
+        (torch.bfloat16, "e4m3"),
+    ],
+    ids=str,
+)
+def test_every_code_is_widened_as_dequantize_has_it(chip, dtype, format):
+    """Against an identity, so that the result is the weight itself. Its last row is not a number."""
+    kind, codes = FORMATS[format], torch.arange(256, dtype=torch.uint8)
+    data, scales = codes.repeat(32, 1)[:, : 32 * kind.bits].clone(), None
+    data[1::2] += 128
+    if kind.scale:
+        scales = torch.linspace(-8, 8, 32 * 256 // kind.block).exp2().view(32, -1)
+        scales = scales.to(dtype).float().index_fill(0, torch.tensor(31), torch.nan).to(STORAGE[kind.scale])
+    else:
+        data[:31][data[:31] & 0x7F == 0x7F] = 0
+    w = cb.Quantized(data, scales, format, scale_layout="linear")
+    with chip("sm90") as device:
+        gemm = cb.build_gemm(**WARP, a=dtype, b=format, tile=(64, 32, 128))
+        result = gemm(torch.eye(256, dtype=dtype, device=device), w.to(device).T).T.cpu()
+    assert torch.equal(result[:31], w.dequantize(dtype)[:31])
+    assert torch.equal(result[31].isnan(), torch.ones(256, dtype=torch.bool))
+
+
+def test_linear_and_experts(chip):
+    torch.manual_seed(0)
+    x, w = torch.randn(5, 384).bfloat16(), cb.quantize(torch.randn(3, 200, 384) / 20, "int4")
+    wide = w.dequantize(torch.bfloat16).double()
+    with chip("sm90") as device:
+        one = cb.linear(x.to(device), w[1].to(device))
+        offs = torch.tensor([2, 2, 5], dtype=torch.int32, device=device)
+        each = cb.grouped_matmul(x.to(device), w.to(device).mT, offs)
+    wanted = torch.cat([x[:2].double() @ wide[0].T, x[2:].double() @ wide[2].T])
+    torch.testing.assert_close(one.cpu(), (x.double() @ wide[1].T).bfloat16())
+    torch.testing.assert_close(each.cpu(), wanted.bfloat16())
