@@ -50,12 +50,11 @@ class StageWidener:
         depth = column * length
         words = ptx.load_shared(source.address(stage, row, depth), _PIECE_BYTES)
         blocks = range(0, length, format.block) if format.scale else ()
-        scales = [source.scale(work, k, stage, row, depth, along) for along in blocks] or [None]
+        scales = [source.scale(work, k, stage, row, depth, along) for along in blocks]
 
         def store() -> None:
-            pairs = [
-                x for i, word in enumerate(words) for x in source.pairs(word, scales[i * len(scales) // 4])
-            ]
+            each = [scales[i * len(scales) // 4] if scales else None for i in range(4)]
+            pairs = [x for word, scale in zip(words, each, strict=True) for x in source.pairs(word, scale)]
             panel, byte = ptx.divide(2 * depth, wide.span)
             start = getattr(geometry.smem_map(self.ctx.plan), f"{source.operand}_wide")
             first = self.ctx.smem + start + stage * wide.bytes + panel * wide.panel_bytes

@@ -48,7 +48,7 @@ class Format:
 
     @property
     def scale_bytes(self) -> int:
-        """The size of a scale that lies in the 128x4 layout, whose atoms have four bytes of each row; or 0."""
+        """The size of a scale that lies in the 128x4 layout, whose atoms have 4 bytes of each row; or 0."""
         return 1 if self.mma_scale else 2 if self.scale in ("bf16", "f16") else 0
 
     @property

@@ -124,8 +124,12 @@ def _result(o: Values, given: Values) -> Request:
     return request
 
 
+def _casts(o: Values) -> bool:
+    return any(o[f"mDtypeMma{x}"] not in (o[f"mDtype{x}"], f"Mx{o[f'mDtype{x}']}") for x in "AB")
+
+
 def _schedule(o: Values, arch: str, ctas: int) -> str | None:
-    if arch not in ("sm100", "sm103") or o["mDtypeA"] != o["mDtypeMmaA"] or o["mUseDeepSeekFp8"]:
+    if arch not in ("sm100", "sm103") or _casts(o) or o["mUseDeepSeekFp8"]:
         return None
     stem = f"Kernel{'Sparse' * (o['mSparsityA'] != 'Dense')}TmaWarpSpecialized{ctas}Sm"
     if o["mMmaK"] == 96 and arch == "sm103":

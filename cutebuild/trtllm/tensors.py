@@ -52,6 +52,8 @@ def _rows_by_depth(o: Values, name: str, data: torch.Tensor, format: Format) -> 
         data = data.transpose(0, 1).flatten(1)
     if data.dtype in (torch.uint8, torch.float4_e2m1fn_x2):
         data = data.view(STORAGE[format.element])
+    if format.element == "s4":
+        data = data ^ 0x88  # from two's complement
     if layout == "MajorMn":
         return (_unshuffled(o, data, 1) if _is_shuffled(o, name) else data).T
     return _unshuffled(o, data) if _is_shuffled(o, name) else data
@@ -85,7 +87,7 @@ def _dense(o: Values, name: str, format: Format, data: torch.Tensor, scales: Any
     data = data[:rows, : packed_bytes(depth, min(format.bits, 8))]
     if format.scale is None:
         return data if format.bits >= 8 else Quantized(data, None, format.name)
-    blocks = ceil_div(depth, format.block)
+    blocks, is_whole = ceil_div(depth, format.block), (rows, depth) == (all_rows, all_depth)
     if (name, o["mDtypeB"], o["mDtypeMmaB"]) == ("B", "E4m3", "MxE4m3"):
         linear = torch.full((rows, blocks), _UNIT_SCALE, dtype=torch.uint8, device=data.device)
     elif scales is None:
@@ -94,9 +96,7 @@ def _dense(o: Values, name: str, format: Format, data: torch.Tensor, scales: Any
         linear = (scales if format.block_rows > 1 else scales.mT)[
             : ceil_div(rows, format.block_rows), :blocks
         ]
-    elif (o[f"mSfLayout{name}"], rows, depth) == ("R128c4", all_rows, all_depth) and not _is_shuffled(
-        o, name
-    ):
+    elif format.mma_scale and is_whole and o[f"mSfLayout{name}"] == "R128c4" and not _is_shuffled(o, name):
         return Quantized(data, scales, format.name, scale_layout="128x4")
     else:
         linear = _linear_scales(o, name, scales, all_rows, ceil_div(all_depth, format.block))[:rows, :blocks]

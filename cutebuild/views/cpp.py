@@ -6,7 +6,7 @@ from cutebuild.schedules.operands import CPP_LAYOUTS
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry, swap
 from cutebuild.spec.formats import FORMATS, HALVED, Format
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import Plan, amend
 
 _HEADERS = (
     "cutlass/cutlass.h",
@@ -68,6 +68,7 @@ def _differences(asked: Plan) -> list[str]:
     a, is_sm120 = FORMATS[asked.a], asked.arch in ("sm120", "sm121")
     notes = {
         "This is the transposed product, which is what swap_ab runs.": asked.swap_ab,
+        "This is the GEMM after widening, which is left out.": asked.widened,
         "CUTLASS has no builder for this mainloop.": asked.mma == "warp"
         and (not is_sm120 or a.bits > 8 or a.is_integer),
         "The epilogue's expression needs a visitor tree, which is left out.": asked.epilogue
@@ -81,6 +82,9 @@ def _differences(asked: Plan) -> list[str]:
 def declaration(asked: Plan) -> str:
     """CUTLASS counts its own stages, since its epilogue needs more shared memory than this one."""
     plan = swap.as_run(asked)
+    if plan.widened:
+        schedule = plan.schedule.replace("MixedInput", "")
+        plan = amend(plan, a=plan.widened, b=plan.widened, align_a=8, align_b=8, schedule=schedule)
     a, b = FORMATS[plan.a], FORMATS[plan.b]
     ultra = plan.instruction_k == geometry.ULTRA_K
     chip = "Sm103" if ultra else {"sm90": "Sm90", "sm100": "Sm100", "sm103": "Sm100"}.get(plan.arch, "Sm120")

@@ -52,6 +52,7 @@ def shared_memory(plan: Plan) -> Bar:
     segments = [
         Segment("A", stages * geometry.operand_tile(plan, "a").bytes, "a", stages),
         Segment("B", stages * geometry.operand_tile(plan, "b").bytes, "b", stages),
+        Segment("widened", stages * sum(geometry.wide_bytes(plan, x) for x in "ab"), "d2", stages),
         Segment("scales", stages * scales, "scales"),
         Segment("metadata", stages * geometry.metadata_bytes(plan), "metadata"),
         Segment("epilogue", geometry.staging_bytes(plan), "d"),
@@ -83,6 +84,8 @@ def budgets(plan: Plan) -> list[Bar]:
 
 def roles(plan: Plan) -> list[Role]:
     loader = Role("1 warp", "loads by TMA", f"{plan.stages} stages of K = {geometry.stage_depth(plan)}")
+    if plan.widened and plan.mma == "tcgen05":
+        loader = loader._replace(warps="1 + 4 warps", does="load by TMA; widen")
     store = "stores by TMA" if plan.store == "tma" else "stores directly"
     if plan.mma == "tcgen05":
         issuer = "1 warp" + " of the leader" * (plan.cta_group == 2)
@@ -96,7 +99,7 @@ def roles(plan: Plan) -> list[Role]:
     team = f"2 teams of {warps}, in turn" if plan.teams == 2 else warps
     return [
         loader,
-        Role(team, f"multiply with {mma}", "registers"),
+        Role(team, f"{'widen; ' if plan.widened else 'multiply with '}{mma}", "registers"),
         Role("the same warps", f"drain; {store}", ""),
     ]
 

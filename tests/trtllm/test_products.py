@@ -68,6 +68,14 @@ CASES = {
         {"DtypeA": "MxE4m3", "DtypeC": "E2m1", "DtypeSfC": "Fp32", "MmaK": 32, "TileK": 128}
         | {"SfLayoutB": "R8c16"},
     ),
+    "int4_weights": (
+        "int4_32 bf16 bf16",
+        {"DtypeA": "MxInt4", "DtypeB": "Bfloat16", "DtypeMmaA": "Bfloat16", "TileK": 256} | DECODE,
+    ),
+    "nvfp4_weights": (
+        "nvfp4 e4m3 bf16",
+        FP8 | DECODE | {"DtypeA": "E2m1", "DtypeB": "E4m3", "DtypeMmaA": "E4m3"},
+    ),
     "sparse_fp8": ("e4m3 e4m3 bf16", FP8 | DECODE | {"SparsityA": "Any_2_4", "MmaK": 64, "TileN": 64}),
     "sparse_nvfp4": (
         "nvfp4_32 nvfp4_32 bf16",

@@ -49,6 +49,13 @@ def test_tuning_that_is_not_legal_here_is_changed_with_a_note():
     assert cb.select(**cb.read_gemm_options(DUMP, arch="sm120").request).arch == "sm120"
 
 
+def test_an_all_reduce():
+    plan = cb.select(
+        **cb.read_gemm_options(theirs.dump(**VALUES, AllReduceAlgo="TwoShot", WorldSize=4)).request
+    )
+    assert (plan.all_reduce, plan.ranks) == ("two_shot", 4)
+
+
 @pytest.mark.parametrize(
     "change",
     [{name[1:]: 1} for name, option in OPTIONS.items() if option.fate == "refused"]

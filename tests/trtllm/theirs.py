@@ -34,7 +34,7 @@ def shuffled(x, run):
 
 
 def laid_out(scales, layout):
-    """[rows, blocks] of bytes in an SfLayout, flat."""
+    """[rows, blocks] in an SfLayout, flat."""
     if layout == "Linear":
         return scales.flatten()
     height, width = map(int, layout[1:].split("c"))
@@ -64,6 +64,7 @@ def operand(o, name, format, rows, run):
         stored, tensors["sparsity_info_a"] = values[kept].view(rows, -1), shuffled(info, run)
     element = format.element
     data = stored.to(DTYPES[element]) if element in DTYPES else cb.quantize(stored.float(), element).data
+    data = data ^ 0x88 if element == "s4" else data
     data = shuffled(data.view(torch.uint8) if data.itemsize == 1 else data, run)
     layout = o.get(f"Layout{name}")
     if layout == "BlockMajorK":
@@ -79,5 +80,6 @@ def operand(o, name, format, rows, run):
             tensors[f"sf_{label}"] = factors if format.block_rows > 1 else factors.T.contiguous()
         else:
             codes = (powers + 127 if format.scale == "ue8m0" else (powers + 7) << 3).to(torch.uint8)
+            codes = factors.bfloat16() if element == "s4" else codes
             tensors[f"sf_{label}"] = laid_out(shuffled(codes, run), o.get(f"SfLayout{name}", "R128c4"))
     return tensors, values
