@@ -6,6 +6,7 @@ Prints the table in docs/blackwell.md. Nothing is measured: each side's model ra
 """
 
 import ctypes
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
@@ -13,7 +14,7 @@ import nvMatmulHeuristics as nvidia
 
 import cutebuild as cb
 from cutebuild.bench.cases import GROUPS
-from cutebuild.schedules.heuristic import estimate
+from cutebuild.schedules.cost import estimate
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
@@ -29,7 +30,7 @@ def problem(model: Any, shape: tuple[int, ...], swapped: bool) -> Any:
     return model.makeNvMatmulHeuristicsProblem(*frame)
 
 
-def their_time(model: Any, shape: tuple[int, ...], plan: Plan) -> float:
+def their_time(model: Any, plan: Plan, shape: tuple[int, ...]) -> float:
     """Their model knows a CTA's tile and no pairs, so a pair is a cluster of two to it."""
     asked = problem(model, shape, plan.swap_ab)
     config = model.get(asked, 1, BF16)[0]["nvmmhKernelConfiguration"]
@@ -61,25 +62,21 @@ def described(plan: Plan) -> str:
 
 def main() -> None:
     for board, arch in BOARDS.items():
-        gpu, ratios = nvidia.NvMatmulHeuristicsNvidiaGpu[board], []
+        gpu = nvidia.NvMatmulHeuristicsNvidiaGpu[board]
+        ratios: tuple[list[float], list[float]] = [], []
         model = nvidia.NvMatmulHeuristicsInterfaceEx(nvidia.NvMatmulHeuristicsTarget.CUTLASS3, gpu=gpu)
         print(f"\n| {board.replace('_', ' ')} | ours | theirs | by our model | by theirs |\n{'|---' * 5}|")
         for shape in SHAPES:
             offers = [(model.get(problem(model, shape, swap), 1, BF16)[0], swap) for swap in (False, True)]
             offer, swapped = min(offers, key=lambda pair: pair[0]["runtime"])
             ours, theirs = cb.select(arch=arch, problem=shape), as_plan(arch, shape, offer["kernel"], swapped)
-            by_us = estimate(theirs, shape) / estimate(ours, shape)
-            ratios.append((by_us, their_time(model, shape, theirs) / their_time(model, shape, ours)))
-            cells = (
-                "×".join(map(str, shape)),
-                described(ours),
-                described(theirs),
-                *(f"{x:.2f}" for x in ratios[-1]),
-            )
+            cells = ["×".join(map(str, shape)), described(ours), described(theirs)]
+            for column, time in zip(ratios, (estimate, partial(their_time, model)), strict=True):
+                times = time(theirs, shape), time(ours, shape)  # their model gives 0 for a tile that it lacks
+                column += [times[0] / times[1]] if all(times) else []
+                cells.append(f"{column[-1]:.2f}" if all(times) else "no estimate")
             print(f"| {' | '.join(cells)} |")
-        print(
-            "| geometric mean | | | {:.2f} | {:.2f} |".format(*map(geometric_mean, zip(*ratios, strict=True)))
-        )
+        print("| geometric mean | | | {:.2f} | {:.2f} |".format(*map(geometric_mean, ratios)))
 
 
 if __name__ == "__main__":

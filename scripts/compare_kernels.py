@@ -81,7 +81,7 @@ def paths(listing: str, marker: str) -> dict[int, int]:
 
 
 def cells(built: Built, listing: str, mmas: int, loads: int) -> list[str]:
-    """An MMA loop that the compiler unrolled is counted by the stage."""
+    """An unrolled MMA loop is counted by the stage, and the loader on a tile that is not ragged."""
     most, length = max(paths(listing, MMA).items())
     used, total = built.resources, sum(bool(text) for text, _ in INSTRUCTION.findall(listing))
     figures = (
@@ -89,7 +89,7 @@ def cells(built: Built, listing: str, mmas: int, loads: int) -> list[str]:
         used.registers,
         used.spill_bytes,
         length * mmas / most,
-        paths(listing, LOAD)[loads],
+        min(length for count, length in paths(listing, LOAD).items() if count >= loads),
         total,
     )
     return [f"{x:g}" for x in figures]
