@@ -165,14 +165,12 @@ def outline(product: Product, tiling: Tiling) -> Outline:
 
 
 def _waiting(product: Product, tiling: Tiling) -> float:
-    """A lone warpgroup that promotes waits for itself, and a lone tcgen05 CTA of 64 rows idles half its lanes."""
+    """Warpgroups that promote only fill each other's gaps, and 64 rows idle half of a lone CTA's tcgen05."""
     if product.mma == "tcgen05":
         return 128 / tiling.tile[0] if tiling.ctas == 1 else 1
-    return (
-        1.64
-        if product.promotes and product.mma == "wgmma" and (tiling.teams == 2 or tiling.tile[0] == 64)
-        else 1
-    )
+    if not product.promotes or product.mma != "wgmma":
+        return 1
+    return 1.64 if tiling.teams == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
 
 
 def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:

@@ -34,13 +34,14 @@ def _scan(ctx: Context, value: Int32, combine: Callable[[Int32, Int32], Int32]) 
 
 
 class Cursor(NamedTuple):
-    """The last group that was looked at: its tiles' numbers and its rows."""
+    """The last 32 groups that were read, so that most tiles are found with no load. Each lane has one."""
 
-    group: Int32
+    next_group: Int32
     first_tile: Int32
-    end_tile: Int32
-    first_row: Int32
-    end_row: Int32
+    next_tile: Int32
+    own_end_tile: Int32
+    own_first_row: Int32
+    own_end_row: Int32
 
 
 @dataclass(frozen=True)
@@ -53,23 +54,22 @@ class RowGroups:
     parameters = staticmethod(tile_counts)
 
     def begin(self) -> Cursor:
-        return Cursor(Int32(-1), Int32(0), Int32(0), Int32(0), Int32(0))
+        return Cursor(*[Int32(0)] * len(Cursor._fields))
 
     def tile(self, index: Int32, cta: Cta, cursor: Cursor) -> tuple[Work, Cursor]:
         ctx, (_, columns, depth) = self.ctx, self.counts
         if ctx.plan.scheduler == "clc":  # which does not promise rising numbers
-            fields = zip(self.begin(), cursor, strict=True)
-            cursor = Cursor(*(ptx.select(index < cursor.first_tile, *each) for each in fields))
+            cursor = Cursor(*(ptx.select(index < cursor.first_tile, 0, each) for each in cursor))
         cursor = flow.repeat_while(
-            lambda at: (index >= at.end_tile) & (at.group + 1 < ctx.args["batches"]),
-            cursor,
-            lambda at: self.search(index, at),
+            lambda at: (index >= at.next_tile) & (at.next_group < ctx.args["batches"]), cursor, self.read_on
         )
-        top, rows = self.rows(cursor.first_row, cursor.end_row)
+        lane = ptx.minimum(ptx.count_lanes(cursor.own_end_tile <= index), 31)
+        end_tile, first, end = (ptx.shuffle(own, lane) for own in cursor[3:])
+        top, rows = self.rows(first, end)
         bands = Bands.of(ctx.plan, ptx.maximum(rows, 1), columns, ctx.args["band"])
-        m, n = bands.corner(ctx, index - cursor.first_tile, cta)
-        span = (cursor.first_row, cursor.end_row)
-        return Work(top + m, n, cursor.group, Int32(0), depth, index < cursor.end_tile, span), cursor
+        m, n = bands.corner(ctx, index - end_tile + rows * columns, cta)
+        group = cursor.next_group - 32 + lane
+        return Work(top + m, n, group, Int32(0), depth, index < end_tile, (first, end)), cursor
 
     def rows(self, first: Int32, end: Int32) -> tuple[Int32, Int32]:
         """Where a group's tiles start, and how many rows of them it has.
@@ -82,20 +82,16 @@ class RowGroups:
             top &= -gcd(geometry.cta_tile(plan)[0], geometry.SCALE_ATOM_ROWS)
         return top, ptx.select(end > first, ptx.ceil_divide(end - top, abi.cluster_tile(plan)[0]), 0)
 
-    def search(self, index: Int32, after: Cursor) -> Cursor:
-        """Each lane takes one of the next 32 groups. This gives the one with the tile, or else the last."""
-        ctx, group = self.ctx, after.group + 1 + self.ctx.lane
+    def read_on(self, after: Cursor) -> Cursor:
+        ctx, group = self.ctx, after.next_group + self.ctx.lane
         if ctx.plan.valid_rows:
             first, end = Int32(0), _read(ctx, "valid_rows", group, ctx.args["m"])
         else:
-            end = ptx.maximum(
-                after.end_row, _scan(ctx, _read(ctx, "offs", group, ctx.args["m"]), ptx.maximum)
-            )
-            first = ptx.select(ctx.lane == 0, after.end_row, ptx.shuffle(end, 1, "up"))
-        tiles = self.rows(first, end)[1] * self.counts[1]
-        end_tile = after.end_tile + _scan(ctx, tiles, operator.add)
-        lane = ptx.minimum(ptx.count_lanes(end_tile <= index), 31)
-        return Cursor(*(ptx.shuffle(x, lane) for x in (group, end_tile - tiles, end_tile, first, end)))
+            start, given = ptx.shuffle(after.own_end_row, 31), _read(ctx, "offs", group, ctx.args["m"])
+            end = ptx.maximum(start, _scan(ctx, given, ptx.maximum))
+            first = ptx.select(ctx.lane == 0, start, ptx.shuffle(end, 1, "up"))
+        end_tile = after.next_tile + _scan(ctx, self.rows(first, end)[1] * self.counts[1], operator.add)
+        return Cursor(after.next_group + 32, after.next_tile, ptx.shuffle(end_tile, 31), end_tile, first, end)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
 
 
 def device_us(
-    contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 9
+    contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 15
 ) -> dict[Name, float]:
     """Each contender's median time for a call, from CUDA graphs that call it on each input in turn."""
     stream = torch.cuda.Stream()
@@ -65,7 +65,10 @@ def _replay_us(graphs: Sequence[torch.cuda.CUDAGraph], replays: int) -> list[flo
         mark.record()
     torch.cuda.synchronize()
     times = [1000 * marks[i].elapsed_time(marks[i + 1]) for i in range(len(marks) - 1)]
-    return [statistics.median(times[i :: len(graphs)]) for i in range(len(graphs))]
+    rounds = [times[at : at + len(graphs)] for at in range(0, len(times), len(graphs))]
+    # As shares of their own round: plain medians could fall on either side of a drop in the clock.
+    typical = statistics.median(map(sum, rounds))
+    return [typical * statistics.median(each[i] / sum(each) for each in rounds) for i in range(len(graphs))]
 
 
 def host_us(
