@@ -46,7 +46,9 @@ def _vector_view(port: Port, tensor: torch.Tensor, problem: Problem, length: int
     """It is [..., length], or lined up with the result as [..., M, 1], [..., 1, N] or [..., 1, 1]."""
     given, batch = tuple(tensor.shape), problem.result_batch if port.axes == "m" else problem.batch
     own_axes = len(port.axes)
-    as_in_torch = port.axes == "n" and not problem.group_by and port.name != "b_global_scale"
+    is_column = port.axes == "m" and length > 1 and given[-1:] == (1,)
+    is_row = port.axes == "n" and not problem.group_by
+    as_in_torch = (is_column or is_row) and not port.name.endswith("_global_scale")
     if tensor.numel() == 1 and (port.op == "load" or not port.axes):
         tensor = tensor.reshape(())
     elif tensor.ndim > (1 if as_in_torch else len(batch) + own_axes):

@@ -166,6 +166,11 @@ def test_r09_quantised_operands_are_padded_unseen(a, b, k):
     torch.testing.assert_close(result, x.dequantize() @ w.dequantize().T, rtol=0, atol=1e-3)
 
 
+def test_a_column_of_scales_is_for_rows_even_when_the_batch_is_as_long(sm90):
+    x, w, scales = small(2, 2, 16), small(8, 16), torch.tensor([[1.0], [4.0]])
+    assert torch.equal(cb.linear(x, w, scale_a=scales), (x @ w.T * scales).bfloat16())
+
+
 def test_a_quantised_product_has_no_silent_gradient():
     x = cb.quantize(small(8, 64), "nvfp4")
     with following_the_abi("sm100"), pytest.raises(RuntimeError, match="has no gradient"):
