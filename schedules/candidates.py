@@ -77,9 +77,11 @@ _WIDENING_WARPS = [
     *(Candidate(m, n, swap_ab=True) for m in (256, 128) for n in (32, 16, 8)),
 ]
 CANDIDATES |= {
-    "widening warp": _WIDENING_WARPS,
+    "widening warp": [*_WIDENING_WARPS, Candidate(64, 64, 2), Candidate(16, 128, 2)],
     "widening wgmma": [
         *(Candidate(m, n) for m, n in ((256, 128), (128, 192), (128, 128), (128, 64))),
+        *(Candidate(m, 128, 2) for m in (128, 64)),
+        *(Candidate(64, n) for n in (128, 64)),
         *(Candidate(128, 128, split_k=k) for k in (2, 4)),
         *(x._replace(split_k=k, mma="warp") for x in _WIDENING_WARPS[1:] for k in (1, 2, 4)),
     ],

@@ -13,7 +13,16 @@ from cutebuild.trtllm.options import OPTIONS
 Values = dict[str, Any]
 Request = dict[str, Any]
 
-TUNING = ("schedule", "epilogue_schedule", "tile", "cluster", "fallback_cluster", "stages", "reduction")
+TUNING = (
+    "schedule",
+    "epilogue_schedule",
+    "tile",
+    "cluster",
+    "fallback_cluster",
+    "stages",
+    "scheduler",
+    "reduction",
+)
 _FORMATS = {
     **{"Bfloat16": "bf16", "Fp16": "f16", "Fp32": "f32", "Int8": "s8", "UInt8": "u8", "Int32": "s32"},
     **{"E4m3": "e4m3", "E5m2": "e5m2", "E2m3": "e2m3", "E3m2": "e3m2"},

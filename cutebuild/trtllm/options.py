@@ -68,8 +68,8 @@ def _hints(names: str, reason: str) -> dict[str, Option]:
 
 
 OPTIONS = {
-    **_mapped("DtypeA", "Dtype", "Fp16", "`a` and `b`; `E2m1` is `nvfp4`"),
-    **_mapped("DtypeB", "Dtype", "Void", "`a` and `b`; `E2m1` is `nvfp4`"),
+    **_mapped("DtypeA", "Dtype", "Fp16", "`a` and `b`; `E2m1` is `nvfp4`, `MxInt4` is `int4_32`"),
+    **_mapped("DtypeB", "Dtype", "Void", "`a` and `b`; `E2m1` is `nvfp4`, `MxInt4` is `int4_32`"),
     **_mapped("DtypeMmaA DtypeMmaB", "Dtype", "Void", "a weight-only pair, or unit scales for plain FP8"),
     **_mapped("DtypeAcc", "Dtype", "Fp32", "`acc`"),
     **_mapped(

@@ -1,6 +1,7 @@
 """Dumps as people save them, and what is refused."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,3 +105,18 @@ def test_every_option_of_the_header_is_known_with_its_default(ground_truth):
         if name in OPTIONS and OPTIONS[name].fate != "ignored":
             default = default.rpartition("::")[2]
             assert str(OPTIONS[name].default) == {"false": "0", "true": "1"}.get(default, default), name
+
+
+def options_table():
+    rows = {}
+    for name, option in OPTIONS.items():
+        rows.setdefault((option.fate, option.meaning), []).append(f"`{name}`")
+    lines = (
+        f"| {', '.join(names)} | {fate.title()} | {meaning} |" for (fate, meaning), names in rows.items()
+    )
+    return "\n".join(["| Options | Fate | To what, or why |", "|---|---|---|", *lines]) + "\n"
+
+
+def test_the_manual_has_the_table():
+    page = (Path(__file__).parents[2] / "docs" / "tensorrt-llm.md").read_text()
+    assert page[page.index("| Options |") :] == options_table()
