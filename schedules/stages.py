@@ -149,7 +149,9 @@ def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> 
         _refuse_smem(request, plan, stages, report)
     if report.violations:
         return plan
-    why = "as many as fit beside the epilogue" if stages == plan.stages else "enough for this problem"
+    why = (
+        "as many as fit beside the epilogue" if stages == plan.stages else "one more would crowd the epilogue"
+    )
     plan = amend(plan, stages=stages)
     if plan.store == "tma":
         plan = _grow_staging(plan, geometry.patches(plan))
