@@ -3,133 +3,21 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from ptxsim import numbers, ordering
 from ptxsim.cluster import Cta
-from ptxsim.errors import Forbidden, Unsupported, require
+from ptxsim.errors import Unsupported, require
 from ptxsim.instructions import operands, tensor_memory
 from ptxsim.instructions.operands import Layout
 from ptxsim.instructions.table import DATACENTRE, Execute, any_of, instruction
 from ptxsim.instructions.tensor_memory import ALL_LANES, GROUP, block
-from ptxsim.lanes import U8, U16, field, in_lane
+from ptxsim.instructions.umma_shape import ELEMENTS, Shape, decode
+from ptxsim.lanes import U8, U16, in_lane
 from ptxsim.ordering import Stamp
 from ptxsim.parser import Address, Instruction, slots
 from ptxsim.warp import Warp
-
-_NARROW = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
-_ELEMENTS = {
-    **{"f16": {0: "f16", 1: "bf16"}, "tf32": {2: "tf32"}, "i8": {0: "u8", 1: "s8"}},
-    **{"f8f6f4": _NARROW, "mxf8f6f4": _NARROW, "mxf4": {1: "e2m1"}, "mxf4nvf4": {1: "e2m1"}},
-}
-_ACCUMULATORS = {
-    "f16": {0: "f16", 1: "f32"},
-    "tf32": {1: "f32"},
-    "f8f6f4": {0: "f16", 1: "f32"},
-    "i8": {2: "s32"},
-}
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A checked instruction descriptor."""
-
-    rows: int  # of one CTA
-    n: int
-    a: str
-    b: str
-    d: str
-    a_layout: Layout
-    b_layout: Layout
-    packing: str
-    sparse: bool
-    selector: int
-    negate: bool
-    saturate: bool
-    folded: bool  # the upper half of N lies in the upper half of the lanes
-    scale: str | None
-    blocks: int  # scales to a row
-    scale_bytes: tuple[int, int]
-    form: str
-
-    def lanes(self, first: int) -> tuple[int, ...]:
-        """The lanes of the accumulator's rows. 64 rows may take 16 lanes of each warp's 32."""
-        halved = self.rows == 64 and not self.folded
-        require(first == 0 or (halved and first == 16), f"this MMA's matrices cannot start at lane {first}")
-        return _half_lanes(first) if halved else ALL_LANES
-
-
-@cache
-def _half_lanes(first: int) -> tuple[int, ...]:
-    return tuple(row // 16 * 32 + row % 16 + first for row in range(64))
-
-
-@cache
-def decode(word: int, kind: str, ctas: int, sparse: bool, vector: str, target: str) -> Shape:
-    scaled, packed = kind.startswith("mx"), kind.startswith("mxf4")
-    m, n, long = field(word, 24, 5) * 16, field(word, 17, 6) * 8, packed and word >> 31
-    a, b = (_ELEMENTS[kind].get(field(word, low, 3)) for low in (7, 10))
-    d = "f32" if scaled else _ACCUMULATORS[kind].get(field(word, 4, 2))
-    a_major, b_major = field(word, 15, 1), field(word, 16, 1)
-    reserved = (0x0700004B | (not packed) << 31) if scaled else 0xE0800040 | (kind != "i8") << 3
-    scale = scaled and ("ue8m0" if field(word, 23, 1) else "ue4m3")
-    depth = 48 if long else 32
-    blocks = scaled and (
-        int(vector[-2]) if "X" in vector else 1 if not packed else 2 * depth // int(vector[5:] or 32)
-    )
-    scale_bytes = field(word, 29, 2), field(word, 4, 2)
-    steps = (
-        8 * ctas * (2 if (kind == "i8" and n * ctas > 32) or (b_major and kind not in ("f16", "tf32")) else 1)
-    )
-    rules = {
-        "its reserved bits are 0": not word & reserved,
-        "its types are those of the kind": a
-        and b
-        and d
-        and (kind != "f16" or (a == b and (d, a) != ("f16", "bf16"))),
-        "its sparsity bit agrees with the opcode": field(word, 2, 1) == sparse,
-        f"M is {64 * ctas} or {128 * ctas}": m in (64 * ctas, 128 * ctas),
-        "a block-scaled MMA has 128 rows a CTA, unless dense and of a pair": not scaled
-        or m == 128 * ctas
-        or (ctas == 2 and not sparse),
-        f"N is a multiple of {steps} up to 256": 0 < n <= 256 and n % steps == 0,
-        "packed FP4 is K-major": not (packed and (a_major or b_major)),
-        "integers are not negated": kind != "i8" or not field(word, 13, 2),
-        "K = 96 is dense, has 128 rows a CTA, and needs sm_103a": not long
-        or (target == "sm_103a" and not sparse and m == 128 * ctas),
-        "ue4m3 scales come in blocks of 16": scale != "ue4m3" or (kind == "mxf4nvf4" and blocks in (4, 6)),
-        "the scales' first byte suits their count": not scaled
-        or all(byte % {1: 1, 2: 2, 3: 1, 4: 4, 6: 2}[blocks] == 0 for byte in scale_bytes),
-        "8-bit sparse operands have selector 0": scaled or kind in ("f16", "tf32") or not word & 3,
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise Forbidden(
-                f"the instruction descriptor {word:#010x} ({m} x {n}) breaks the rule that {rule}"
-            )
-    unit, folded = max(1, numbers.BITS[a] // 8), (m, ctas, sparse) == (128, 2, False)
-    notes = [
-        f"M = {m} on {ctas} CTA{'s' * (ctas - 1)}",
-        *["K = 96"] * long,
-        *["f16 accumulator"] * (d == "f16"),
-    ]
-    notes += [f"{bits}-bit operand" for bits in {numbers.BITS[a], numbers.BITS[b]} if bits < 8 and not packed]
-    if any(major and numbers.BITS[x] < 8 for major, x in ((a_major, a), (b_major, b))):
-        notes.append("MN-major 4-bit or 6-bit operand")
-    if m == 64 * ctas and (scaled or sparse):
-        notes.append(f"{'block scales' if scaled else 'sparse'} with 64 rows a CTA")
-    return Shape(
-        *(m // ctas, n, a, b, d),
-        Layout(m // ctas, depth, unit, bool(a_major)),
-        Layout(n // ctas, depth << sparse, unit, bool(b_major)),
-        "dense" if packed else "groups",
-        *(sparse, word & 3, field(word, 13, 2) in (1, 2), bool(word & 8), folded),
-        *(scale or None, blocks, scale_bytes),
-        "\n".join(f"tcgen05.mma: {note}" for note in notes),
-    )
 
 
 class _Issue:
@@ -203,7 +91,7 @@ class _Issue:
 _MODIFIERS = any_of("block_scale", "block16", "block32", "scale_vec::[124]X", r"collector::a::\w+")
 
 
-@instruction(rf"tcgen05\.mma(\.sp)?\.{GROUP}\.kind::({'|'.join(_ELEMENTS)}){_MODIFIERS}", targets=DATACENTRE)
+@instruction(rf"tcgen05\.mma(\.sp)?\.{GROUP}\.kind::({'|'.join(ELEMENTS)}){_MODIFIERS}", targets=DATACENTRE)
 def _(ins: Instruction, sparse: str | None, group: str, kind: str, modifiers: str) -> Execute:
     d, a, b, *rest = ins.operands
     metadata = rest.pop(0) if sparse else None
@@ -221,7 +109,7 @@ def _(ins: Instruction, sparse: str | None, group: str, kind: str, modifiers: st
         if any(map(value, disabled)):
             raise Unsupported("disable-output-lane")
         shape = decode(value(descriptor), kind, int(group), bool(sparse), vector, w.program.target)
-        w.world.forms.update(shape.form.split("\n"))
+        w.world.forms.update(shape.forms)
         stamp, ctas, at = (
             w.stamp(ins, ordering.TENSOR_CORE),
             tensor_memory.cta_group(w, group),
