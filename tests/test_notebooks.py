@@ -5,6 +5,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 
@@ -13,6 +14,11 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    try:
+        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    except CellExecutionError as error:
+        if error.ename != "LocalEntryNotFoundError":
+            raise
+        pytest.skip("cannot download the notebook's model")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert outputs and not [output for output in outputs if output.get("name") == "stderr"]

@@ -52,7 +52,7 @@ def shared_memory(plan: Plan) -> Bar:
     segments = [
         Segment("A", stages * geometry.operand_tile(plan, "a").bytes, "a", stages),
         Segment("B", stages * geometry.operand_tile(plan, "b").bytes, "b", stages),
-        Segment("widened", stages * sum(geometry.wide_bytes(plan, x) for x in "ab"), "d2", stages),
+        Segment("wide", stages * sum(geometry.wide_bytes(plan, x) for x in "ab"), "d2", stages),
         Segment("scales", stages * scales, "scales"),
         Segment("metadata", stages * geometry.metadata_bytes(plan), "metadata"),
         Segment("epilogue", geometry.staging_bytes(plan), "d"),
