@@ -80,9 +80,10 @@ class Memory:
 
     def read(self, region: Region, stamp: Stamp, clock: Clock, proxy: int = 0) -> None:
         if region not in self._readable:
-            self._check_bounds(region)
-            if missing := region.bits & ~self._written:
-                raise Uninitialised(f"a read of {self.describe(_lowest(missing))}, which nothing wrote")
+            if region.bits & self._written != region.bits:
+                self._check_bounds(region)
+                missing = _lowest(region.bits & ~self._written)
+                raise Uninitialised(f"a read of {self.describe(missing)}, which nothing wrote")
             self._readable.add(region)
         writes = self._writes
         for other in region.overlaps:
@@ -120,8 +121,8 @@ class Memory:
             self._reads.pop(other, None)
 
     def _check_bounds(self, region: Region) -> None:
-        if outside := region.bits & ~self.valid:
-            raise BadAddress(f"{self.describe(_lowest(outside))} is outside {self.limits}")
+        if region.bits & self.valid != region.bits:
+            raise BadAddress(f"{self.describe(_lowest(region.bits & ~self.valid))} is outside {self.limits}")
 
     def _meeting(self, region: Region, other: Region) -> str:
         return self.describe(_lowest(region.bits & other.bits))
