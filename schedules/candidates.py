@@ -37,11 +37,11 @@ CANDIDATES = {
             for cluster in (_ALONG_M, (1, 1), _ALONG_N)
         ),
         *(Candidate(m, n, 1, cluster) for m, n in ((192, 128), (256, 128)) for cluster in ((1, 1), _ALONG_N)),
-        *(Candidate(128, n, 2) for n in (208, 160, 64)),
+        *(Candidate(128, n, 2) for n in (208, 160)),
         *(Candidate(128, n) for n in (208, 176, 144, 112, 80, 32)),
         *(Candidate(64, n) for n in (256, 192, 128, 96, 80, 64, 48, 32, 16)),
         *(Candidate(64, n, 1, _ALONG_M) for n in (128, 96, 64)),
-        *(Candidate(64, n, 2) for n in (256, 128, 64, 32)),
+        *(Candidate(m, n, 2) for m, n in ((128, 64), (64, 256), (64, 128), (64, 64), (64, 32))),
         *(Candidate(m, n, split_k=2) for m in (128, 64) for n in (192, 128, 96, 64)),
         *(
             Candidate(m, n, split_k=k)
@@ -49,8 +49,7 @@ CANDIDATES = {
         ),
         *(Candidate(64, n, split_k=k, swap_ab=True) for n in _FEW_ROWS for k in (2, 1, 4)),
         *(Candidate(128, n, split_k=k, swap_ab=True) for n in (96, 160) for k in (1, 2)),
-        *(Candidate(m, n, mma="warp") for m in (16, 32) for n in (64, 128)),  # where no swap is possible
-        Candidate(16, 64, split_k=2, mma="warp"),
+        *(Candidate(m, 64, split_k=k, mma="warp") for m in (16, 32) for k in (2, 1)),  # in place of a swap
     ],
     "warp": [
         *(
@@ -59,6 +58,7 @@ CANDIDATES = {
             for teams in (1, 2)
         ),
         *(Candidate(m, n, teams) for m in (32, 16) for n in (128, 64, 32) for teams in (1, 2)),
+        *(Candidate(m, 128, split_k=k) for m in (128, 64) for k in (2, 3, 5)),
     ],
     "tcgen05": [
         *(Candidate(128 * ctas, n, ctas) for n in (256, 192, 128, 64, 32) for ctas in (2, 1)),

@@ -49,17 +49,29 @@ FIGURES = {
     "sm121": Figures(48, 48, 2400, 1024, 105),
 }
 
-_LAUNCH, _CLUSTER = 2800, 140  # clocks
-_INTAKE = 85  # bytes a clock into one SM
-_SHARED = 188  # bytes a clock of shared memory, as the MMA's operands count
-_LATENCY = 2600  # clocks in which a stage is released, asked for and filled
-_MISALIGNED = {32: 1.54, 16: 2.74}  # loads of lines whose pitch is only a multiple of this many bytes
-_ZERO_FILL = 3 / 128  # clocks a byte
-_REREAD = 0.24  # memory's extra time for an operand that many CTAs ask for
-_SHORT_LINES = 1.04  # and for lines of 128 bytes or less
-_FEW_READERS = 0.15  # and for the share of SMs that ask it for nothing
-_DRAIN, _REDUCE = 0.096, 0.087  # clocks a value
-_LONG = 87_000  # clocks: from about here on, power limits the clock
+_LAUNCH = 3210  # clocks
+_CLUSTER = 156  # more, for a cluster
+_INTAKE = 91  # bytes a clock that one SM can ask for, or take in
+_MISALIGNED_32 = 1.26  # how many more it asks for, if its lines' pitch is only a multiple of 32 bytes
+_MISALIGNED_16 = 2.95
+_ZERO_FILL = 0.0101  # clocks a byte
+_SHARED = 208  # bytes a clock of shared memory, as the MMA's operands count
+_LATENCY = 2350  # clocks in which a stage is released, asked for and filled
+_REREAD = 0.206  # memory's extra time for an operand that many CTAs ask for
+_SHORT_LINES = 1.05  # its time for lines of 128 bytes or less
+_FEW_READERS = 0.107  # its extra time for the share of SMs that ask it for nothing
+_WRITES = 1.09  # the share of D that reaches memory while the kernel runs
+_BLEND = 4.18  # the norm in which a wave's mainloop and its time in memory add up
+_LONG = 57700  # clocks: from about here on, power limits the clock
+_LOAD_POWER = 0.00094  # then, clocks a byte that an SM asks for
+_SHARED_POWER = 0.329  # and for each clock of shared memory
+_IDLE_POWER = 0.199  # and what the others gain of an idle SM's time
+_DRAIN = 0.0818  # clocks a value
+_NARROW_PATCH = 0.244  # more of it, for each further patch in 64 columns
+_FEWER_WARPS = 1.44  # its time when one warpgroup does it all
+_OVERLAPPED = 0.136  # what is left of that under another tile's MMAs
+_HELD = 0.458  # what holding stores back hides
+_REDUCE = 0.0693  # clocks a value, for a split K
 _STAGING = 32 << 10
 # Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
 _WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
@@ -173,72 +185,73 @@ def _waiting(product: Product, tiling: Tiling) -> float:
     return 1.64 if tiling.teams == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
 
 
+def _mainloop(product: Product, tiling: Tiling, m: int, n: int, k: int) -> tuple[float, float]:
+    """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
+    (rows, columns, depth), (down, across, _), ctas = tiling[:3]
+    rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
+    multiply = rows * columns * product.mma_bytes / product.figures.mma * _waiting(product, tiling)
+    filled = read = rows * a_bytes + columns * b_bytes / ctas
+    if product.mma == "wgmma":
+        read = rows * (a_bytes + columns * b_bytes / 64)
+    elif product.mma == "warp":
+        read *= 3
+    if any(product.widens):
+        multiply = (multiply**3 + product.widening(tiling) ** 3) ** (1 / 3)
+        read += 3 * product.wide_bytes(tiling)
+    pitch, shared = int(k * b_bytes), (filled + read) / _SHARED
+    asked = rows * a_bytes / across + columns * b_bytes / down
+    asked *= 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
+    zeros = max(0, rows - 2 * m) * a_bytes * (product.group_by != "m") + max(0, columns - 2 * n) * b_bytes
+    load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
+    ring = _LATENCY / depth / (tiling.stages or product.stages(tiling))
+    length = -(-k // (depth * (tiling.split_k or 1))) * depth
+    pace = (multiply**8 + shared**8 + load**8 + ring**8) ** (1 / 8)
+    return length * pace, length * (asked * _LOAD_POWER + shared * _SHARED_POWER)
+
+
+def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
+    """Those of a CTA's last tile, which is never hidden, and of the `earlier` ones."""
+    rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
+    patches = 4 if tiling.swap_ab or columns % 32 else 2 if columns % 64 else 1  # in 64 columns
+    drain = rows * columns * _DRAIN * (product.arithmetic + _NARROW_PATCH * (patches - 1))
+    if tiling.teams == 2 or product.mma == "tcgen05":
+        total = drain * (_FEWER_WARPS + _OVERLAPPED * earlier)
+    else:
+        holds_back = product.mma == "wgmma" and rows <= 128 and split == 1 and not product.promotes
+        total = drain * (1 + earlier * (1 - _HELD / product.arithmetic * holds_back))
+    if split == 1:
+        return total
+    reduce = rows * columns * _REDUCE
+    return total + (earlier + 1) * (reduce if tiling.reduction == "cluster" else split * (reduce + _LAUNCH))
+
+
 def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
     """For groups, `m` or `k` is their total and `batches` their number."""
-    (sms, clustered_sms, _, mma_rate, dram), _, mma, a_bytes, b_bytes, mma_bytes, d_bytes, promotes = product[
-        :8
-    ]
-    (rows, columns, depth), (down, across, _), ctas, teams, _, _, split, reduction, _, stages = tiling
-    rows, split = rows // ctas, split or 1
-    along_m: float = -(-m // (rows * down))
-    if product.group_by == "m":  # their sizes vary, so a group's last tile is half full
-        m = -(-m // batches)
-        along_m = max(1, m / (rows * down) + 0.5)
+    figures, (rows, columns, depth), (down, across, _) = product.figures, tiling.tile, tiling.cluster
+    height, split = rows // tiling.ctas * down, tiling.split_k or 1
+    along_m: float = -(-m // height)
+    if product.group_by == "m":  # sizes vary, so a group's last tile is half full, and its idle warps sit out
+        m, sit_out = -(-m // batches), product.mma != "tcgen05" and tiling.teams == down == 1
+        along_m = max(1, m / height + (0.25 if sit_out else 0.5))
     elif product.group_by == "k":
         k = -(-k // batches)
-    along_n, layers = -(-n // (columns * across)), split if reduction == "cluster" else 1
+    along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1
     pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
-    resident = max(1, (sms if size < 3 else clustered_sms) // size)
-    steps = -(-k // (depth * split))
-    k_each, values = steps * depth, rows * columns
+    resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
+    (earlier, last), share = divmod(pieces - 1, resident), size / figures.sms
+    mainloop, traffic = _mainloop(product, tiling, m, n, k)
 
-    # One CTA's mainloop.
-    multiply = values * k_each * mma_bytes / mma_rate * _waiting(product, tiling)
-    filled = (rows * a_bytes + columns * b_bytes / ctas) * k_each
-    if mma == "wgmma":
-        read = rows * (a_bytes + columns * b_bytes / 64) * k_each
-    else:
-        read = (3 if mma == "warp" else 1) * filled
-    if any(product.widens):
-        multiply = (multiply**3 + (product.widening(tiling) * k_each) ** 3) ** (1 / 3)
-        read += 3 * product.wide_bytes(tiling) * k_each
-    shared = (filled + read) / _SHARED
-    pitch = int(k * b_bytes)
-    asked = (rows * a_bytes / across + columns * b_bytes / down) * k_each
-    asked *= 1 if pitch % 128 == 0 else _MISALIGNED[16 if pitch % 32 else 32]
-    zeros = (max(0, rows - 2 * m) * a_bytes if product.group_by != "m" else 0) + max(
-        0, columns - 2 * n
-    ) * b_bytes
-    load = max(filled, asked) / _INTAKE + zeros * k_each * _ZERO_FILL
-    ring = steps * _LATENCY / (stages or product.stages(tiling))
-    mainloop = (multiply**8 + shared**8 + load**8 + ring**8) ** (1 / 8)
-
-    # Waves of them.
-    operands = m * a_bytes * (1 + _REREAD - _REREAD / along_n) + n * b_bytes * (
-        1 + _REREAD - _REREAD / along_m
-    )
-    moved = operands * k * (_SHORT_LINES if depth * b_bytes < 256 else 1) + 0.9 * m * n * d_bytes
-    memory, (waves, last) = moved * batches / pieces / dram, divmod(pieces - 1, resident)
-    memory *= 1 + _FEW_READERS * (1 - pieces / (waves + 1) * size / sms)
-    full = (mainloop**3.3 + (resident * memory) ** 3.3) ** (1 / 3.3) if waves else 0
-    partial = (mainloop**3.3 + ((last + 1) * memory) ** 3.3) ** (1 / 3.3)
-    total = waves * full + partial
-    power = total / (total + _LONG)  # idle SMs leave power to the others, and every byte takes some
-    total += power * (
-        pieces * size / sms * (asked / 640 + 0.3 * shared) - 0.24 * mainloop * (1 - (last + 1) * size / sms)
-    )
-
-    # Epilogues: the last one is never hidden.
-    width = 64 if columns % 64 == 0 else 32 if columns % 32 == 0 else 16
-    drain = values * _DRAIN * (product.arithmetic + 0.23 * (64 / (16 if tiling.swap_ab else width) - 1))
-    if teams == 2 or mma == "tcgen05":
-        total += drain * (1.57 + 0.09 * waves)
-    else:
-        holds_back = mma == "wgmma" and rows <= 128 and split == 1 and not promotes
-        total += drain * (1 + waves * (1 - 0.53 / product.arithmetic if holds_back else 1))
-    if split > 1:
-        total += (waves + 1) * (values * _REDUCE if layers > 1 else split * (values * _REDUCE + _LAUNCH))
-    return total + _LAUNCH + _CLUSTER * (size > 1)
+    moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n)
+    moved += n * product.b_bytes * (1 + _REREAD - _REREAD / along_m)
+    moved *= k * (_SHORT_LINES if depth * product.b_bytes < 256 else 1)
+    memory = (moved + _WRITES * m * n * product.d_bytes) * batches / pieces / figures.dram
+    memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
+    total = (mainloop**_BLEND + ((last + 1) * memory) ** _BLEND) ** (1 / _BLEND)
+    if earlier:
+        total += earlier * (mainloop**_BLEND + (resident * memory) ** _BLEND) ** (1 / _BLEND)
+    spared = _IDLE_POWER * mainloop * (1 - (last + 1) * share)
+    total += total / (total + _LONG) * (pieces * share * traffic - spared)
+    return total + _epilogues(product, tiling, earlier) + _LAUNCH + _CLUSTER * (size > 1)
 
 
 def estimate(plan: Plan, problem: tuple[int, ...]) -> float:

@@ -111,9 +111,10 @@ def _tiling(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
     if any(product.widens):
         depth *= _deepening(product, rows, columns, mma or product.mma)
-    elif free.narrow_and_deep and rows + columns <= 160 and depth == free.depths[0]:
+    elif free.narrow_and_deep and depth == free.depths[0] and (rows + columns) * 256 * 5 <= product.smem:
         depth *= 2  # memory prefers lines of 256 bytes
-    split, reduction = free.split or (split, "cluster" if split > 1 else None)
+    place = "cluster" if free.multicast or mma else "global"
+    split, reduction = free.split or (split, place if split > 1 else None)
     tiling = Tiling(
         free.tile or (rows, columns, depth),
         free.cluster or ((down * ctas, across, 1) if free.multicast else (ctas, 1, 1)),
@@ -202,6 +203,9 @@ def _large(free: Freedom, sparse: bool, fixed_axis: int, extent: int, k: int) ->
     for shape in LARGE[style + mma]:
         tiles, aligned = -(-extent // shape[fixed_axis]), k * free.product.b_bytes % 128 == 0
         pairs = mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
+        pairs &= (
+            tiles > 8 or not free.product.group_by
+        )  # few pairs to a group fall into step, and out of balance
         candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
         if candidate.count in free.counts and _is_possible(free, candidate):
             found.append(_tiling(free, candidate, free.depths[0]))
