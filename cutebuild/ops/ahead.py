@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cutebuild.ops import choice, functional, narrow, operands
+from cutebuild.ops import choice, dispatch, functional, narrow, operands
 from cutebuild.ops.request import Options, infer, problem_of, rounded_rows
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.machine import Gpu
@@ -48,7 +48,7 @@ def build_ahead(
     layers: list[tuple[Any, Any]] = [(w, bias)]
     if isinstance(w, torch.nn.Module):
         layers = [(layer.weight, layer.bias) for layer in w.modules() if isinstance(layer, torch.nn.Linear)]
-    options = Options(activation, functional.format_of(out_dtype), fast_accum, batch_invariant)
+    options = Options(activation, dispatch.format_of(out_dtype), fast_accum, batch_invariant)
     questions = {}
     for weight, own_bias in layers:
         extras = {"bias": own_bias, "scale_a": scale_a, "scale_b": scale_b}

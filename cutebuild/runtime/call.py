@@ -13,6 +13,7 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import (
     allocate,
     batches,
+    checks,
     grid,
     machine,
     overlap,
@@ -28,8 +29,6 @@ from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Demand, Operand, View
 from cutebuild.spec import abi, exchange
 from cutebuild.spec.formats import FORMATS, Format
-from cutebuild.spec.fusion import gating
-from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
 from cutebuild.spec.plan import Plan
 
 _EMPTY_K = 128  # K = 0 runs on zeros of this depth, which every format can load
@@ -69,28 +68,8 @@ class Call:
     ) -> None:
         assert self.workspace
         tensors += self.new_workspace(self.workspace)
-        arguments[slots["partials"]], arguments[slots["counters"]] = (
-            tensors[-2].data_ptr(),
-            tensors[-1].data_ptr(),
-        )
-
-
-def label(name: str) -> str:
-    """The caller's name for one of the kernel's tensors."""
-    return {"d": "out", "d_scales": "out.scales", "a_scales": "a.scales", "b_scales": "b.scales"}.get(
-        name, name
-    )
-
-
-def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
-    """An operand's tensors, under the kernel's names for them."""
-    own = "d" if name == "out" else name
-    if isinstance(operand, torch.Tensor):
-        return {own: operand}
-    found = {own: operand.data, f"{own}_scales": operand.scales, f"{name}_global_scale": operand.global_scale}
-    if isinstance(operand, Compressed):
-        found[f"{own}_metadata"] = operand.metadata
-    return {key: tensor for key, tensor in found.items() if tensor is not None}
+        arguments[slots["partials"]] = tensors[-2].data_ptr()
+        arguments[slots["counters"]] = tensors[-1].data_ptr()
 
 
 def prepare(
@@ -99,13 +78,13 @@ def prepare(
     """Raises ValueError or TypeError for operands that the kernel cannot take."""
     sparse.check(plan, given)
     extras = ports.ports(plan)
-    flat = _flatten(given, extras)
-    gpu = _common_gpu(plan, flat)
+    flat = checks.flatten(given, extras)
+    gpu = checks.common_gpu(plan, flat)
     declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: port.dtype for name, port in extras.items()}
     formats = {name: tensors.format_of(name, x, FORMATS[declared[name]]) for name, x in given.items()}
     operands = {name: tensors.as_quantized(x, formats[name]) for name, x in given.items()}
     absent = {name: ports.absent_value(port) for name, port in extras.items() if name not in (*flat, "c")}
-    problem = _problem(plan, operands)
+    problem = checks.problem_of(plan, operands)
     device = flat["a"].device
     call = Call(machine.current, gpu, device, any(tensor.requires_grad for tensor in flat.values()), None)
 
@@ -115,11 +94,11 @@ def prepare(
         call.allocate = allocate.allocator(output, shape, device, problem.squeezed, for_launch=True)
         operands["out"] = call.allocate()
         call.allocates_tensor = isinstance(operands["out"], torch.Tensor)
-        flat |= parts("out", operands["out"])
+        flat |= checks.parts("out", operands["out"])
     writes = {"d": "store", "d_scales": "store"} | {
         x: port.op for x, port in extras.items() if port.op != "load"
     }
-    _check_outputs(output, operands["out"], problem, flat, writes)
+    checks.outputs(output, operands["out"], problem, flat, writes)
     if 0 in (*problem.result, *problem.batch):
         return call
     if problem.k == 0:
@@ -135,114 +114,34 @@ def prepare(
     call.pointers = [(slots[name], views[name].alignment - 1) for name in call.names]
     call.written = {i: writes[name] for i, name in enumerate(flat) if name in writes}
     call.hazards = _hazards(flat, call.written, ("d", "d_scales") if call.allocate else ())
-
-    batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     call.resident = grid.resident_clusters(plan, kernel, gpu, max_sms)
+    codes = {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
+    _fill_in(call, plan, problem, views, slots, codes)
+    return call
+
+
+def _fill_in(
+    call: Call,
+    plan: Plan,
+    problem: Problem,
+    views: dict[str, View],
+    slots: Mapping[str, int],
+    known: Mapping[str, int],
+) -> None:
+    """The sizes and pitches of every launch."""
+    batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
-    values |= {"m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
+    values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
     for name, view in batching.views.items():
         step = batching.kernel.steps[name]
         values |= {f"{name}_pitch": step if name in ports.COUNTS else view.pitch, f"{name}_batch_pitch": step}
         values[f"{name}_block_pitch"] = view.block_pitch
-    values |= {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
     if plan.all_reduce:
         size = batching.m, problem.n, batching.kernel.size
-        call.exchange_bytes, values["signature"] = (
-            exchange.half_bytes(plan, *size),
-            peers.signature(plan, *size),
-        )
+        call.exchange_bytes = exchange.half_bytes(plan, *size)
+        values["signature"] = peers.signature(plan, *size)
     call.arguments = [values.get(name, 0) for name in slots]
     call.later_launches = [[(slots[x], offset) for x, offset in at.items()] for at in batching.offsets()[1:]]
-    return call
-
-
-def _problem(plan: Plan, operands: Mapping[str, Operand]) -> Problem:
-    a, b = (tuple(operands[name].shape) for name in "ab")
-    offs = tuple(operands["offs"].shape) if "offs" in operands else (0,)
-    if len(offs) != 1:
-        raise ValueError(f"offs has shape {offs}: it must be a vector of the places where the groups end")
-    problem = Problem.of(a, b, bool(gating(plan.epilogue)), plan.group_by, offs[0])
-    if gating(plan.epilogue) == "halves" and problem.columns % (unit := halves_unit(plan)):
-        raise ValueError(
-            f"b's gate and up halves have {problem.columns} columns each, and in this layout and format they "
-            f"must be multiples of {unit}: pad each to {round_up(problem.columns, unit)}, or interleave them"
-        )
-    return problem
-
-
-def halves_unit(plan: Plan) -> int:
-    """The columns of B at whose multiples its second half may start."""
-    demand = Demand.of(plan, "b")
-    if demand.format.scale:
-        return SCALE_ATOM_ROWS
-    return max(demand.granule, 128 // demand.format.bits) if demand.layout == "row" else 1
-
-
-def _flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, torch.Tensor]:
-    flat: dict[str, torch.Tensor] = {}
-    for name, operand in given.items():
-        if name not in ("a", "b", "out", *loads) or (
-            name.endswith("_global_scale")
-            and not name.startswith("out")
-            and not isinstance(given[name[0]], torch.Tensor)
-        ):
-            fix = f"build it with {name}=<its dtype>" if name in ("c", "bias") else "leave it out"
-            raise TypeError(f"{name} was given, and this kernel's request did not declare it: {fix}")
-        for part, tensor in parts(name, operand).items():
-            if part in flat:
-                raise ValueError(f"{part} was given twice, once as part of out: leave one out")
-            if part == f"{name}_global_scale" and part not in loads:
-                raise ValueError(
-                    f"{name} has a global scale, which this kernel does not apply (only NVFP4 has one): wrap "
-                    "it without, and multiply alpha by it"
-                )
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-                raise TypeError(
-                    f"{name} is a sparse, nested or lazily negated tensor: pass a plain dense one"
-                )
-            flat[part] = tensor
-    return flat
-
-
-def _common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
-    gpus = {name: machine.current.gpu_of(tensor) for name, tensor in flat.items()}
-    gpu = gpus["a"]
-    for name, other in gpus.items():
-        if other is None or gpu is None:
-            raise ValueError(
-                f"{name} is on {flat[name].device}, and kernels run only on a GPU: use .to('cuda')"
-            )
-        if other.index != gpu.index:
-            raise ValueError(
-                f"a is on cuda:{gpu.index} and {name} is on cuda:{other.index}: move them to one GPU"
-            )
-        if type(flat[name]).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} is a {type(flat[name]).__name__}: pass the plain tensor that it wraps")
-    assert gpu is not None
-    if not gpu.runs(plan.target):
-        raise ValueError(
-            f"this kernel was built for {plan.target}, and the tensors are on {gpu.name} ({gpu.arch}): "
-            f"build it with arch={gpu.arch!r}"
-        )
-    return gpu
-
-
-def _check_outputs(
-    demand: Demand, out: Operand, problem: Problem, flat: Mapping[str, torch.Tensor], writes: Collection[str]
-) -> None:
-    if tuple(out.shape) != problem.result:
-        raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
-    for name, tensor in flat.items():
-        if name in writes and tensor.numel() and overlap.overlaps_itself(tensor):
-            raise ValueError(
-                f"{label(name)} has strides {tensor.stride()}, so some of its elements share memory, as in "
-                "an expanded tensor: pass one with memory for each element"
-            )
-    scale = flat.get("out_global_scale")
-    if scale is not None and scale.numel() > 1 and demand.layout == "col":
-        raise ValueError(
-            "with layout_d='col' the scale blocks run along M, so out_global_scale must be a scalar"
-        )
 
 
 def _zero_operands(

@@ -16,7 +16,8 @@ from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import files, guards, lists, machine
 from cutebuild.runtime.cache import kernel_for
-from cutebuild.runtime.call import Call, parts, prepare
+from cutebuild.runtime.call import Call, prepare
+from cutebuild.runtime.checks import parts
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.lasting import constant
 from cutebuild.runtime.peers import Peers

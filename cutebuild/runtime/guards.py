@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from cutebuild.runtime import overlap
-from cutebuild.runtime.call import Call, label
+from cutebuild.runtime.call import Call
+from cutebuild.runtime.checks import label
 
 
 def misaligned(name: str, address: int, alignment: int) -> ValueError:

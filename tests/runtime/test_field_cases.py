@@ -55,6 +55,15 @@ def test_r11_an_address_one_element_in_is_refused_by_name(chip, name):
             fp8_gemm("sm90")(views["a"], views["b"].T, out=views["out"])
 
 
+def test_an_operand_may_be_an_expanded_row(chip):
+    with chip("sm90") as device:
+        x, w = (
+            small(1, 64, device=device, dtype=E4M3).expand(200, 64),
+            small(24, 64, device=device, dtype=E4M3),
+        )
+        assert torch.equal(fp8_gemm("sm90")(x, w.T), product(x, w.T))
+
+
 def test_r20_an_exported_kernel_takes_every_size(chip, tmp_path):
     with chip("sm90") as device:
         fp8_gemm("sm90").export(tmp_path / "gemm.cbk")

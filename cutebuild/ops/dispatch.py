@@ -1,0 +1,168 @@
+"""From a public call's arguments to a launch: directly if it is plain and eager, else through an operator.
+
+Torch's dispatcher would take longer than the launch, so only tracing, autograd and subclasses pay for it.
+"""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutebuild.ops import library, narrow, row_parallel
+from cutebuild.ops.product import product
+from cutebuild.ops.request import Options
+from cutebuild.quantization.elements import STORAGE
+from cutebuild.quantization.parts import as_global_scale
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.sparse import Compressed
+from cutebuild.runtime import guards
+from cutebuild.runtime.shortcut import PLAIN, Lesson
+from cutebuild.runtime.tensors import FORMAT_OF
+from cutebuild.schedules.type_names import format_name
+from cutebuild.spec.formats import FORMATS
+
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def run(
+    keywords: dict[str, Any],
+    activation: str | None,
+    out_dtype: Any,
+    fast_accum: bool,
+    batch_invariant: bool,
+    zero_rest: bool = False,
+    group: Any = None,
+    lesson: Lesson | None = None,
+) -> Any:
+    given: dict[str, Any] = {}
+    direct, tracking = not is_traced(), torch.is_grad_enabled()
+    for name, x in keywords.items():
+        if x is not None or name in ("a", "b"):
+            if getattr(x, "dtype", None) is torch.float4_e2m1fn_x2:
+                x = Quantized(x, None, "e2m1")
+            if type(x) not in PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
+                x = _unusual(name, x, given)
+                direct = direct and (
+                    isinstance(x, Quantized | Compressed) or (type(x) in PLAIN and not x.is_meta)
+                )
+            if tracking and getattr(x, "requires_grad", False):
+                direct = False
+            given[name] = x
+    for name in ("a", "b"):
+        if type(x := given[name]) is Quantized and x.global_scale is not None:
+            _move_global_scale(name, x, given)
+            lesson = lesson if given[name] is x else None
+    if (out := given.get("out")) is not None:
+        if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
+            raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
+        out_dtype = out.dtype
+    if torch._C._is_any_autocast_enabled():
+        given = _autocast(given)
+    activation = activation.lower() if isinstance(activation, str) else activation
+    options = Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
+    if direct and group is not None:
+        return row_parallel.row_parallel(given, options, group)
+    if direct:
+        return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options, lesson)
+    result = _dispatch(given, options, zero_rest, group)
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
+    return result if out is None else out.copy_(result)
+
+
+def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: Any) -> Any:
+    a, b, d = given["a"], given["b"], FORMATS[options.d or "bf16"]
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor) or d.scale or d.bits < 8:
+        if group is not None:
+            raise TypeError(
+                "with a group, quantised or sparse tensors run only eagerly, and have no gradient"
+            )
+        result = narrow.matmul(given, options, zero_rest)
+        return guards.without_gradient(result, given | {"out": None}) if torch.is_grad_enabled() else result
+    if "out_global_scale" in given:
+        raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
+    rest = (
+        given.get("bias"),
+        options.activation,
+        given.get("scale_a"),
+        given.get("scale_b"),
+        dtype_of(options.d),
+    )
+    if group is not None:
+        return row_parallel.operator(
+            a, b, *rest, options.fast_accum, options.batch_invariant, group.group_name
+        )
+    if "offs" in given:
+        return library.grouped_matmul(a, b, given["offs"], *rest, options.fast_accum, zero_rest)
+    return library.matmul(a, b, *rest, options.fast_accum, options.batch_invariant)
+
+
+def is_traced() -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_eager() -> bool:
+    return not (is_traced() or torch._C._is_any_autocast_enabled())
+
+
+def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
+    if "scale" in name and isinstance(x, numbers.Real):
+        if name == "out_global_scale":
+            return as_global_scale(float(x), (), given["a"].device, name)
+        return torch.full((), float(x), dtype=torch.float32, device=given["a"].device)
+    if isinstance(x, Quantized | Compressed) and name in ("a", "b"):
+        return x
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, and it is {described(x)}")
+    if name == "out_global_scale":
+        return x.reshape(()) if x.numel() == 1 else x.squeeze(-1)
+    return x
+
+
+def _move_global_scale(name: str, x: Quantized, given: dict[str, Any]) -> None:
+    """Only NVFP4 kernels take one as part of the operand. For any other format it is scale_a or scale_b."""
+    along_k = x.block_axis == (-2 if name == "b" and x.ndim > 1 else -1)
+    if x.global_scale is not None and along_k and not FORMATS[x.format].has_global_scale:
+        scale = x.global_scale.unsqueeze(-1 if name == "a" else -2) if x.global_scale.ndim else x.global_scale
+        if (other := given.get(f"scale_{name}")) is not None:
+            scale = scale * (other[:, None] if name == "a" and other.ndim == 1 else other)
+        given.update({name: x._with(global_scale=None), f"scale_{name}": scale})
+
+
+def _autocast(given: dict[str, Any]) -> dict[str, Any]:
+    device = given["a"].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return given
+    dtype = torch.get_autocast_dtype(device)
+    floats = [
+        x for x in ("a", "b", "bias") if isinstance(given.get(x), Tensor) and given[x].dtype in _AUTOCAST
+    ]
+    return given | {name: given[name].to(dtype) for name in floats}
+
+
+def format_of(dtype: Any) -> str | None:
+    if dtype is None or dtype in FORMATS:
+        return dtype
+    return FORMAT_OF.get(dtype) or format_name(dtype)
+
+
+def dtype_of(format: str | None) -> torch.dtype | None:
+    return None if format is None else STORAGE[format]
+
+
+def described(x: object) -> str:
+    if isinstance(x, Tensor) and x.layout != torch.strided:
+        return f"a {x.layout} tensor"
+    return (
+        f"of shape {tuple(x.shape)}"
+        if isinstance(x, Tensor | Quantized | Compressed)
+        else f"a {type(x).__name__}"
+    )

@@ -1,0 +1,125 @@
+"""What must hold between a call's operands: that they were declared, share a GPU and fit each other."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import torch
+
+from cutebuild.quantization.sparse import Compressed
+from cutebuild.runtime import (
+    machine,
+    overlap,
+)
+from cutebuild.runtime.machine import Gpu
+from cutebuild.runtime.problem import Problem
+from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.spec.fusion import gating
+from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
+from cutebuild.spec.plan import Plan
+
+_LABELS = {"d": "out", "d_scales": "out.scales", "a_scales": "a.scales", "b_scales": "b.scales"}
+
+
+def label(name: str) -> str:
+    """The caller's name for one of the kernel's tensors."""
+    return _LABELS.get(name, name)
+
+
+def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
+    """An operand's tensors, under the kernel's names for them."""
+    own = "d" if name == "out" else name
+    if isinstance(operand, torch.Tensor):
+        return {own: operand}
+    found = {own: operand.data, f"{own}_scales": operand.scales, f"{name}_global_scale": operand.global_scale}
+    if isinstance(operand, Compressed):
+        found[f"{own}_metadata"] = operand.metadata
+    return {key: tensor for key, tensor in found.items() if tensor is not None}
+
+
+def problem_of(plan: Plan, operands: Mapping[str, Operand]) -> Problem:
+    a, b = (tuple(operands[name].shape) for name in "ab")
+    offs = tuple(operands["offs"].shape) if "offs" in operands else (0,)
+    if len(offs) != 1:
+        raise ValueError(f"offs has shape {offs}: it must be a vector of the places where the groups end")
+    problem = Problem.of(a, b, bool(gating(plan.epilogue)), plan.group_by, offs[0])
+    if gating(plan.epilogue) == "halves" and problem.columns % (unit := _halves_unit(plan)):
+        raise ValueError(
+            f"b's gate and up halves have {problem.columns} columns each, and in this layout and format they "
+            f"must be multiples of {unit}: pad each to {round_up(problem.columns, unit)}, or interleave them"
+        )
+    return problem
+
+
+def _halves_unit(plan: Plan) -> int:
+    """The columns of B at whose multiples its second half may start."""
+    demand = Demand.of(plan, "b")
+    if demand.format.scale:
+        return SCALE_ATOM_ROWS
+    return max(demand.granule, 128 // demand.format.bits) if demand.layout == "row" else 1
+
+
+def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, torch.Tensor]:
+    flat: dict[str, torch.Tensor] = {}
+    for name, operand in given.items():
+        has_its_own = name in ("a_global_scale", "b_global_scale") and not isinstance(
+            given[name[0]], torch.Tensor
+        )
+        if name not in ("a", "b", "out", *loads) or has_its_own:
+            fix = f"build it with {name}=<its dtype>" if name in ("c", "bias") else "leave it out"
+            raise TypeError(f"{name} was given, and this kernel's request did not declare it: {fix}")
+        for part, tensor in parts(name, operand).items():
+            if part in flat:
+                raise ValueError(f"{part} was given twice, once as part of out: leave one out")
+            if part == f"{name}_global_scale" and part not in loads:
+                raise ValueError(
+                    f"{name} has a global scale, which this kernel does not apply (only NVFP4 has one): wrap "
+                    "it without, and multiply alpha by it"
+                )
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+                raise TypeError(
+                    f"{name} is a sparse, nested or lazily negated tensor: pass a plain dense one"
+                )
+            flat[part] = tensor
+    return flat
+
+
+def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
+    gpus = {name: machine.current.gpu_of(tensor) for name, tensor in flat.items()}
+    gpu = gpus["a"]
+    for name, other in gpus.items():
+        if other is None or gpu is None:
+            raise ValueError(
+                f"{name} is on {flat[name].device}, and kernels run only on a GPU: use .to('cuda')"
+            )
+        if other.index != gpu.index:
+            raise ValueError(
+                f"a is on cuda:{gpu.index} and {name} is on cuda:{other.index}: move them to one GPU"
+            )
+        if type(flat[name]).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(flat[name]).__name__}: pass the plain tensor that it wraps")
+    assert gpu is not None
+    if not gpu.runs(plan.target):
+        raise ValueError(
+            f"this kernel was built for {plan.target}, and the tensors are on {gpu.name} ({gpu.arch}): "
+            f"build it with arch={gpu.arch!r}"
+        )
+    return gpu
+
+
+def outputs(
+    demand: Demand, out: Operand, problem: Problem, flat: Mapping[str, torch.Tensor], writes: Collection[str]
+) -> None:
+    if tuple(out.shape) != problem.result:
+        raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
+    for name, tensor in flat.items():
+        if name in writes and tensor.numel() and overlap.overlaps_itself(tensor):
+            raise ValueError(
+                f"{label(name)} has strides {tensor.stride()}, so some of its elements share memory, as in "
+                "an expanded tensor: pass one with memory for each element"
+            )
+    scale = flat.get("out_global_scale")
+    if scale is not None and scale.numel() > 1 and demand.layout == "col":
+        raise ValueError(
+            "with layout_d='col' the scale blocks run along M, so out_global_scale must be a scalar"
+        )
