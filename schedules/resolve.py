@@ -80,7 +80,7 @@ def _search(request: Request, first: Draft) -> tuple[Draft, Plan, Report]:
     return min(failures, key=lambda each: each[0])[1]
 
 
-def _begin(keywords: Mapping[str, Any]) -> tuple[Request, Draft, Report]:
+def begin(keywords: Mapping[str, Any]) -> tuple[Request, Draft, Report]:
     report = Report()
     request = parse(keywords, report)
     arch = features.choose_arch(request, report)
@@ -90,7 +90,7 @@ def _begin(keywords: Mapping[str, Any]) -> tuple[Request, Draft, Report]:
 
 
 def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
-    request, first, report = _begin(keywords)
+    request, first, report = begin(keywords)
     draft, plan, last = _search(request, first)
     if violations := report.violations + draft.violations + drafts.as_asked(draft.request, last.violations):
         return violations
@@ -99,7 +99,7 @@ def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
 
 def ranked(keywords: Mapping[str, Any], tilings: Tilings = heuristic.tilings) -> Iterator[Plan]:
     """Every legal candidate, the best first. That one is what `resolve` gives."""
-    request, first, report = _begin(keywords)
+    request, first, report = begin(keywords)
     if not (report.violations or first.violations):
         for draft, plan, last in _attempts(request, first, tilings):
             if not last.violations:

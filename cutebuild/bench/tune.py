@@ -17,6 +17,7 @@ from cutebuild.ops.functional import matmul
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.program import GemmProgram
+from cutebuild.schedules import menu
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
@@ -134,7 +135,10 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
 
 def _candidates(question: Question, fixed: Mapping[str, Any], count: int) -> list[Plan]:
     knobs = {name: value for name, value in fixed.items() if name in _KNOBS and value is not None}
-    return list(itertools.islice(ranked({**question.request, **knobs, "problem": question.size}), count))
+    request = {**question.request, **knobs}
+    default = menu.choose(request, question.size)
+    others = (plan for plan in ranked({**request, "problem": question.size}) if plan != default)
+    return [default, *itertools.islice(others, count - 1)]
 
 
 def _race(question: Question, call: dict[str, Any], plans: list[Plan]) -> Tuned:

@@ -1,4 +1,4 @@
-"""The kernel for a request and a size: a bundle's, else a tuned winner, else the selection's."""
+"""The kernel for a request and a size: a bundle's, else a tuned winner, else the one from the weight's menu."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.shortcut import Shortcuts
+from cutebuild.schedules import menu
 from cutebuild.schedules.select import select
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
@@ -67,7 +68,7 @@ def plan_for(question: Question) -> Plan:
     if not _untuned and (keywords := winners.find(question.slot)):
         with suppress(IllegalConfig):  # another release's winner
             return select(**{**question.request, **keywords})
-    return select(**question.request, problem=question.size)
+    return menu.choose(question.request, question.size)
 
 
 def gemm_for(question: Question) -> Gemm:

@@ -1,0 +1,161 @@
+"""From the candidates to the tilings that agree with a request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from cutebuild import rules
+from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
+from cutebuild.schedules import widening
+from cutebuild.schedules.candidates import CANDIDATES, Candidate
+from cutebuild.schedules.cost import Product, Tiling, clocks
+from cutebuild.schedules.operands import ULTRA_TILE_K
+from cutebuild.schedules.request import Request
+from cutebuild.schedules.traits import traits
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
+from cutebuild.spec.geometry import ULTRA_K
+from cutebuild.spec.plan import Plan
+
+Extents = tuple[int, int, int]
+_ROOMY_STAGE = 56 << 10  # a larger one is halved, to leave room for four
+
+
+class Freedom(NamedTuple):
+    """What a request leaves open, and how deep its stages may be."""
+
+    product: Product
+    kind: str
+    depths: tuple[int, ...]
+    tile: Extents | None
+    cluster: Extents | None
+    counts: tuple[int, ...]  # of teams or of CTAs to an MMA
+    multicast: bool
+    split: tuple[int, str | None] | None  # None leaves it open
+    swaps: bool
+    warps: bool  # whether wgmma may give way to warp MMA
+    narrow_and_deep: bool
+    step: int  # of a tile's columns
+
+
+def _depths(draft: Plan) -> tuple[int, ...]:
+    """A stage's K: one 128-byte swizzle, or half of one where that would leave too few stages."""
+    if draft.instruction_k == ULTRA_K:
+        return (ULTRA_TILE_K,)
+    if draft.widened:
+        return (widening.STAGE_UNIT,)
+    full = draft.instruction_k * 1024 // INSTRUCTION_K_BITS
+    return (full // 2,) if draft.mma == "warp" and draft.kind.startswith("mxf4") else (full, full // 2)
+
+
+def _counts(request: Request, draft: Plan) -> tuple[int, ...]:
+    """With a tile, CUTLASS's choice between one CTA and a pair comes first."""
+    wanted, tile = traits(request.schedule), request.tile
+    if draft.mma != "tcgen05":
+        return (wanted.teams,) if wanted.teams else (1, 2)
+    if fixed := wanted.ctas or traits(request.epilogue_schedule).ctas:
+        return (fixed,)
+    if not tile:
+        return (1,) if request.cluster and request.cluster[0] % 2 else (2, 1)
+    cluster = request.cluster or (2 if tile[0] > 128 else 1, 1, 1)
+    if not draft.multiplied("a").mma_scale:
+        pair = sm100_dense_is_2sm(tile, cluster)
+    else:
+        pair = tile[0] in (128, 256) and rules.is_2sm(tile, cluster, request.schedule)
+    return (2, 1) if pair or tile[0] > 128 else (1, 2)
+
+
+def freedom(request: Request, draft: Plan) -> Freedom:
+    free = bool(request.problem) and not (request.tile or request.batch_invariant)
+    splits = free and not (
+        request.split_k or request.reduction or request.fallback_cluster or request.cluster
+    )
+    splits &= draft.scheduler != "stream_k" and not (draft.group_by or draft.all_reduce)
+    one_way = draft.group_by or draft.valid_rows or draft.sparse or gating(draft.epilogue)
+    return Freedom(
+        Product.of(draft),
+        draft.kind,
+        _depths(draft),
+        request.tile,
+        request.cluster,
+        _counts(request, draft),
+        draft.mma != "warp" and CHIPS[draft.arch].max_cluster > 1,
+        None if splits else (draft.split_k, draft.reduction),
+        free and request.swap_ab is None and not one_way,
+        free
+        and not request.mma
+        and bool(draft.widened or (one_way and draft.kind == "f16" and not draft.sparse)),
+        free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
+        max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
+    )
+
+
+def _deepening(product: Product, rows: int, columns: int, mma: str) -> int:
+    """Narrow weights want lines of 128 bytes, as far as that leaves four stages."""
+    few, many = sorted((rows, columns))
+    line = 2 * few + many * min(product.a_bytes, product.b_bytes)
+    fitting = (x for x in (4, 2) if 5 * x * widening.STAGE_UNIT * line < 1.1 * product.smem)
+    return next(fitting, 1) if mma == "warp" else 1
+
+
+def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
+    rows, columns, count, (down, across), split, swapped, mma = candidate
+    product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
+    if any(product.widens):
+        depth *= _deepening(product, rows, columns, mma or product.mma)
+    elif free.narrow_and_deep and depth == free.depths[0] and (rows + columns) * 256 * 5 <= product.smem:
+        depth *= 2  # memory prefers lines of 256 bytes
+    place = "cluster" if free.multicast or mma else "global"
+    split, reduction = free.split or (split, place if split > 1 else None)
+    tiling = Tiling(
+        free.tile or (rows, columns, depth),
+        free.cluster or ((down * ctas, across, 1) if free.multicast else (ctas, 1, 1)),
+        ctas,
+        count // ctas,
+        (swapped and free.swaps) or None,
+        mma,
+        split,
+        reduction,
+    )
+    if free.tile:
+        return tiling
+    if (
+        product.a_bytes != product.b_bytes
+        and (mma or product.mma) == "wgmma"
+        and product.stage_bytes(tiling) > _ROOMY_STAGE
+    ):
+        tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
+    return tiling._replace(stages=product.variant(tiling.swap_ab, mma).stages(tiling))
+
+
+@lru_cache(maxsize=256)
+def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
+    """Every tiling that agrees with the request, in the order that suits a large problem."""
+    mma = free.product.mma
+    if free.tile:
+        clusters = ((2, 1), (1, 1), (1, 2)) if mma == "wgmma" else ((1, 1),)
+        found = [Candidate(0, 0, count, cluster) for count in free.counts for cluster in clusters]
+    else:
+        found = [
+            x
+            for x in CANDIDATES["widening " * any(free.product.widens) + mma]
+            if x.count in free.counts and is_possible(free, x)
+        ]
+    return tuple(dict.fromkeys(tiling_of(free, candidate, depth) for candidate in found))
+
+
+def is_possible(free: Freedom, x: Candidate) -> bool:
+    if free.product.mma != "tcgen05":
+        return free.warps or not x.mma
+    return x.rows in tcgen05_m(free.kind, x.count) and x.columns in tcgen05_n(free.kind, x.count)
+
+
+def cost(free: Freedom, x: Tiling, m: int, n: int, k: int, batches: int) -> float:
+    product = free.product.variant(x.swap_ab, x.mma) if x.swap_ab or x.mma else free.product
+    return clocks(product, x, n, m, k, batches) if x.swap_ab else clocks(product, x, m, n, k, batches)
+
+
+def by_cost(free: Freedom, tilings: Iterable[Tiling], *problem: int) -> list[Tiling]:
+    return sorted(tilings, key=lambda x: cost(free, x, *problem))
