@@ -29,6 +29,7 @@ from cutebuild.spec.fusion import fusion
 from cutebuild.spec.plan import Plan
 
 _REMEMBERED_CALLS = 1024
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 class Gemm:
@@ -95,6 +96,16 @@ class Gemm:
         are what the request declared: its epilogue's tensors and numbers, `offs`, `valid_rows`, and for an
         NVFP4 result `out_global_scale`. With `group_by="list"`, each may be a list, and so is the result.
         """
+        if _is_compiling():  # one break in the graph, not a trace of the runtime
+            keywords = {
+                "out": out,
+                "alpha": alpha,
+                "beta": beta,
+                "bias": bias,
+                "max_sms": max_sms,
+                "peers": peers,
+            }
+            return _untraced(self, a, b, c, **keywords, **named)
         lesson = None
         usual = c is None and out is None and max_sms is None and peers is None and not named
         if usual and type(alpha) is float and type(beta) is float:
@@ -246,6 +257,11 @@ class Gemm:
                 given[name] = value.reshape(())
             elif value is not None:
                 given[name] = value
+
+
+@torch._disable_dynamo  # unlike torch.compiler.disable, it imports the tracer only when it is called
+def _untraced(gemm: Gemm, *arguments: Any, **keywords: Any) -> Any:
+    return gemm(*arguments, **keywords)
 
 
 def build(plan: Plan) -> Gemm:

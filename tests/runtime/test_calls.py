@@ -157,6 +157,15 @@ def test_the_memory_of_past_calls_is_bounded(sm90, monkeypatch):
     assert len(gemm._calls) <= 4
 
 
+def test_torch_compile_runs_a_gemm_between_two_graphs(sm90):
+    gemm, a, b, graphs = uncompiled(), small(4, 16), small(8, 16).T, []
+    compiled = torch.compile(
+        lambda x: gemm(x + 1, b).relu(), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    assert torch.equal(compiled(a), ((a + 1) @ b).relu())
+    assert len(graphs) == 2
+
+
 def test_a_gemm_can_be_copied_and_pickled_with_its_model(sm90):
     gemm, a, b = uncompiled(), small(4, 16), small(8, 16).T
     assert torch.equal(gemm(a, b), pickle.loads(pickle.dumps(gemm))(a, b))
