@@ -254,6 +254,7 @@ def bench(
         list[str] | None, typer.Option(help="A group of shapes, such as square; repeatable. Default: all.")
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, M,N,K; repeatable.")] = None,
+    draw: Annotated[int | None, typer.Option(metavar="SEED", help="30 random shapes.")] = None,
     tune: Annotated[int, typer.Option(min=0, metavar="CANDIDATES", help="Tune each product first.")] = 0,
     build_only: BuildOnly = None,
     as_json: AsJson = False,
@@ -261,7 +262,7 @@ def bench(
     """Check and time kernels beside their peers in torch, on the local GPU."""
     from cutebuild.bench import report, run
 
-    choice = run.Choice.of(case or [], group or [], shape or [], tune)
+    choice = run.Choice.of(case or [], group or [], shape or [], tune, draw)
     if build_only:
         built = run.build_only(choice, build_only)
         text = f"{built['kernels']} kernels for {built['arch']} are in {built['cache']}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,6 +32,18 @@ GROUPS: dict[str, list[Shape]] = {
         (128, 512, 1536, 2048),
     ],
 }
+
+
+def drawn_shapes(seed: int, count: int = 30) -> list[Shape]:
+    """Log-uniform. M is up to 128 in a quarter of them, and N and K are multiples of only 8 in half."""
+    generator = random.Random(seed)
+
+    def extent(least: int, most: int, *steps: int) -> int:
+        step = generator.choice(steps)
+        return step * max(1, round(least * (most / least) ** generator.random() / step))
+
+    rows = [extent(*((128, 8192) if i % 4 else (1, 128)), 1, 16) for i in range(count)]
+    return [(m, extent(1024, 16384, 8, 128), extent(1024, 16384, 8, 128)) for m in rows]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cutebuild.bench import extras, suite, timing
-from cutebuild.bench.cases import CASES, GROUPS, Shape, Source
+from cutebuild.bench.cases import CASES, GROUPS, Shape, Source, drawn_shapes
 from cutebuild.bench.tune import tune
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import cache, machine
@@ -32,10 +32,16 @@ class Choice:
 
     @classmethod
     def of(
-        cls, cases: Sequence[str], groups: Sequence[str], shapes: Sequence[str], candidates: int
+        cls,
+        cases: Sequence[str],
+        groups: Sequence[str],
+        shapes: Sequence[str],
+        candidates: int,
+        seed: int | None = None,
     ) -> Choice:
         chosen = _names("a case", cases, [*CASES, QUANTIZE, HOST])
         own = [("given", _shape(text)) for text in shapes]
+        own += [("drawn", shape) for shape in drawn_shapes(seed)] if seed is not None else []
         groups = _names("a group of shapes", groups, GROUPS) if groups or not own else []
         listed = [(group, shape) for group in groups for shape in GROUPS[group]]
         return cls(chosen, listed + own, candidates, bool(cases))

@@ -1,4 +1,4 @@
-"""The kernel for a request and a size: a bundle's, else a tuned winner, else the one from the weight's menu."""
+"""The kernel for a request and a size: a bundle's, else a tuned winner, else one of the weight's menu."""
 
 from __future__ import annotations
 
