@@ -23,6 +23,7 @@ ULTRA_TILE_K = 768
 ULTRA_TILE_N = (128, 192, 256)
 
 _PLAIN_F8F6F4 = ("KernelScheduleF8f6f4Sm120", "KernelScheduleSparseF8f6f4Sm120")
+_NIBBLES = (CPP_NAMES["e2m1"], CPP_NAMES["s4"])
 _K_MAJOR = {"layout_a": "row", "layout_b": "col"}
 
 
@@ -167,7 +168,7 @@ def _is_aligned(element: str, given: int, kind: str, layout: str | None) -> bool
         scaled, plain = rules.sm1xx_blockscaled_sparse_gemm_is_aligned, rules.sm1xx_sparse_gemm_is_aligned
         check = scaled if kind.startswith("mx") else plain
         return check(element, given, CPP_LAYOUTS[layout], element, given, family)
-    if kind.startswith("mx") or kind == "f16":  # a weight that is to be widened travels packed
+    if kind.startswith("mx") or (kind == "f16" and element in _NIBBLES):  # to be widened, they travel packed
         return rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
     return rules.sm1xx_gemm_is_aligned(element, given, element, given)
 

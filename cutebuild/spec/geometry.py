@@ -6,8 +6,8 @@ a plan reports is the size that its kernel uses.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from math import gcd
+from typing import NamedTuple
 
 from cutebuild.spec import sparsity
 from cutebuild.spec.formats import FORMATS
@@ -57,8 +57,7 @@ def stage_depth(plan: Plan) -> int:
     return plan.tile[2] // (ULTRA_STAGES if plan.instruction_k == ULTRA_K else 1)
 
 
-@dataclass(frozen=True)
-class OperandTile:
+class OperandTile(NamedTuple):
     """One stage of A or B in one CTA, as panels of `lines` lines that are each `span` bytes long.
 
     A K-major tile has a line per row, and its panels follow each other along K. An MN-major tile has
@@ -127,7 +126,7 @@ def wide_tile(plan: Plan, operand: str) -> OperandTile | None:
     if plan.mma == "warp" or not plan.widened:
         return None
     tile = operand_tile(plan, operand)
-    return replace(tile, bits=16, smem_bits=16) if tile.bits < 16 else None
+    return tile._replace(bits=16, smem_bits=16) if tile.bits < 16 else None
 
 
 def wide_bytes(plan: Plan, operand: str) -> int:
@@ -140,8 +139,7 @@ def in_halves(plan: Plan, operand: str) -> bool:
     return operand == "b" and gating(plan.epilogue) == "halves"
 
 
-@dataclass(frozen=True)
-class ScaleTile:
+class ScaleTile(NamedTuple):
     """One stage of an operand's block scales in one CTA, as `row_atoms` x `k_atoms` atoms."""
 
     row_atoms: int
@@ -175,8 +173,7 @@ def metadata_bytes(plan: Plan) -> int:
     return metadata_atoms(plan) * cta_tile(plan)[0] * sparsity.LINE_BYTES if plan.metadata == "smem" else 0
 
 
-@dataclass(frozen=True)
-class WarpTile:
+class WarpTile(NamedTuple):
     """A warp's share of the accumulator: strips of 16 rows by `columns`, `strip_step` rows apart."""
 
     strips: int
@@ -222,6 +219,8 @@ def inbox_bytes(plan: Plan) -> int:
 
 def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
+    if plan.mma == "warp" and plan.widened and draining_warps(plan) == 8:
+        return 56, 224  # the loader has many boxes to a stage
     simple = plan.mma == "wgmma" and not (
         plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
     )
@@ -288,8 +287,7 @@ def patches(plan: Plan) -> list[tuple[int, int]]:
     ]
 
 
-@dataclass(frozen=True)
-class SmemMap:
+class SmemMap(NamedTuple):
     """Byte offsets from the start of dynamic shared memory, which is 1024-aligned."""
 
     a: int
@@ -342,8 +340,7 @@ def smem_map(plan: Plan) -> SmemMap:
     return SmemMap(0, b, a_wide, b_wide, a_scales, b_scales, staging, a_metadata, inbox, barriers, total)
 
 
-@dataclass(frozen=True)
-class TmemMap:
+class TmemMap(NamedTuple):
     """Columns of tensor memory: two accumulators, which overlap if they must, then scales and metadata."""
 
     width: int

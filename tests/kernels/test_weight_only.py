@@ -10,7 +10,6 @@ from cutebuild.spec.formats import FORMATS
 
 WARP = {"arch": "sm90", "mma": "warp"}
 REQUESTS = [
-    {**WARP, "a": "bf16", "b": "int4", "tile": (16, 256, 256)},
     {**WARP, "a": "f16", "b": "int4_f16_32", "tile": (32, 96, 64), "split_k": 2, "reduction": "cluster"},
     {**WARP, "a": "bf16", "b": "mxfp4", "tile": (16, 128, 128), "grouped": True, "epilogue": "swiglu"},
     {**WARP, "a": "bf16", "b": "nvfp4", "tile": (128, 8, 128), "swap_ab": True, "bias": "bf16"},
@@ -23,7 +22,6 @@ REQUESTS = [
         "tile": (64, 104, 128),
     },
     {"arch": "sm90", "a": "e4m3", "b": "e2m1", "tile": (128, 128, 64)},
-    {"arch": "sm90", "a": "bf16", "b": "e4m3", "tile": (128, 128, 64), "grouped": True},
     {
         "arch": "sm100",
         "a": "bf16",
@@ -34,11 +32,17 @@ REQUESTS = [
     },
     {"arch": "sm100", "a": "int4_64", "b": "f16", "tile": (128, 16, 128), "grouped": True},
     {"arch": "sm120", "a": "e4m3", "b": "mxfp4", "tile": (64, 128, 64)},
+]
+SLOW = [
+    {**WARP, "a": "bf16", "b": "int4", "tile": (16, 256, 256)},
+    {"arch": "sm90", "a": "bf16", "b": "e4m3", "tile": (128, 128, 64), "grouped": True},
     {"arch": "sm120", "a": "f16", "b": "mxfp8_e5m2", "tile": (64, 64, 128)},
 ]
 
 
-@pytest.mark.parametrize("request_", REQUESTS, ids=label)
+@pytest.mark.parametrize(
+    "request_", [*REQUESTS, *(pytest.param(x, marks=pytest.mark.sweep) for x in SLOW)], ids=label
+)
 def test_matches_float64(chip, request_):
     gemm = prove(chip, request_)
     assert (gemm.plan.operands, gemm.resources.spill_bytes) == ("weight_only", 0)
@@ -68,18 +72,18 @@ def test_every_code_is_widened_as_dequantize_has_it(chip, dtype, format):
     with chip("sm90") as device:
         gemm = cb.build_gemm(**WARP, a=dtype, b=format, tile=(64, 32, 128))
         result = gemm(torch.eye(256, dtype=dtype, device=device), w.to(device).T).T.cpu()
-    assert torch.equal(result[:31], w.dequantize(dtype)[:31])
-    assert torch.equal(result[31].isnan(), torch.ones(256, dtype=torch.bool))
+        assert torch.equal(result[:31], w.dequantize(dtype)[:31])
+        assert torch.equal(result[31].isnan(), torch.ones(256, dtype=torch.bool))
 
 
 def test_linear_and_experts(chip):
     torch.manual_seed(0)
     x, w = torch.randn(5, 384).bfloat16(), cb.quantize(torch.randn(3, 200, 384) / 20, "int4")
     wide = w.dequantize(torch.bfloat16).double()
+    wanted = torch.cat([x[:2].double() @ wide[0].T, x[2:].double() @ wide[2].T])
     with chip("sm90") as device:
         one = cb.linear(x.to(device), w[1].to(device))
         offs = torch.tensor([2, 2, 5], dtype=torch.int32, device=device)
         each = cb.grouped_matmul(x.to(device), w.to(device).mT, offs)
-    wanted = torch.cat([x[:2].double() @ wide[0].T, x[2:].double() @ wide[2].T])
-    torch.testing.assert_close(one.cpu(), (x.double() @ wide[1].T).bfloat16())
-    torch.testing.assert_close(each.cpu(), wanted.bfloat16())
+        torch.testing.assert_close(one.cpu(), (x.double() @ wide[1].T).bfloat16())
+        torch.testing.assert_close(each.cpu(), wanted.bfloat16())
