@@ -1,0 +1,75 @@
+"""What the schedulers promise beyond one right answer."""
+
+import pytest
+import torch
+from operands import matrix
+from problems import Size, check, label, prove
+
+import cutebuild as cb
+
+SMALL = {"arch": "sm90", "tile": (128, 32, 32), "cluster": (1, 1)}
+
+
+def integers(*shape, device):
+    return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(0)).to(device).bfloat16()
+
+
+@pytest.mark.parametrize("options", [{"group_by": "m"}, {"valid_rows": True}], ids=label)
+def test_more_groups_than_a_warp_reads_at_once(chip, options):
+    prove(chip, SMALL | options, Size(300 if "group_by" in options else 20, 24, 16, (70,)))
+
+
+def test_a_list_longer_than_one_launch_takes(chip):
+    prove(chip, SMALL | {"group_by": "list"}, Size(40, 40, 40, (19,)))
+
+
+def test_offsets_that_fall_or_leave_the_matrix_are_clamped(chip):
+    with chip("sm90") as device:
+        gemm = cb.build_gemm(**SMALL, group_by="m")
+        a, b = integers(50, 16, device=device), integers(5, 24, 16, device=device).mT
+        got = gemm(a, b, offs=torch.tensor([-7, 20, 10, 2**31 - 1, 30], dtype=torch.int32, device=device))
+    assert torch.equal(got, torch.cat([a[:20] @ b[1], a[20:] @ b[3]]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"split_k": 5}, {"split_k": 3, "reduction": "cluster"}, {"scheduler": "stream_k"}],
+    ids=label,
+)
+def test_a_split_sum_repeats_bit_for_bit_whoever_finishes_first(chip, options):
+    results = []
+    for seed in range(3):
+        with chip("sm90", sms=6, seed=seed) as device:
+            torch.manual_seed(0)
+            a, b = (torch.randn(rows, 400).bfloat16().to(device) for rows in (100, 32))
+            results.append(cb.build_gemm(**SMALL, d="f32", **options)(a, b.T))
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+    torch.testing.assert_close(results[0], a.float() @ b.float().T, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("depth", [1, 3, 12])
+def test_stores_held_for_the_next_tile_leave_however_short_that_is(chip, depth):
+    with chip("sm90") as device:
+        check(
+            cb.build_gemm(arch="sm90", tile=(128, 256, 16), cluster=(1, 1)),
+            device,
+            Size(250, 517, 16 * depth),
+            max_sms=2,
+        )
+
+
+def test_rows_loaded_in_place_of_those_past_the_edge_count_for_nothing(chip):
+    """They are the operand's first rows, and here the only large ones."""
+    fused = cb.epilogue.amax(cb.epilogue.acc * cb.epilogue.column_vector("keep"), "largest")
+    with chip("sm90") as device:
+        a, b, largest = (
+            torch.ones(140, 16, device=device),
+            torch.ones(40, 16, device=device),
+            torch.zeros((), device=device),
+        )
+        a[:128] = 1000
+        keep = (torch.arange(140, device=device) >= 128).float()
+        gemm = cb.build_gemm(**SMALL, epilogue=fused)
+        gemm(matrix(a, "bf16", "row"), b.bfloat16().T, keep=keep, largest=largest)
+    assert largest.item() == 16

@@ -1,0 +1,56 @@
+"""The cost model's choices: what must hold of them whatever its constants."""
+
+import pytest
+
+import cutebuild as cb
+from cutebuild.schedules import cost, menu
+
+ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"arch": "sm90"},
+        {"arch": "sm90", "a": "e4m3", "epilogue": "swiglu"},
+        {"arch": "sm90", "a": "bf16", "b": "int4"},
+        {"arch": "sm100", "a": "nvfp4"},
+        {"arch": "sm100", "sparse": True, "swap_ab": True},
+        {"arch": "sm120", "a": "fp8_1x128", "b": "fp8_128x128"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("weight", [(4096, 4096), (1280, 11008)], ids=str)
+def test_a_weight_takes_at_most_a_dozen_kernels(request_, weight):
+    assert 3 <= len({cb.select(**request_, problem=(m, *weight)) for m in ROWS}) <= 12
+    assert 3 <= len({menu.choose(request_, (m, *weight)) for m in ROWS}) <= 12
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
+def test_few_rows_get_a_small_tile_and_many_a_large_one(arch):
+    few, many = (cb.select(arch=arch, problem=(m, 8192, 8192)) for m in (8, 8192))
+    assert few.tile[int(few.swap_ab)] <= 64 <= 128 <= min(many.tile[:2])
+    assert cost.estimate(few, (8, 8192, 8192)) < cost.estimate(many, (8, 8192, 8192))
+    assert cost.estimate(many, (8192, 8192, 8192)) < cost.estimate(few, (8192, 8192, 8192))
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
+@pytest.mark.parametrize("problem", [(1, 1, 1), (16, 28672, 4096), (777, 3000, 1000), (8192, 8192, 8192)])
+def test_no_estimate_beats_the_hardware(arch, problem):
+    figures, (m, n, k) = cost.FIGURES[arch], problem
+    floor = max(2 * m * n * k / figures.mma / figures.sms, 2 * (m + n) * k / figures.dram) / figures.megahertz
+    assert floor < cost.estimate(cb.select(arch=arch, problem=problem), problem) < 3 * floor + 10
+
+
+@pytest.mark.parametrize("a", ["bf16", "e4m3"])
+def test_a_batch_invariant_kernel_sums_in_one_order_at_every_m(a):
+    request = {"arch": "sm90", "a": a, "batch_invariant": True}
+    plans = [
+        choose(m)
+        for m in ROWS
+        for choose in (
+            lambda m: menu.choose(request, (m, 1024, 8192)),
+            lambda m: cb.select(**request, problem=(m, 1024, 8192)),
+        )
+    ]
+    assert len({(plan.split_k, plan.mma, plan.swap_ab, plan.tile[2]) for plan in plans}) == 1
