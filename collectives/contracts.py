@@ -19,12 +19,12 @@ Cta = tuple[Int32, Int32]  # a CTA's place along M and N
 
 
 class Share(NamedTuple):
-    """One of the `count` pieces that a tile's K is split in, and where in the workspace they meet."""
+    """One of the pieces that a tile's K is split in, and where in the workspace they meet."""
 
     counter: Int32
     first_slot: Int32
     piece: Int32
-    count: Int32
+    pieces: Int32
 
 
 class Work(NamedTuple):

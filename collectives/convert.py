@@ -10,7 +10,7 @@ from cutebuild.collectives import ptx
 
 
 def bits_of(value: Float32) -> Int32:
-    return value.bitcast(Int32)
+    return Int32(value.bitcast(Int32))
 
 
 def decode(word: Int32, element: str) -> Any:

@@ -25,7 +25,7 @@ class _Blocks:
 
     @cute.jit
     def branch(self, condition: Boolean, state: Any) -> Any:
-        if condition:  # noqa: SIM108 (only a statement is traced as a branch)
+        if condition:  # only a statement is traced as a branch
             state = self.first(state)
         else:
             state = self.second(state)

@@ -40,9 +40,10 @@ class Barriers:
 
 def wait(barrier: Int32, parity: Int32, from_cluster: bool = False) -> None:
     """With `from_cluster`, what other CTAs' threads wrote before they signalled can be read afterwards."""
+    scope = ".acquire.cluster" * from_cluster
     ptx.asm(
         "{\n.reg .pred done;\nWAIT:\n"
-        f"mbarrier.try_wait.parity{'.acquire.cluster' * from_cluster}.shared::cta.b64 done, [$0], $1, 10000000;"
+        f"mbarrier.try_wait.parity{scope}.shared::cta.b64 done, [$0], $1, 10000000;"
         "\n@!done bra WAIT;\n}",
         barrier,
         parity,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Candidate(NamedTuple):
     rows: int
     columns: int
-    count: int = 1  # of teams, or for tcgen05 of CTAs to an MMA
+    members: int = 1  # teams, or for tcgen05 CTAs to an MMA
     cluster: tuple[int, int] = (1, 1)  # of MMAs
     split_k: int = 1  # in the cluster
     swap_ab: bool = False
@@ -88,7 +88,7 @@ CANDIDATES |= {
     "widening tcgen05": CANDIDATES["tcgen05"],
 }
 
-# The few that serve every M past the last rung of `heuristic`'s ladder: (rows, columns, count).
+# The few that serve every M past the last rung of `heuristic`'s ladder: (rows, columns, members).
 LARGE = {
     "wgmma": [(128, 256, 1), (128, 192, 2), (128, 224, 1), (128, 160, 1), (128, 128, 2)],
     "promoting wgmma": [(128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 224, 1), (128, 128, 1)],

@@ -141,7 +141,7 @@ def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
         found = [
             x
             for x in CANDIDATES["widening " * any(free.product.widens) + mma]
-            if x.count in free.counts and is_possible(free, x)
+            if x.members in free.counts and is_possible(free, x)
         ]
     return tuple(dict.fromkeys(tiling_of(free, candidate, depth) for candidate in found))
 
@@ -149,7 +149,7 @@ def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
 def is_possible(free: Freedom, x: Candidate) -> bool:
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
-    return x.rows in tcgen05_m(free.kind, x.count) and x.columns in tcgen05_n(free.kind, x.count)
+    return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)
 
 
 def cost(free: Freedom, x: Tiling, m: int, n: int, k: int, batches: int) -> float:

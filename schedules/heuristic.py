@@ -61,7 +61,7 @@ def _large(free: Freedom, sparse: bool, fixed_axis: int, extent: int, k: int) ->
             tiles > 8 or not free.product.group_by
         )  # few pairs to a group fall into step, and out of balance
         candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
-        if candidate.count in free.counts and is_possible(free, candidate):
+        if candidate.members in free.counts and is_possible(free, candidate):
             found.append(tiling_of(free, candidate, free.depths[0]))
     return tuple(found)
 

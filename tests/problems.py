@@ -201,7 +201,7 @@ class Trial:
             )
 
     def answers(self):
-        """Zero in the rows that are not written. Matrices are not yet rounded, and each amax is row by row."""
+        """Zero in the rows that are not written. Nothing is rounded yet, and each amax is by row."""
         expression = self.plan.epilogue or epilogue.acc
         if isinstance(expression, epilogue.Expr):
             for node in expression.find("store", "amax")[::-1]:

@@ -68,7 +68,7 @@ def gelu_tanh(x: Float32) -> Float32:
 
 
 def quick_gelu_tanh(x: Float32) -> Float32:
-    """With the hardware's tanh, at half the cost. It is within |x| / 4096, about as the formula is of GELU."""
+    """With the hardware's tanh, at half the cost. It is within |x| / 4096, as the formula is of GELU."""
     slope, half = math.sqrt(2 / math.pi), 0.5 * x
     return _fma(half, _instruction("tanh.approx", 1)(x * _fma(x * x, 0.044715 * slope, slope)), half)
 

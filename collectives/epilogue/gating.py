@@ -1,4 +1,4 @@
-"""The two sides of a gated accumulator, each in the usual blocks of 16 x 8 and numbered as D's columns are."""
+"""The two sides of a gated accumulator, each in blocks of 16 x 8 and numbered as D's columns are."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ registers. They use no shared memory and need no more than their element's align
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -126,5 +127,5 @@ class Matrix(_Tensor):
 
 def open_input(region: Region, name: str, side: int | None) -> Input:
     port = region.port(name)
-    kinds = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
+    kinds: dict[str, Callable[..., Input]] = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
     return kinds[port.axes](region, port, region.window(port, side))

@@ -81,7 +81,11 @@ class LateStore(TmaStore):
         flow.when(stages > 0, count_down)
 
     def send_all(self) -> None:
-        flow.repeat(0, ptx.ceil_divide(*_get("held_stages"), _GAP), (), lambda *_: self.send_first() or ())
+        def send(_: Int32, nothing: tuple[()]) -> tuple[()]:
+            self.send_first()
+            return nothing
+
+        flow.repeat(0, ptx.ceil_divide(_get("held_stages")[0], _GAP), (), send)
         _set(held_stages=0)
 
     def send_first(self) -> None:

@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    """Everything here counts D's rows and columns. A lane's values lie at fixed offsets from its own corner."""
+    """It counts D's rows and columns. A lane's values lie at fixed offsets from its own corner."""
 
     ctx: Context  # within the work's group
     work: Work

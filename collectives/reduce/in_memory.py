@@ -35,14 +35,14 @@ class GlobalReduction:
         share, drain = Share(*work.share), self.epilogue.prepare(work, place)
 
         def reduce(acc: Accumulator, state: State) -> State:
-            counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.counter)
+            counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.pieceser)
             peek = "ld.acquire.gpu.global.u32 #0, [$0];"
             # A warp that finds all the others done keeps its own values where they are.
-            kept = self.is_last(share, counter, peek, share.count > 1)
+            kept = self.is_last(share, counter, peek, share.pieces > 1)
             last = flow.either(kept, kept, lambda x: x, lambda _: self.hand_in(share, counter, acc.fork()))
 
             def finish(state: State) -> State:
-                clears = (self.ctx.lane == 0) & (share.count > 1)
+                clears = (self.ctx.lane == 0) & (share.pieces > 1)
                 ptx.asm("st.relaxed.gpu.global.u32 [$0], 0;", counter, only_if=clears)
                 return drain(partials.Sum(acc.fork(), lambda *run: self.total(share, kept, *run)), state)
 
@@ -67,7 +67,7 @@ class GlobalReduction:
             0
         ]
         cute.arch.sync_warp()
-        return ptx.shuffle(done, 0) == share.count - 1
+        return ptx.shuffle(done, 0) == share.pieces - 1
 
     def hand_in(self, share: Share, counter: Int64, acc: Accumulator) -> Boolean:
         address = self.address(share, share.piece)
@@ -92,5 +92,7 @@ class GlobalReduction:
             return tuple(x + y for x, y in zip(total, terms, strict=True))
 
         return list(
-            flow.either(share.count == 1, own, lambda x: x, lambda _: flow.repeat(0, share.count, zeros, add))
+            flow.either(
+                share.pieces == 1, own, lambda x: x, lambda _: flow.repeat(0, share.pieces, zeros, add)
+            )
         )

@@ -27,7 +27,7 @@ mov.b32 #0, -1;
 
 
 class ClcScheduler:
-    """The first CTA asks, the answer goes to every CTA, and every warp tells the first that it has read it."""
+    """The first CTA asks, the answer goes to all, and every warp tells the first that it has read it."""
 
     def __init__(self, ctx: Context, order: Order, warps: int) -> None:
         self.ctx, self.order = ctx, order

@@ -109,7 +109,7 @@ class DepthGroups(Batches):
 
 @dataclass(frozen=True)
 class ProblemList:
-    """Unrelated problems. Each has its own launch arguments and tensor maps, so nothing is read or rewritten."""
+    """Unrelated problems. Each has its own launch arguments and tensor maps, so no map is rewritten."""
 
     ctx: Context
     end_tiles: tuple[Int32, ...]

@@ -18,7 +18,7 @@ _DEEPEST = 1 << 22  # K tiles; past this, a wave of them would not count in 32 b
 
 
 class Position(NamedTuple):
-    index: Int32
+    tile: Int32
     whole_tiles: Int32
     run: Int32  # the length of each cluster's
     at: Int32
@@ -55,6 +55,6 @@ class StreamKScheduler(StaticScheduler):
             ),
         )
         return work, position._replace(
-            index=ptx.select(whole, index + ctx.args["clusters"], index),
+            tile=ptx.select(whole, index + ctx.args["clusters"], index),
             at=ptx.select(whole, at, at + length),
         )

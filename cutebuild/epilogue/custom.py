@@ -59,8 +59,9 @@ def _facts(x: object, seen: set[int], names: tuple[str, ...] = ()) -> Iterator[s
             yield from _function_facts(inspect.unwrap(x), seen)
     else:
         raise TypeError(
-            f"an epilogue's function uses a {type(x).__name__}, and the kernel cache could not tell when that "
-            "changes: use functions, modules, numbers, strings and containers of those, or pass it as an input"
+            f"an epilogue's function uses a {type(x).__name__}, and the kernel cache could not tell when "
+            "that changes: use functions, modules, numbers, strings and containers of those, or make it "
+            "an input"
         )
 
 

@@ -96,7 +96,7 @@ class Expr:
         if self.op == "function":
             return f"{self.name.partition('#')[0]}({', '.join(args)})"
         detail = {"cast": self.dtype, "store": self.name, "amax": self.name}.get(self.op)
-        return f"{self.op}({', '.join(args + [detail] if detail else args)})"
+        return f"{self.op}({', '.join([*args, detail] if detail else args)})"
 
     def walk(self) -> Iterator[Expr]:
         """Every distinct node, each after its arguments."""

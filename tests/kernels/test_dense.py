@@ -28,11 +28,26 @@ WARP = [
 TCGEN05 = [
     {"schedule": ONE_SM},
     {"schedule": TWO_SM},
-    {"schedule": ONE_SM, "a": "f16", "tile": (64, 72, 32), "cluster": (2, 2), "c": "f16", "bias": "f16", **NT},
+    {
+        "schedule": ONE_SM,
+        "a": "f16",
+        "tile": (64, 72, 32),
+        "cluster": (2, 2),
+        "c": "f16",
+        "bias": "f16",
+        **NT,
+    },
     {"schedule": TWO_SM, "a": "tf32", "tile": (128, 64, 32), "cluster": (4, 1), "layout_d": "col", **NT},
     {"schedule": TWO_SM, "a": "e4m3", "b": "e5m2", "tile": (256, 128, 128), "cluster": (2, 2), **NT},
     {"schedule": ONE_SM, "a": "s8", "tile": (128, 32, 64), "epilogue_schedule": "NoSmemWarpSpecialized1Sm"},
-    {"schedule": ONE_SM, "a": "e4m3", "acc": "f16", "d": "e5m2", "tile": (128, 48, 96), "epilogue": "gelu_tanh"},
+    {
+        "schedule": ONE_SM,
+        "a": "e4m3",
+        "acc": "f16",
+        "d": "e5m2",
+        "tile": (128, 48, 96),
+        "epilogue": "gelu_tanh",
+    },
 ]
 REQUESTS = [
     *({"arch": "sm90", **request} for request in WGMMA),
@@ -44,7 +59,9 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(("seed", "request_"), [pytest.param(*case, id=label(case[1])) for case in enumerate(REQUESTS)])
+@pytest.mark.parametrize(
+    ("seed", "request_"), [pytest.param(*case, id=label(case[1])) for case in enumerate(REQUESTS)]
+)
 def test_matches_float64(chip, seed, request_):
     gemm = prove(chip, request_, seed=seed)
     assert gemm.resources.smem_bytes == gemm.plan.smem_bytes

@@ -18,7 +18,9 @@ def test_a_drawn_request(chip, arch, data):
 
 def drawn(count, family, arch=None, seed=0):
     requests = sample(count, family, arch, seed)
-    return [pytest.param(i, request, id=f"{family}{i}-{label(request)}") for i, request in enumerate(requests)]
+    return [
+        pytest.param(i, request, id=f"{family}{i}-{label(request)}") for i, request in enumerate(requests)
+    ]
 
 
 @pytest.mark.parametrize(("seed", "request_"), drawn(10, "dense", "sm90"))
