@@ -35,7 +35,7 @@ class GlobalReduction:
         share, drain = Share(*work.share), self.epilogue.prepare(work, place)
 
         def reduce(acc: Accumulator, state: State) -> State:
-            counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.pieceser)
+            counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.counter)
             peek = "ld.acquire.gpu.global.u32 #0, [$0];"
             # A warp that finds all the others done keeps its own values where they are.
             kept = self.is_last(share, counter, peek, share.pieces > 1)
