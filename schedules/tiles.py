@@ -9,9 +9,9 @@ from cutebuild.rules.alignment import UNPACK_ELEMENTS
 from cutebuild.rules.budgets import TMEM_COLUMNS
 from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
 from cutebuild.schedules import widening
-from cutebuild.schedules.operands import CPP_LAYOUTS, ULTRA_TILE_K, ULTRA_TILE_N
+from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x, one_of
-from cutebuild.schedules.type_names import CPP_NAMES
+from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating

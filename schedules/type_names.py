@@ -12,6 +12,7 @@ from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 VOID = "void"
 
+CPP_LAYOUTS = {"row": "RowMajor", "col": "ColumnMajor"}
 CPP_NAMES = {
     "f32": "float",
     "tf32": "tfloat32_t",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cutebuild.rules.hardware import Chip
+from cutebuild.schedules.loads import K_MAJOR
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
@@ -34,7 +35,7 @@ def applies(request: Request, a: Format, b: Format, chip: Chip) -> bool:
 
 
 def check_layouts(request: Request, report: Report) -> None:
-    for key, wanted in (("layout_a", "row"), ("layout_b", "col")):
+    for key, wanted in K_MAJOR.items():
         if getattr(request, key) != wanted:
             message = (
                 f"{key}={getattr(request, key)!r}: weights are widened in runs along K, so both operands "

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from cutebuild.schedules.operands import CPP_LAYOUTS
-from cutebuild.schedules.type_names import CPP_NAMES
+from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, swap
 from cutebuild.spec.formats import FORMATS, HALVED, Format
 from cutebuild.spec.plan import Plan, amend
