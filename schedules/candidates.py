@@ -47,6 +47,8 @@ CANDIDATES = {
             Candidate(m, n, split_k=k)
             for m, n, k in ((128, 128, 3), (128, 128, 4), (128, 64, 4), (64, 64, 4))
         ),
+        *(Candidate(m, n, 1, _ALONG_M, 2) for m, n in ((128, 128), (128, 96), (64, 128))),
+        *(Candidate(m, 128, 1, _ALONG_N, 2) for m in (128, 64)),
         *(Candidate(64, n, split_k=k, swap_ab=True) for n in _FEW_ROWS for k in (2, 1, 4)),
         *(Candidate(128, n, split_k=k, swap_ab=True) for n in (96, 160) for k in (1, 2)),
         *(Candidate(m, 64, split_k=k, mma="warp") for m in (16, 32) for k in (2, 1)),  # in place of a swap
