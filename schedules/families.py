@@ -147,6 +147,8 @@ def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
 
 
 def is_possible(free: Freedom, x: Candidate) -> bool:
+    if free.product.mma == "warp" and free.kind.startswith("mx") and x.count * x.rows * x.columns > 128 * 128:
+        return False  # with the scales, four warps to such a tile spill
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
     return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)
