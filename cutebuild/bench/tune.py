@@ -134,8 +134,11 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
 
 
 def _candidates(question: Question, fixed: Mapping[str, Any], count: int) -> list[Plan]:
+    """The untuned choice comes first."""
     knobs = {name: value for name, value in fixed.items() if name in _KNOBS and value is not None}
-    request = {**question.request, **knobs}
+    request = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in {**question.request, **knobs}.items()
+    }
     default = menu.choose(request, question.size)
     others = (plan for plan in ranked({**request, "problem": question.size}) if plan != default)
     return [default, *itertools.islice(others, count - 1)]

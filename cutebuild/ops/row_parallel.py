@@ -21,6 +21,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.problem import Problem
+from cutebuild.schedules import menu
 from cutebuild.schedules.select import explain, select
 from cutebuild.spec.formats import FORMATS
 
@@ -117,11 +118,10 @@ def _fused(
     rows, device = problem.m * math.prod(problem.batch), given["a"].device
     size = (*typical_size(problem, shares_b=True)[:2], max(k, 1))
     one_shot = ours.ranks == 2 or size[0] * size[1] * ours.ranks <= _ONE_SHOT_VALUES
-    request = request | {"all_reduce": "one_shot" if one_shot else "two_shot", "problem": size}
-    plan = select(**request)
+    plan = menu.choose(request | {"all_reduce": "one_shot" if one_shot else "two_shot"}, size)
     needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
     peers = ours.peers(needed, facts, device)
-    gemm = choice.built(select(**request, multimem=bool(peers.multicast)))
+    gemm = choice.built(select(**plan.keywords() | {"multimem": bool(peers.multicast)}))
     path = f"fused, {plan.all_reduce} through {'multimem' if peers.multicast else 'peer pointers'}"
     return Route(path, gemm, peers, copiers(gemm, given, problem.k))
 

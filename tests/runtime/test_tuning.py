@@ -85,6 +85,11 @@ def test_later_calls_and_processes_use_the_winner(gpu, tune):
     assert plan_used(gpu, X[:8]) == elsewhere
 
 
+def test_what_a_request_fixes_is_not_tuned(gpu):
+    (result,) = cb.tune(problem=[100, 48, 64], cluster=[1, 1], mma="wgmma", candidates=3)
+    assert {(plan.cluster, plan.mma) for plan in result.times} == {((1, 1, 1), "wgmma")}
+
+
 def test_a_winner_is_for_one_gpu_model(gpu, monkeypatch):
     default = plan_used(gpu)
     cb.tune(X, W.T, candidates=4)
