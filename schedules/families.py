@@ -147,7 +147,11 @@ def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
 
 
 def is_possible(free: Freedom, x: Candidate) -> bool:
-    if free.product.mma == "warp" and free.kind.startswith("mx") and x.count * x.rows * x.columns > 128 * 128:
+    if (
+        free.product.mma == "warp"
+        and free.kind.startswith("mx")
+        and x.members * x.rows * x.columns > 128 * 128
+    ):
         return False  # with the scales, four warps to such a tile spill
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
