@@ -61,18 +61,22 @@ def _int4(word: Int32, wide: str) -> list[Int32]:
     return [_apply("sub", wide, _masked_or(codes, 0x000F000F, base), offset) for codes in spread]
 
 
-def _fp4(word: Int32, wide: str) -> list[Int32]:
+def _fp4(word: Int32, wide: str, zero: Int32) -> list[Int32]:
     """Four magnitudes at a time select their low and their high bytes from a table of eight."""
     table = b"".join(_bytes_of(value, wide) for value in _FP4_MAGNITUDES)
     magnitudes, even, pairs = word & 0x77777777, word << 4, []
     for selector, signs in ((magnitudes, 0x5140), (magnitudes >> 16, 0x7362)):
-        low, high = (_pick(_word(table[i:8:2]), _word(table[8 + i :: 2]), selector) for i in (0, 1))
+        low, high = (_pick(_word(table[i:8:2]) + zero, _word(table[8 + i :: 2]), selector) for i in (0, 1))
         high = _masked_or(_pick(even, word, signs), 0x80808080, high)
         pairs += [_pick(0 if wide == "f16" else low, high, order) for order in (0x5140, 0x7362)]
     return pairs
 
 
 def _scale_pair(bits: Int32, scale: str, wide: str) -> Int32:
+    if (scale, wide) == ("ue4m3", "bf16"):
+        # Multiplications, since the elements keep the integer unit busy. NaN, read as 480, overflows.
+        pair = _apply("mul", wide, bits * 0x100010, _twice(2.0**120, wide))
+        return _apply("fma", wide, _apply("mul", wide, pair, _twice(1.125 * 2.0**119, wide)), Int32(0), pair)
     if scale == "ue4m3":
         return _fp8_pair(bits * 0x0101, 0, "e4m3", wide)
     if scale == "f16":
@@ -142,8 +146,10 @@ class Widener:
             return [word]
         if format.bits == 8:
             found = [_fp8_pair(word, half, format.element, wide) for half in (0, 1)]
-        else:
-            found = (_int4 if format.element == "s4" else _fp4)(word, wide)
+        elif format.element == "s4":
+            found = _int4(word, wide)
+        else:  # ptxas cannot see that this is zero, so it keeps the table in registers and does not rebuild it
+            found = _fp4(word, wide, self.ctx.smem & self.ctx.lane)
         if scale is None:
             return found
         factor = _scale_pair(scale, str(format.scale), wide)
