@@ -31,26 +31,27 @@ CANDIDATES = {
                 (128, 224, 1),
                 (128, 160, 1),
                 (128, 128, 1),
-                (128, 96, 1),
-                (128, 64, 1),
             )
             for cluster in (_ALONG_M, (1, 1), _ALONG_N)
         ),
         *(Candidate(m, n, 1, cluster) for m, n in ((192, 128), (256, 128)) for cluster in ((1, 1), _ALONG_N)),
         *(Candidate(128, n, 2) for n in (208, 160)),
-        *(Candidate(128, n) for n in (208, 176, 144, 112, 80, 32)),
-        *(Candidate(64, n) for n in (256, 192, 128, 96, 80, 64, 48, 32, 16)),
-        *(Candidate(64, n, 1, _ALONG_M) for n in (128, 96, 64)),
+        *(Candidate(128, n) for n in (208, 176, 144, 112, 96, 80, 64, 32)),
+        Candidate(128, 64, 1, _ALONG_M),
+        *(Candidate(128, n, 1, (2, 2)) for n in (256, 192, 128)),  # for lines that are costly to ask for
+        *(Candidate(64, n) for n in (256, 192, 128, 96, 64, 48, 32, 16)),
+        *(Candidate(64, n, 1, _ALONG_M) for n in (128, 64)),
         *(Candidate(m, n, 2) for m, n in ((128, 64), (64, 256), (64, 128), (64, 64), (64, 32))),
-        *(Candidate(m, n, split_k=2) for m in (128, 64) for n in (192, 128, 96, 64)),
+        *(Candidate(128, n, split_k=2) for n in (192, 128, 96, 64)),
+        *(Candidate(64, n, split_k=2) for n in (128, 64)),
         *(
             Candidate(m, n, split_k=k)
             for m, n, k in ((128, 128, 3), (128, 128, 4), (128, 64, 4), (64, 64, 4))
         ),
         *(Candidate(m, n, 1, _ALONG_M, 2) for m, n in ((128, 128), (128, 96), (64, 128))),
-        *(Candidate(m, 128, 1, _ALONG_N, 2) for m in (128, 64)),
+        Candidate(128, 128, 1, _ALONG_N, 2),
         *(Candidate(64, n, split_k=k, swap_ab=True) for n in _FEW_ROWS for k in (2, 1, 4)),
-        *(Candidate(128, n, split_k=k, swap_ab=True) for n in (96, 160) for k in (1, 2)),
+        *(Candidate(128, n, split_k=k, swap_ab=True) for n, k in ((96, 2), (160, 1), (160, 2))),
         *(Candidate(m, 64, split_k=k, mma="warp") for m in (16, 32) for k in (2, 1)),  # in place of a swap
     ],
     "warp": [

@@ -32,46 +32,54 @@ class Tiling(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """A chip's flagship board, from its data sheet. Rates are per clock."""
+    """A chip's flagship board. Rates are per clock. Those of L2 are estimates, but for the H100's."""
 
     sms: int
     clustered_sms: int  # those that clusters of three or more CTAs can use: none spans two GPCs
     megahertz: int  # under load
     mma: int  # one SM's multiply-adds, times the bytes of an element
     dram: int  # bytes
+    l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
 
 
 FIGURES = {
-    "sm90": Figures(132, 120, 1700, 4096, 1860),
-    "sm100": Figures(148, 132, 1700, 8192, 4300),
-    "sm103": Figures(148, 132, 1700, 8192, 4300),
-    "sm120": Figures(170, 170, 2400, 1024, 690),
-    "sm121": Figures(48, 48, 2400, 1024, 105),
+    "sm90": Figures(132, 120, 1700, 4096, 1860, 16000),
+    "sm100": Figures(148, 132, 1700, 8192, 4300, 24000),
+    "sm103": Figures(148, 132, 1700, 8192, 4300, 24000),
+    "sm120": Figures(170, 170, 2400, 1024, 690, 2600),
+    "sm121": Figures(48, 48, 2400, 1024, 105, 700),
 }
 
-_LAUNCH = 3210  # clocks
-_CLUSTER = 156  # more, for a cluster
-_INTAKE = 91  # bytes a clock that one SM can ask for, or take in
-_MISALIGNED_32 = 1.26  # how many more it asks for, if its lines' pitch is only a multiple of 32 bytes
-_MISALIGNED_16 = 2.95
+_LAUNCH = 2930  # clocks
+_CLUSTER = 234  # more, for a cluster
+_INTAKE = 94  # bytes a clock that one SM can ask for, or take in
+_MISALIGNED_32 = 1.69  # how many more it asks for, if its lines' pitch is only a multiple of 32 bytes
+_MISALIGNED_16 = 3.07
 _ZERO_FILL = 0.04  # clocks a byte
-_SHARED = 208  # bytes a clock of shared memory, as the MMA's operands count
-_LATENCY = 2350  # clocks in which a stage is released, asked for and filled
-_REREAD = 0.206  # memory's extra time for an operand that many CTAs ask for
-_SHORT_LINES = 1.05  # its time for lines of 128 bytes or less
-_FEW_READERS = 0.15  # its extra time for the share of SMs that ask it for nothing
-_WRITES = 1.09  # the share of D that reaches memory while the kernel runs
+_UNSHARED = 2.06  # how many more requests L2 sees when a cluster's CTAs have different parts of K
+_MULTICAST = 276  # the least clocks for a stage that CTAs share: it waits for the slowest of them
+_RAGGED = 1.23  # and how many more where some have a ragged edge to load
+_SHARED = 179  # bytes a clock of shared memory, as the MMA's operands count
+_LATENCY = 2440  # clocks in which a stage is released, asked for and filled
+_SLOWEST = 12.5  # the norm in which a CTA's resources add up to its pace
+_CROWDING = 4.41  # and that in which L2's pace adds to it
+_REREAD = 0.145  # memory's extra time for an operand that many CTAs ask for
+_READERS = 1.4  # how soon it gets there, as a power of their number
+_SHORT_LINES = 1.04  # its time for lines of 128 bytes or less
+_FEW_READERS = 0.2  # its extra time for the share of SMs that ask it for nothing
+_WRITES = 1.04  # the share of D that reaches memory while the kernel runs
 _BLEND = 4.18  # the norm in which a wave's mainloop and its time in memory add up
-_LONG = 57700  # clocks: from about here on, power limits the clock
-_LOAD_POWER = 0.00094  # then, clocks a byte that an SM asks for
-_SHARED_POWER = 0.329  # and for each clock of shared memory
-_IDLE_POWER = 0.199  # and what the others gain of an idle SM's time
-_DRAIN = 0.0818  # clocks a value
-_NARROW_PATCH = 0.244  # more of it, for each further patch in 64 columns
-_FEWER_WARPS = 1.44  # its time when one warpgroup does it all
-_OVERLAPPED = 0.136  # what is left of that under another tile's MMAs
-_HELD = 0.458  # what holding stores back hides
-_REDUCE = 0.0693  # clocks a value, for a split K
+_LONG = 17200  # clocks: from about here on, power limits the clock
+_LOAD_POWER = 0.00037  # then, clocks a byte that an SM asks for
+_SHARED_POWER = 0.236  # and for each clock of shared memory
+_IDLE_POWER = 0.364  # and what the others gain of an idle SM's time
+_DRAIN = 0.0754  # clocks a value
+_NARROW_PATCH = 0.172  # more of it, for each further patch in 64 columns
+_TRANSPOSED = 3.7  # as how many the patches of a transposed D count
+_FEWER_WARPS = 1.35  # its time when one warpgroup does it all
+_OVERLAPPED = 0.355  # what is left of that under another tile's MMAs
+_HELD = 0.284  # what holding stores back hides
+_REDUCE = 0.069  # clocks a value, for a split K
 _STAGING = 32 << 10
 # Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
 _WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
@@ -185,7 +193,9 @@ def _waiting(product: Product, tiling: Tiling) -> float:
     return 1.64 if tiling.teams == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
 
 
-def _mainloop(product: Product, tiling: Tiling, m: int, n: int, k: int) -> tuple[float, float]:
+def _mainloop(
+    product: Product, tiling: Tiling, m: int, n: int, k: int, ctas_at_once: float
+) -> tuple[float, float]:
     """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
     (rows, columns, depth), (down, across, _), ctas = tiling[:3]
     rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
@@ -200,19 +210,25 @@ def _mainloop(product: Product, tiling: Tiling, m: int, n: int, k: int) -> tuple
         read += 3 * product.wide_bytes(tiling)
     pitch, shared = int(k * b_bytes), (filled + read) / _SHARED
     asked = rows * a_bytes / across + columns * b_bytes / down
+    crowd = ctas_at_once * asked / product.figures.l2 * (_UNSHARED if tiling.reduction == "cluster" else 1)
     asked *= 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
     zeros = max(0, rows - 2 * m) * a_bytes * (product.group_by != "m") + max(0, columns - 2 * n) * b_bytes
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
     ring = _LATENCY / depth / (tiling.stages or product.stages(tiling))
+    if down * across > ctas:
+        ring = max(ring, _MULTICAST / depth * (_RAGGED if m % (rows * down) or n % (columns * across) else 1))
     length = -(-k // (depth * (tiling.split_k or 1))) * depth
-    pace = (multiply**8 + shared**8 + load**8 + ring**8) ** (1 / 8)
+    pace = (multiply**_SLOWEST + shared**_SLOWEST + load**_SLOWEST + ring**_SLOWEST) ** (1 / _SLOWEST)
+    pace = (pace**_CROWDING + crowd**_CROWDING) ** (1 / _CROWDING)
     return length * pace, length * (asked * _LOAD_POWER + shared * _SHARED_POWER)
 
 
 def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
     """Those of a CTA's last tile, which is never hidden, and of the `earlier` ones."""
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
-    patches = 4 if tiling.swap_ab or columns % 32 else 2 if columns % 64 else 1  # in 64 columns
+    patches = (
+        _TRANSPOSED if tiling.swap_ab else 4 if columns % 32 else 2 if columns % 64 else 1
+    )  # in 64 columns
     drain = rows * columns * _DRAIN * (product.arithmetic + _NARROW_PATCH * (patches - 1))
     if tiling.teams == 2 or product.mma == "tcgen05":
         total = drain * (_FEWER_WARPS + _OVERLAPPED * earlier)
@@ -239,10 +255,10 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
     pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
     resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
     (earlier, last), share = divmod(pieces - 1, resident), size / figures.sms
-    mainloop, traffic = _mainloop(product, tiling, m, n, k)
+    mainloop, traffic = _mainloop(product, tiling, m, n, k, min(pieces, resident) * size)
 
-    moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n)
-    moved += n * product.b_bytes * (1 + _REREAD - _REREAD / along_m)
+    moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
+    moved += n * product.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
     moved *= k * (_SHORT_LINES if depth * product.b_bytes < 256 else 1)
     memory = (moved + _WRITES * m * n * product.d_bytes) * batches / pieces / figures.dram
     memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
