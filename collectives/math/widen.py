@@ -148,7 +148,7 @@ class Widener:
             found = [_fp8_pair(word, half, format.element, wide) for half in (0, 1)]
         elif format.element == "s4":
             found = _int4(word, wide)
-        else:  # ptxas cannot see that this is zero, so it keeps the table in registers and does not rebuild it
+        else:  # ptxas cannot see that this is zero, so it keeps the table in registers
             found = _fp4(word, wide, self.ctx.smem & self.ctx.lane)
         if scale is None:
             return found
