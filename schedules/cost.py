@@ -254,7 +254,7 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
     along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1
     pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
     resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
-    (earlier, last), share = divmod(pieces - 1, resident), size / figures.sms
+    (earlier, last), share = divmod(pieces - 1, resident), min(1, size / figures.sms)
     mainloop, traffic = _mainloop(product, tiling, m, n, k, min(pieces, resident) * size)
 
     moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
