@@ -24,7 +24,12 @@ REQUESTS: list[dict[str, Any]] = [
 
 def select_seconds(request: dict[str, Any]) -> float:
     sizes = iter(range(1000, 8000, 100))  # a new problem each time, so that nothing is remembered
-    runs = timeit.repeat(lambda: cb.select(**request, problem=(next(sizes), 4096, 4096)), number=1, repeat=51)
+    runs = timeit.repeat(
+        lambda: cb.select(**request, problem=(next(sizes), 4096, 4096)),
+        number=1,
+        repeat=51,
+        timer=time.process_time,
+    )
     return statistics.median(runs)
 
 
