@@ -100,6 +100,7 @@ class Product(NamedTuple):
     arithmetic: float  # the epilogue's time, against that of a plain store
     group_by: str | None
     widens: tuple[float, float]  # clocks for an element of A and of B
+    busy: float = 1  # the share of a tile's rows that are multiplied
 
     @staticmethod
     def of(plan: Plan) -> Product:
@@ -200,9 +201,10 @@ def _mainloop(
     (rows, columns, depth), (down, across, _), ctas = tiling[:3]
     rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
     multiply = rows * columns * product.mma_bytes / product.figures.mma * _waiting(product, tiling)
+    multiply *= product.busy
     filled = read = rows * a_bytes + columns * b_bytes / ctas
     if product.mma == "wgmma":
-        read = rows * (a_bytes + columns * b_bytes / 64)
+        read = rows * (a_bytes + columns * b_bytes / 64) * product.busy
     elif product.mma == "warp":
         read *= 3
     if any(product.widens):
@@ -241,14 +243,21 @@ def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
     return total + (earlier + 1) * (reduce if tiling.reduction == "cluster" else split * (reduce + _LAUNCH))
 
 
+def _tiles_in_group(rows: int, height: int) -> float:
+    """On average, if tokens go to groups at random: a group's rows then vary by their square root."""
+    return sum(max(1, -(-(rows + spread * rows**0.5) // height)) for spread in (-1.2, -0.3, 0.3, 1.2)) / 4
+
+
 def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
     """For groups, `m` or `k` is their total and `batches` their number."""
     figures, (rows, columns, depth), (down, across, _) = product.figures, tiling.tile, tiling.cluster
     height, split = rows // tiling.ctas * down, tiling.split_k or 1
     along_m: float = -(-m // height)
-    if product.group_by == "m":  # sizes vary, so a group's last tile is half full, and its idle warps sit out
-        m, sit_out = -(-m // batches), product.mma != "tcgen05" and tiling.teams == down == 1
-        along_m = max(1, m / height + (0.25 if sit_out else 0.5))
+    if product.group_by == "m":
+        m = -(-m // batches)
+        along_m = _tiles_in_group(m, height)
+        if product.mma == "wgmma" and tiling.teams == down == 1:  # warpgroups past a group's end sit out
+            product = product._replace(busy=64 * _tiles_in_group(m, 64) / (along_m * height))
     elif product.group_by == "k":
         k = -(-k // batches)
     along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1
