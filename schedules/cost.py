@@ -240,7 +240,7 @@ def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
     if split == 1:
         return total
     reduce = rows * columns * _REDUCE
-    return total + (earlier + 1) * (reduce if tiling.reduction == "cluster" else split * (reduce + _LAUNCH))
+    return total + (earlier + 1) * (reduce if tiling.reduction == "cluster" else split * reduce + 2 * _LAUNCH)
 
 
 def _tiles_in_group(rows: int, height: int) -> float:

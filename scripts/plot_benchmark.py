@@ -1,4 +1,4 @@
-"""Draw the ratios of a benchmark run: `cutebuild bench --json | python scripts/plot_benchmark.py plot.svg`."""
+"""Draw a benchmark's ratios: `cutebuild bench --json | python scripts/plot_benchmark.py plot.svg`."""
 
 import argparse
 import json
