@@ -36,7 +36,7 @@ ROW = 32
     BULK_WRITE,  # and its writes
     MBARRIERS,
 ) = range(0, 11 * ROW, ROW)
-AGENTS_PER_SM = 512
+AGENTS_PER_SM = 1024  # room for the two barriers of each of the 300 stages that the smallest tile gets
 PREVIOUS_GRID = AGENTS_PER_SM - 1  # the one entry that is no agent: griddepcontrol.wait has returned
 
 
