@@ -28,7 +28,7 @@ def test_offsets_that_fall_or_leave_the_matrix_are_clamped(chip):
         gemm = cb.build_gemm(**SMALL, group_by="m")
         a, b = integers(50, 16, device=device), integers(5, 24, 16, device=device).mT
         got = gemm(a, b, offs=torch.tensor([-7, 20, 10, 2**31 - 1, 30], dtype=torch.int32, device=device))
-    assert torch.equal(got, torch.cat([a[:20] @ b[1], a[20:] @ b[3]]))
+        assert torch.equal(got, torch.cat([a[:20] @ b[1], a[20:] @ b[3]]))
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,8 @@ def test_a_split_sum_repeats_bit_for_bit_whoever_finishes_first(chip, options):
             torch.manual_seed(0)
             a, b = (torch.randn(rows, 400).bfloat16().to(device) for rows in (100, 32))
             results.append(cb.build_gemm(**SMALL, d="f32", **options)(a, b.T))
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(results[0], results[2])
-    torch.testing.assert_close(results[0], a.float() @ b.float().T, atol=1e-3, rtol=1e-3)
+            assert torch.equal(results[-1], results[0])
+            torch.testing.assert_close(results[-1], a.float() @ b.float().T, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("depth", [1, 3, 12])
@@ -72,4 +71,4 @@ def test_rows_loaded_in_place_of_those_past_the_edge_count_for_nothing(chip):
         keep = (torch.arange(140, device=device) >= 128).float()
         gemm = cb.build_gemm(**SMALL, epilogue=fused)
         gemm(matrix(a, "bf16", "row"), b.bfloat16().T, keep=keep, largest=largest)
-    assert largest.item() == 16
+        assert torch.equal(largest, torch.tensor(16.0, device=device))
