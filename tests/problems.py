@@ -32,7 +32,8 @@ def legal_size(plan, size):
     steps = dict.fromkeys("mnk", 1)
     for name, rows, k_major in (("a", "m", plan.layout_a == "row"), ("b", "n", plan.layout_b == "col")):
         bits, along = FORMATS[getattr(plan, name)].bits, "k" if k_major else rows
-        steps[along] = max(steps[along], 1 if bits >= 8 else 128 if plan.kind.endswith("f8f6f4") else 2)
+        whole_runs = plan.kind.endswith("f8f6f4") or getattr(plan, f"align_{name}") == 128
+        steps[along] = max(steps[along], 1 if bits >= 8 else 128 if whole_runs else 2)
     if FORMATS[plan.d].bits < 8:
         along = "n" if plan.layout_d == "row" else "m"
         steps[along] = max(steps[along], 4)
