@@ -1,7 +1,7 @@
 """Loads at the ragged edge of M or N, which fill the rows past the end with the operand's first rows.
 
-TMA takes about three times as long to fill a line with zeros as to load it, and a stage waits for all its
-lines: on an H100, one such tile slowed a whole GEMM by a third. What those rows give is never stored.
+On an H100, TMA takes several times as long to fill a line with zeros as to load it, and a stage waits for
+all its lines. What those rows give is never stored.
 """
 
 from __future__ import annotations

@@ -96,7 +96,7 @@ class OperandFeed:
         address, pitch = args[name], args[f"{name}_pitch"]
         batches = args["batches"], args[f"{name}_batch_pitch"]
         if self.plan.group_by == "k":  # see `boxes`
-            address, lines, batches = address - tile.depth * pitch, tile.depth, (lines + 1, pitch)
+            lines, batches = tile.depth, (lines, pitch)
         return tensor_maps.batched_map(
             address,
             unit,
@@ -113,11 +113,11 @@ class OperandFeed:
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.operand}_batch_pitch"])
         first_k = k * (tile.panels * units if tile.k_major else tile.depth)
         if self.plan.group_by == "k":
-            # The map is one stage of lines at every K. This takes the one that ends where the group's
-            # lines do, from as far into it as makes TMA fill the rest with zeros.
+            # The map is one stage of lines at every K. A group's last box starts before its stage does, by
+            # as many lines as the group lacks, and TMA fills those with zeros in both operands.
             start = work.span[0] + first_k
             lines = ptx.maximum(ptx.minimum(work.span[1] - start, tile.depth), 0)
-            first_k, batch = tile.depth - lines, start + lines
+            first_k, batch = lines - tile.depth, start
         slice_lines = tile.lines // self.slices
         for panel in range(tile.panels):
             for piece in range(0, slice_lines, self.box_lines):
