@@ -40,6 +40,9 @@ MATHS: dict[str, dict[str, Callable[[Context, Int32], Any]]] = {
     },
 }
 
+# Rows. In such a group, tiles that end early would put the CTAs out of step, and cost its reuse of L2.
+_TALL_GROUP = 512
+
 
 class MathState(NamedTuple):
     slot: Slot
@@ -100,7 +103,8 @@ class RegisterMainloop:
             return multiply(state)
         # In a group's last tile, the warps whose rows are past its end leave the tensor cores to the others.
         first_row = work.m + (self.math.place.row & (-64 if plan.mma == "wgmma" else -1))
-        return flow.either(first_row < work.span[1], state, multiply, sit_out)
+        is_tall = work.span[1] - work.span[0] > _TALL_GROUP
+        return flow.either((first_row < work.span[1]) | is_tall, state, multiply, sit_out)
 
     def take_turn(self, work: Work, state: MathState) -> MathState:
         """The turn also keeps a team from waiting on a stage more than a lap before it is filled."""
