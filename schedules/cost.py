@@ -100,7 +100,6 @@ class Product(NamedTuple):
     arithmetic: float  # the epilogue's time, against that of a plain store
     group_by: str | None
     widens: tuple[float, float]  # clocks for an element of A and of B
-    busy: float = 1  # the share of a tile's rows that are multiplied
 
     @staticmethod
     def of(plan: Plan) -> Product:
@@ -201,10 +200,9 @@ def _mainloop(
     (rows, columns, depth), (down, across, _), ctas = tiling[:3]
     rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
     multiply = rows * columns * product.mma_bytes / product.figures.mma * _waiting(product, tiling)
-    multiply *= product.busy
     filled = read = rows * a_bytes + columns * b_bytes / ctas
     if product.mma == "wgmma":
-        read = rows * (a_bytes + columns * b_bytes / 64) * product.busy
+        read = rows * (a_bytes + columns * b_bytes / 64)
     elif product.mma == "warp":
         read *= 3
     if any(product.widens):
@@ -256,8 +254,6 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
     if product.group_by == "m":
         m = -(-m // batches)
         along_m = _tiles_in_group(m, height)
-        if product.mma == "wgmma" and tiling.teams == down == 1:  # warpgroups past a group's end sit out
-            product = product._replace(busy=64 * _tiles_in_group(m, 64) / (along_m * height))
     elif product.group_by == "k":
         k = -(-k // batches)
     along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32
 
 from cutebuild.collectives import flow, pipelines, ptx
-from cutebuild.collectives.contracts import Context, Role, Sink, State, Work, has_ragged_rows
+from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.math import sparse_wgmma
 from cutebuild.collectives.math.blockwise import BlockwiseWarpMma, BlockwiseWgmma
@@ -39,9 +39,6 @@ MATHS: dict[str, dict[str, Callable[[Context, Int32], Any]]] = {
         "weight_only": WideningWarpMma.create,
     },
 }
-
-# Rows. In such a group, tiles that end early would put the CTAs out of step, and cost its reuse of L2.
-_TALL_GROUP = 512
 
 
 class MathState(NamedTuple):
@@ -83,28 +80,9 @@ class RegisterMainloop:
         return MathState(Ring.start(), Int32(0), self.epilogue.begin())
 
     def compute(self, work: Work, state: MathState, issued: Callable[[], None] = lambda: None) -> MathState:
-        def multiply(state: MathState) -> MathState:
-            drain = self.epilogue.prepare(work, self.math.place)
-            slot = self.math.multiply(work, self.ring, state.slot, self.release, issued)
-            return MathState(slot, state.tiles + 1, drain(self.math.acc, state.epilogue))
-
-        def pass_by(_: Int32, slot: Slot) -> Slot:
-            self.ring.wait_full(slot)
-            self.release(slot, None)
-            return self.ring.after(slot)
-
-        def sit_out(state: MathState) -> MathState:
-            slot = flow.repeat(work.k_begin, work.k_end, state.slot, pass_by)
-            issued()
-            return MathState(slot, state.tiles + 1, state.epilogue)
-
-        plan = self.ctx.plan
-        if not has_ragged_rows(plan) or plan.widened or plan.all_reduce:
-            return multiply(state)
-        # In a group's last tile, the warps whose rows are past its end leave the tensor cores to the others.
-        first_row = work.m + (self.math.place.row & (-64 if plan.mma == "wgmma" else -1))
-        is_tall = work.span[1] - work.span[0] > _TALL_GROUP
-        return flow.either((first_row < work.span[1]) | is_tall, state, multiply, sit_out)
+        drain = self.epilogue.prepare(work, self.math.place)
+        slot = self.math.multiply(work, self.ring, state.slot, self.release, issued)
+        return MathState(slot, state.tiles + 1, drain(self.math.acc, state.epilogue))
 
     def take_turn(self, work: Work, state: MathState) -> MathState:
         """The turn also keeps a team from waiting on a stage more than a lap before it is filled."""

@@ -45,6 +45,12 @@ class Box:
     def at(w: Warp, ins: Instruction, operand: Address, lane: int, storing: bool) -> Box:
         map = tensor_maps.find(w, ins, w.address(operand, lane))
         w.world.forms.add(map.form)
+        if not w.world.memory.holder(
+            map.address, map.address + 1
+        ):  # seen on an H100, with a box out of bounds
+            raise BadAddress(
+                f"a tensor map starts at {map.address:#x}, outside every tensor, which can fault"
+            )
         start = [signed(in_lane(w.regs[x.slot()], lane), 32) for x in operand.coordinates]
         require(len(start) == len(map.shape), f"{len(start)} coordinates for {map}")
         require(
