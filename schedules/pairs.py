@@ -41,7 +41,7 @@ def formats_of(request: Request, report: Report) -> tuple[Format, Format]:
 
 def check_pair(a: Format, b: Format, chip: Chip, report: Report) -> bool:
     """Whether one MMA can multiply them, scale formats aside."""
-    repairs = [{"b": a.name}, {"a": b.name, "b": b.name}, both("bf16")]
+    repairs = [{"b": a.name}, both(b.name), both("bf16")]
     if "s4" in (a.element, b.element):
         reason = "int4 is only for weights, against bf16, f16 or e4m3"
         repairs.insert(0, {"a": "bf16", "b": b.name} if b.element == "s4" else {"b": "bf16"})

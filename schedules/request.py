@@ -193,7 +193,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 def _refuse_value(report: Report, key: str, error: Exception) -> None:
     rule = {NoKernel: "no_kernel", UnknownName: "unknown_name"}.get(type(error), "bad_value")
     match = getattr(error, "match", None)
-    # A match for one part of a block-scaled type's name is no format.
     nearest: Sequence[dict[str, Any]] = [{key: match}] if match else []
     report.refuse(rule, f"{key}: {error}", *nearest, {key: None})
 
@@ -228,5 +227,5 @@ def parse(keywords: Mapping[str, Any], report: Report) -> Request:
 def _stand_in(key: str, match: str) -> dict[str, Any]:
     try:
         return {key: _READERS[key](match)}
-    except ValueError:
+    except ValueError:  # a match for one part of a block-scaled type's name is no format
         return {}

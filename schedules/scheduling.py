@@ -51,15 +51,10 @@ def default_reduction(split_k: int, scheduler: str, asked: str | None) -> str | 
 def with_scheduling(request: Request, draft: Plan) -> Plan:
     usual = "data_parallel" if traits(request.schedule).one_warpgroup else "persistent"
     scheduler, split_k = request.scheduler or usual, request.split_k or 1
-    kept: tuple[str, ...] = (
-        "group_by",
-        "raster",
-        "swizzle",
-        "fallback_cluster",
-        "batch_invariant",
-        "valid_rows",
+    kept = (
+        *("group_by", "raster", "swizzle", "fallback_cluster", "batch_invariant", "valid_rows"),
+        *("all_reduce", "ranks", "multimem"),
     )
-    kept += ("all_reduce", "ranks", "multimem")
     return amend(
         draft,
         grouped=bool(request.group_by),

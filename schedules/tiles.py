@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from cutebuild import rules
 from cutebuild.rules.alignment import UNPACK_ELEMENTS
-from cutebuild.rules.budgets import TMEM_COLUMNS
 from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
 from cutebuild.schedules import widening
 from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
@@ -163,10 +162,10 @@ def check_gating(plan: Plan, report: Report) -> None:
 def check_tmem(plan: Plan, report: Report) -> int:
     """The columns of tensor memory that the kernel allocates."""
     columns = geometry.tmem_map(plan)
-    if columns.used > TMEM_COLUMNS and plan.tile[1] <= 256:
+    if columns.used > geometry.TMEM_COLUMNS and plan.tile[1] <= 256:
         message = (
             f"tile {by_x(plan.tile)} needs {columns.used} columns of tensor memory for its accumulator and "
-            f"one stage's scales, and an SM has {TMEM_COLUMNS}"
+            f"one stage's scales, and an SM has {geometry.TMEM_COLUMNS}"
         )
         report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
     warp = geometry.warp_tile(plan)

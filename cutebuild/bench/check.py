@@ -99,7 +99,6 @@ def mismatch(plan: Plan, result: Any, wanted: torch.Tensor, lenient: bool = Fals
             allowed = allowed + wanted.abs().amax(-1 if plan.layout_d == "row" else -2, keepdim=True) / 8
     elif not kind.is_integer:
         allowed = wanted.abs() / 128 + typical / (16 if plan.acc == "f16" or plan.fast_accum else 64)
-    wrong = int(
-        (~((got - wanted).abs() <= allowed * (4 if lenient else 1)) & wanted.isfinite()).sum()
-    )  # a NaN is wrong
+    close = (got - wanted).abs() <= allowed * (4 if lenient else 1)  # a NaN is not
+    wrong = int((~close & wanted.isfinite()).sum())
     return f"{wrong:,} of {wanted.numel():,} elements differ from float64" if wrong else None

@@ -91,9 +91,5 @@ def host_us(
 def copy_tb_per_s(size: int = 1 << 29) -> float:
     """The bytes that a copying kernel reads and writes in a second. A graph's memcpy node is slower."""
     source = torch.randn(size // 4, device="cuda")
-    return (
-        2
-        * size
-        / device_us({"copy": partial(torch.neg, out=torch.empty_like(source))}, [source])["copy"]
-        / 1e6
-    )
+    us = device_us({"copy": partial(torch.neg, out=torch.empty_like(source))}, [source])["copy"]
+    return 2 * size / us / 1e6

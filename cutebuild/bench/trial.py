@@ -17,8 +17,9 @@ from cutebuild.runtime import allocate, overlap
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.schedules.pairs import fixed_type
 from cutebuild.spec import sparsity
-from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
+from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.fusion import fusion, gating, is_integral, ports
 from cutebuild.spec.plan import Plan
 
@@ -86,8 +87,7 @@ def _values(kind: Format, shape: tuple[int, ...], device: str) -> torch.Tensor:
 def _random(demand: Demand, shape: tuple[int, ...], device: str) -> Operand:
     kind = demand.format
     if kind.is_dynamic:
-        same = (DYNAMIC_ELEMENTS[kind.element][0], kind.scale, kind.block)
-        kind = next(each for each in FORMATS.values() if (each.element, each.scale, each.block) == same)
+        kind = FORMATS[fixed_type(kind)]
         demand = replace(demand, format=kind)
     if not kind.scale and kind.bits >= 8:
         blank: Any = allocate.empty(demand, shape, torch.device(device))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from cutebuild.schedules.request import AUTO
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.expression import ACC, Expr, as_expression, call, sides
 
@@ -21,7 +20,7 @@ def _name(name: object) -> str:
 
 
 def _load(name: str, dtype: object, axes: str) -> Expr:
-    return Expr("load", name=_name(name), dtype=format_name(dtype, AUTO), axes=axes)
+    return Expr("load", name=_name(name), dtype=format_name(dtype), axes=axes)
 
 
 def scalar(name: str) -> Expr:
@@ -98,7 +97,7 @@ def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Expr:
 
 def cast(x: Value, dtype: object) -> Expr:
     """The value as it would be after a store in that type. Narrow floats and integers saturate."""
-    return call("cast", x, dtype=format_name(dtype, AUTO))
+    return call("cast", x, dtype=format_name(dtype))
 
 
 def gate_and_up(x: Value = acc, *, interleaved: bool = False) -> tuple[Expr, Expr]:
@@ -108,7 +107,7 @@ def gate_and_up(x: Value = acc, *, interleaved: bool = False) -> tuple[Expr, Exp
 
 def store(x: Value, name: str, dtype: object) -> Expr:
     """x, which is also written to a tensor in the request's `layout_d`."""
-    return call("store", x, name=_name(name), dtype=format_name(dtype, AUTO), axes="mn")
+    return call("store", x, name=_name(name), dtype=format_name(dtype), axes="mn")
 
 
 def amax(x: Value, name: str, *, per_row: bool = False) -> Expr:

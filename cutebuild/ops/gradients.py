@@ -1,6 +1,7 @@
 """The operators' gradients. Their products run on our kernels too.
 
-A fused activation's input is never stored: the backward pass computes it again.
+A fused activation's input is never stored: the backward pass computes it again. A column-major b gets its
+gradient in the same layout, which spares autograd a copy.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutebuild.quantization.parts import is_column_major
 from cutebuild.spec.expression import GATED_ACTIVATIONS
 
 ops, aten = torch.ops.cutebuild, torch.ops.aten
@@ -39,11 +41,6 @@ def _check(ctx: Any, a: Tensor) -> None:
         raise RuntimeError("only products of bf16, f16 or f32 with no scale_a or scale_b have gradients")
 
 
-def _is_transposed(x: Tensor) -> bool:
-    """Its gradient is then made in the same layout, which spares autograd a copy."""
-    return x.stride(-2) == 1 and x.stride(-1) != 1
-
-
 def _padded(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return (*grads, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
 
@@ -69,7 +66,7 @@ def of_matmul(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _padded(ctx, grad_a, None, grad_bias)
     if y.ndim == 2:  # the sum over the batch is then part of the product
         x, grad = x.flatten(0, -2), grad.flatten(0, -2)
-    grad_b = ops.matmul(grad.mT, x).mT if _is_transposed(y) else ops.matmul(x.mT, grad)
+    grad_b = ops.matmul(grad.mT, x).mT if is_column_major(y) else ops.matmul(x.mT, grad)
     return _padded(ctx, grad_a, grad_b.sum_to_size(y.shape).reshape(b.shape), grad_bias)
 
 
@@ -94,7 +91,7 @@ def of_grouped_matmul(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if wants_a:
         grad_a = grouped(grad, b.mT) if b.ndim == 3 else grouped(b, grad.mT).mT
     if wants_b:
-        grad_b = grouped(grad.mT, a).mT if b.ndim == 3 and _is_transposed(b) else grouped(a.mT, grad)
+        grad_b = grouped(grad.mT, a).mT if b.ndim == 3 and is_column_major(b) else grouped(a.mT, grad)
     if wants_bias:
         sums = grouped(grad.new_ones(1, grad.shape[0]), grad) if b.ndim == 3 else grad.sum(-2, keepdim=True)
         grad_bias = (sums if bias.ndim == 3 else sums.squeeze(-2)).sum_to_size(bias.shape).to(bias.dtype)

@@ -64,9 +64,8 @@ def _copy(demand: Demand, axis: int, k: int, x: Operand) -> Operand:
     shape[axis] = k
     blank = allocate.empty if k == x.shape[axis] else allocate.zeros
     if isinstance(x, torch.Tensor):
-        once = x[
-            tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-2])
-        ]  # less what is broadcast
+        # A matrix that is broadcast over a batch is copied once.
+        once = x[tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-2])]
         copy = blank(demand, (*once.shape[:-2], *shape[-2:]), x.device)
         assert isinstance(copy, torch.Tensor)
         copy.narrow(axis, 0, x.shape[axis]).copy_(once)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.files import write
+from cutebuild.spec.geometry import round_up
 
 VERSION = 1
 Size = tuple[int, ...]  # M, N, K, and perhaps the number of batches or groups
@@ -39,7 +40,7 @@ def range_top(m: int) -> int:
     """Ranges of M end at 8, 16, 32, 64, 128, and from there at four places in each doubling."""
     power = max(1 << (m - 1).bit_length(), 8)
     step = power if power <= 128 else max(power // 8, 64)
-    return -(-m // step) * step
+    return round_up(m, step)
 
 
 def _path(slot: Slot) -> Path:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from cutebuild.spec.formats import ELEMENT_BITS, LARGEST
+from cutebuild.spec.geometry import ceil_div
 
 # The dtype that holds each element, and each scale. FP4 and FP6 are packed in plain bytes.
 STORAGE = {
@@ -28,7 +29,7 @@ STORAGE = {
 
 
 def packed_bytes(count: int, bits: int) -> int:
-    return -(-count * bits // 8)
+    return ceil_div(count * bits, 8)
 
 
 def _fields(element: str) -> tuple[int, int]:

@@ -38,16 +38,15 @@ def empty_scales(
     return lambda: make(stored, dtype=words, device=device).view(dtype)
 
 
-def padded_rows(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, alignment: int = 16
-) -> torch.Tensor:
-    """An empty tensor whose rows each start on a multiple of `alignment` bytes."""
-    pitch = round_up(shape[-1] * dtype.itemsize, max(alignment, dtype.itemsize)) // dtype.itemsize
-    return torch.empty((*shape[:-1], pitch), dtype=dtype, device=device)[..., : shape[-1]]
-
-
 def padded(data: torch.Tensor) -> torch.Tensor:
-    return padded_rows(data.shape, data.dtype, data.device).copy_(data)
+    """A copy whose rows each start on a multiple of 16 bytes."""
+    *outer, length = data.shape
+    pitch = round_up(length * data.dtype.itemsize, 16) // data.dtype.itemsize
+    return torch.empty((*outer, pitch), dtype=data.dtype, device=data.device)[..., :length].copy_(data)
+
+
+def is_column_major(x: torch.Tensor) -> bool:
+    return x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1
 
 
 def as_global_scale(
@@ -99,7 +98,7 @@ def wrap_data(data: torch.Tensor, kind: Format, packed: bool) -> tuple[torch.Ten
         if data.numel() and (largest := int(data.max())) >> kind.bits:
             raise ValueError(f"data holds the byte {largest}, which is no {kind.element} code: is it packed?")
         return padded(elements.pack(data, kind.bits)), data.shape, -1
-    axis = -2 if data.ndim > 1 and data.stride(-1) != 1 and data.stride(-2) == 1 else -1
+    axis = -2 if is_column_major(data) else -1
     shape = list(data.shape)
     shape[axis], spare = divmod(shape[axis] * 8, kind.bits)
     if spare:
@@ -124,8 +123,7 @@ def wrap_scales(
             f"{getattr(scales, 'dtype', type(scales))}: "
             + (fix if kind.element == "s4" else "other scales need the values quantised again")
         )
-    if scales.device != device:
-        raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
+    _check_device(scales, device)
     logical = scale_shape(shape, kind)
     if layout == "linear" and scales.itemsize == 2:
         _check_scale_shape(tuple(scales.shape), logical, layout, kind, shape)
@@ -152,8 +150,7 @@ def _wrap_f32_scales(
         )
     if layout != "linear":
         raise ValueError(f"{kind.name} scales are a plain matrix: pass scale_layout='linear', not {layout!r}")
-    if scales.device != device:
-        raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
+    _check_device(scales, device)
     wanted = scale_shape(shape, kind)
     if scales.shape == (*wanted[:-1], 1, wanted[-1], 1):  # as ModelOpt stores them
         scales = scales[..., 0, :, 0]
@@ -164,6 +161,11 @@ def _wrap_f32_scales(
             "[N, K], and use .T on the result"
         )
     return scales.detach().float().reshape(wanted)
+
+
+def _check_device(scales: torch.Tensor, device: torch.device) -> None:
+    if scales.device != device:
+        raise ValueError(f"data is on {device} and scales on {scales.device}: move them to one device")
 
 
 def _check_scale_shape(

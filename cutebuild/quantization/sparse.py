@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from cutebuild.quantization import elements
-from cutebuild.quantization.parts import padded
+from cutebuild.quantization.parts import is_column_major, padded
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.schedules.select import explain, select
 from cutebuild.schedules.type_names import format_name
@@ -81,7 +81,7 @@ class Compressed:
 
     @property
     def packed_axis(self) -> int:
-        return -2 if _is_column_major(self.data) else -1
+        return -2 if is_column_major(self.data) else -1
 
     def to(self, device: torch.device | str | int) -> Compressed:
         if isinstance(device, torch.dtype):
@@ -143,7 +143,7 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     if arch := arch or local.probe():
         request = {"arch": arch, "a": format.name, "sparse": True}
         select(**request)
-        if _is_column_major(w.data) and not explain(**request, layout_a="col").legal:
+        if is_column_major(w.data) and not explain(**request, layout_a="col").legal:
             w = w.contiguous()
     depth = round_up(w.shape[-1], sparsity.padding(format.bits, pattern))
     slots = _slots(w, pattern, 4, depth)
@@ -245,7 +245,7 @@ def _rebuilt(like: Dense, slots: torch.Tensor, pattern: str, format: str, depth:
 
 
 def _with_codes(like: Quantized, codes: torch.Tensor, format: str) -> Quantized:
-    bits, by_columns = FORMATS[format].bits, _is_column_major(like.data)
+    bits, by_columns = FORMATS[format].bits, is_column_major(like.data)
     data = padded(elements.pack(codes.mT if by_columns else codes, bits)).view(like.data.dtype)
     facts = {
         "format": format,
@@ -256,12 +256,8 @@ def _with_codes(like: Quantized, codes: torch.Tensor, format: str) -> Quantized:
     return like._with(data=data.mT if by_columns else data, **facts)
 
 
-def _is_column_major(x: torch.Tensor) -> bool:
-    return x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1
-
-
 def _laid_like(like: Any, x: torch.Tensor) -> torch.Tensor:
-    return padded(x.mT).mT if _is_column_major(like) else padded(x)
+    return padded(x.mT).mT if is_column_major(like) else padded(x)
 
 
 def _occupied(w: Dense, pattern: str, depth: int | None = None) -> torch.Tensor:

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from cutebuild.rules.trail import recorded
-
-TMEM_COLUMNS = 512
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+from cutebuild.spec.geometry import round_up
 
 
 @recorded
 def compute_carveout_from_epi(tensor_bytes: int, pipeline_bytes: int, tensor_alignment: int = 128) -> int:
     """The shared memory that an epilogue takes from the mainloop, given the sizes of its two storages."""
-    return _round_up(tensor_bytes, max(128, tensor_alignment)) + _round_up(pipeline_bytes, 16)
+    return round_up(tensor_bytes, max(128, tensor_alignment)) + round_up(pipeline_bytes, 16)
 
 
 @recorded
@@ -25,7 +20,7 @@ def compute_stage_count(capacity_bytes: int, carveout_bytes: int, stage_bytes: i
 
 def get_tmem_col_stride_per_group(mma_mn: int, mma_k: int) -> int:
     """TensorRT-LLM's `getTmemColStridePerGroup`: the TMEM columns of one group of scales."""
-    return max(_round_up(mma_mn, 64) // 32, 4 if mma_k == 96 else 0)
+    return max(round_up(mma_mn, 64) // 32, 4 if mma_k == 96 else 0)
 
 
 @recorded

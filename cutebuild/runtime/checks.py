@@ -7,10 +7,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import (
-    machine,
-    overlap,
-)
+from cutebuild.runtime import machine, overlap
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Demand, Operand

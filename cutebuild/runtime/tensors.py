@@ -33,8 +33,8 @@ class Demand:
     granule: int  # the contiguous extent is a multiple of this many elements
 
     @classmethod
-    def of(cls, plan: Plan, keyword: str, label: str | None = None, format: str | None = None) -> Demand:
-        kind = FORMATS[format or getattr(plan, keyword)]
+    def of(cls, plan: Plan, keyword: str, label: str | None = None) -> Demand:
+        kind = FORMATS[getattr(plan, keyword)]
         promised = max(getattr(plan, f"align_{keyword}") * kind.bits // 8, 1)
         if keyword == sparsity.operand(plan) and operand_tile(plan, "a").k_major:
             promised //= 2  # the request counts the pruned elements too

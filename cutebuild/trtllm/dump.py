@@ -53,7 +53,8 @@ def parse(text: str) -> Values:
                 if given.lower() not in _NAMES:
                     raise UnknownName("one of the GemmOptions", given, OPTIONS)
                 name = _NAMES[given.lower()]
-                if values.setdefault(name, _value(name, value)) != _value(name, value):
+                parsed = _value(name, value)
+                if values.setdefault(name, parsed) != parsed:
                     raise ValueError(f"it is already {values[name]}")
             except ValueError as error:
                 raise ValueError(f"line {number}{f', {given:.60}' * bool(equals)}: {error}") from None

@@ -15,7 +15,6 @@ _HEADERS = (
     "cutlass/gemm/kernel/gemm_universal.hpp",
 )
 _ACTIVATIONS = {"relu": "ReLu", "gelu": "GELU", "gelu_tanh": "GELU_taylor", "silu": "SiLu"}
-_SCHEDULERS = {"stream_k": "cutlass::gemm::StreamKScheduler"}
 
 
 def _element(name: str | None) -> str:
@@ -101,7 +100,8 @@ def declaration(asked: Plan) -> str:
     shape = "cute::Shape<int, int, int, int>"
     if plan.grouped:
         shape = "cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>"
-    scheduler = _SCHEDULERS.get("stream_k" if plan.split_k > 1 else plan.scheduler, "void")
+    splits = plan.split_k > 1 or plan.scheduler == "stream_k"
+    scheduler = "cutlass::gemm::StreamKScheduler" if splits else "void"
     scales = f"cutlass::detail::{chip}BlockwiseScaleConfig<{a.block_rows}, {b.block_rows}, {a.block}>"
     lines = [
         *_differences(asked),
