@@ -80,6 +80,7 @@ _FEWER_WARPS = 1.35  # its time when one warpgroup does it all
 _OVERLAPPED = 0.355  # what is left of that under another tile's MMAs
 _HELD = 0.284  # what holding stores back hides
 _REDUCE = 0.069  # clocks a value, for a split K
+_IN_STEP = 1.04  # set from a few grouped runs: the time of teams or CTAs that must wait for each other there
 _STAGING = 32 << 10
 # Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
 _WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
@@ -272,6 +273,8 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
         total += earlier * (mainloop**_BLEND + (resident * memory) ** _BLEND) ** (1 / _BLEND)
     spared = _IDLE_POWER * mainloop * (1 - (last + 1) * share)
     total += total / (total + _LONG) * (pieces * share * traffic - spared)
+    if product.group_by == "m" and (tiling.teams == 2 or size > tiling.ctas):
+        total *= _IN_STEP
     return total + _epilogues(product, tiling, earlier) + _LAUNCH + _CLUSTER * (size > 1)
 
 
