@@ -29,8 +29,8 @@ def build_ahead(
     max_rows: int = 8192,
     x: Any = None,
     arch: Any = None,
-    scale_a: torch.Tensor | None = None,
-    scale_b: torch.Tensor | None = None,
+    scale_a: torch.Tensor | float | None = None,
+    scale_b: torch.Tensor | float | None = None,
     out_dtype: Any = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
@@ -48,7 +48,7 @@ def build_ahead(
     layers: list[tuple[Any, Any]] = [(w, bias)]
     if isinstance(w, torch.nn.Module):
         layers = [(layer.weight, layer.bias) for layer in w.modules() if isinstance(layer, torch.nn.Linear)]
-    options = Options(activation, dispatch.format_of(out_dtype), fast_accum, batch_invariant)
+    options = dispatch.options_of(activation, out_dtype, fast_accum, batch_invariant)
     questions = {}
     for weight, own_bias in layers:
         extras = {"bias": own_bias, "scale_a": scale_a, "scale_b": scale_b}
@@ -68,7 +68,7 @@ def _questions(
     a = narrow.blank(
         format_name(x) if x else operands.format_name("w", w), (2, w.shape[-1]), torch.device("meta")
     )
-    given = {"a": a, "b": w.t(), **{name: tensor for name, tensor in extras.items() if tensor is not None}}
+    given = dispatch.as_run_takes({"a": a, "b": w.t(), **extras})
     problem = problem_of(a, given["b"], options.activation, None)
     request, rows = infer(gpu.arch, given, problem, options), 0
     while rows < max_rows:

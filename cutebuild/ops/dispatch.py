@@ -61,8 +61,7 @@ def run(
         out_dtype = out.dtype
     if torch._C._is_any_autocast_enabled():
         given = _autocast(given)
-    activation = activation.lower() if isinstance(activation, str) else activation
-    options = Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
+    options = options_of(activation, out_dtype, fast_accum, batch_invariant)
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
@@ -71,6 +70,24 @@ def run(
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
     return result if out is None else out.copy_(result)
+
+
+def options_of(activation: Any, out_dtype: Any, fast_accum: Any, batch_invariant: Any) -> Options:
+    activation = activation.lower() if isinstance(activation, str) else activation
+    return Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
+
+
+def as_run_takes(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The operands that `run` would choose a kernel for. It inlines this, being on every call's path."""
+    given: dict[str, Any] = {}
+    for name, x in keywords.items():
+        if x is not None:
+            packed = getattr(x, "dtype", None) is torch.float4_e2m1fn_x2
+            given[name] = _unusual(name, Quantized(x, None, "e2m1") if packed else x, given)
+    for name in ("a", "b"):
+        if type(x := given[name]) is Quantized:
+            _move_global_scale(name, x, given)
+    return given
 
 
 def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: Any) -> Any:

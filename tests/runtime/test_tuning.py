@@ -136,6 +136,14 @@ def test_after_building_ahead_no_size_compiles(gpu):
     assert len(gpu.compiled) == len(plans)
 
 
+def test_building_ahead_reads_its_arguments_as_linear_does(gpu):
+    x, data = (each.to(torch.float8_e4m3fn) for each in (small(8, 64), W))
+    w = cb.Quantized(data, None, "e4m3", global_scale=torch.ones(len(W)))
+    plans = cb.build_ahead(w, None, "GELU", max_rows=8, scale_a=0.5)
+    cb.linear(x, w, None, "GELU", scale_a=0.5)
+    assert len(gpu.compiled) == len(plans) == 1
+
+
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
 @pytest.mark.parametrize("weight", [(4096, 4096), (28672, 4096), (4096, 14336), (1536, 576)], ids=str)
 def test_a_sweep_of_m_takes_at_most_a_dozen_kernels(gpu, arch, weight):
