@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cutlass import Float32, Int32, Int64
-
+from cutebuild.collectives import ptx
 from cutebuild.collectives.epilogue.direct import DirectStore
 from cutebuild.collectives.epilogue.late_store import LateStore
 from cutebuild.collectives.epilogue.tma_store import TmaStore
@@ -34,7 +33,6 @@ SCHEDULERS: dict[str, Any] = {
     "clc": ClcScheduler,
     "stream_k": StreamKScheduler,
 }
-_SCALARS = {"i32": Int32, "i64": Int64, "f32": Float32}
 
 
 def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
@@ -47,4 +45,4 @@ def entry(plan: Plan) -> tuple[Kernel, tuple[Any, ...]]:
         RowGroups if plan.valid_rows else ORDERS[plan.group_by],
         SCHEDULERS[plan.scheduler],
     )
-    return kernel, tuple(_SCALARS[kind](0) for kind in abi.arguments(plan).values())
+    return kernel, ptx.example_arguments(abi.arguments(plan))

@@ -66,6 +66,10 @@ class Context:
         """The CTAs that share operands."""
         return self.plan.cluster[0] * self.plan.cluster[1]
 
+    def start_of(self, region: str) -> Int32:
+        """The address of a field of `geometry.SmemMap`."""
+        return self.smem + getattr(geometry.smem_map(self.plan), region)
+
     def within(self, work: Work) -> Context:
         """The context in which a group looks like the whole problem."""
         if self.plan.group_by == "list":
@@ -73,6 +77,19 @@ class Context:
         if has_ragged_rows(self.plan):
             return replace(self, args={**self.args, "m": work.span[1]})
         return self
+
+
+def rows_of(args: Arguments, operand: str) -> Int32:
+    return args["m" if operand == "a" else "n"]
+
+
+def row_of_b(ctx: Context, work: Work, column: ptx.Int) -> Int32:
+    """Where a column of the tile comes from. See `geometry.in_halves`."""
+    if not geometry.in_halves(ctx.plan, "b"):
+        return work.n + column
+    width = geometry.output_columns(ctx.plan)
+    run, within = ptx.divide(column, width)
+    return (run & 1) * (ctx.args["n"] >> 1) + (work.n >> 1) + (run >> 1) * width + within
 
 
 def has_ragged_rows(plan: Plan) -> bool:
@@ -114,6 +131,13 @@ class Place(NamedTuple):
 
     row: Int32
     column: Int32
+
+    @staticmethod
+    def of(plan: Plan, warp: Int32) -> Place:
+        """Where a warp's strips follow each other, as they do for every MMA but wgmma."""
+        tile = geometry.warp_tile(plan)
+        warp_n, warp_m = ptx.divide(warp, plan.warp_grid[0])
+        return Place(warp_m * tile.strips * 16, warp_n * tile.columns)
 
 
 class Accumulator(Protocol):

@@ -9,8 +9,8 @@ from cutlass import Float32, Int32
 from cutebuild.collectives import ptx
 
 
-def bits_of(value: Float32) -> Int32:
-    return Int32(value.bitcast(Int32))
+def bits_of(value: Float32 | Int32) -> Int32:
+    return value if isinstance(value, Int32) else Int32(value.bitcast(Int32))
 
 
 def decode(word: Int32, element: str) -> Any:

@@ -44,6 +44,16 @@ class _Blocks:
         return state
 
 
+def _stateless(action: Callable[..., object]) -> Callable[..., tuple[()]]:
+    """As a block, whose last argument and result is an empty state."""
+
+    def run(*arguments: Any) -> tuple[()]:
+        action(*arguments[:-1])
+        return ()
+
+    return run
+
+
 def either(condition: Boolean, state: S, then: Callable[[S], S], otherwise: Callable[[S], S]) -> S:
     return _Blocks(then, otherwise).branch(condition, state)
 
@@ -51,21 +61,18 @@ def either(condition: Boolean, state: S, then: Callable[[S], S], otherwise: Call
 def when(
     condition: Boolean | bool, then: Callable[[], object], otherwise: Callable[[], object] = lambda: None
 ) -> None:
-    def stateless(action: Callable[[], object]) -> Callable[[S], S]:
-        def run(state: S) -> S:
-            action()
-            return state
-
-        return run
-
     if isinstance(condition, bool):
         (then if condition else otherwise)()
     else:
-        either(condition, (), stateless(then), stateless(otherwise))
+        either(condition, (), _stateless(then), _stateless(otherwise))
 
 
 def repeat(begin: Int32 | int, end: Int32 | int, state: S, body: Callable[[Int32, S], S]) -> S:
     return _Blocks(body).count(Int32(begin), Int32(end), state)
+
+
+def for_each(count: Int32 | int, action: Callable[[Int32], object]) -> None:
+    repeat(0, count, (), _stateless(action))
 
 
 def repeat_while(condition: Callable[[S], Boolean], state: S, body: Callable[[S], S]) -> S:

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 Int = Any  # a Python int or a run-time integer
+
+
+def example_arguments(kinds: dict[str, str]) -> tuple[Any, ...]:
+    """A value of each launch argument's type, for the compiler to trace with."""
+    return tuple({"i32": Int32, "i64": Int64, "f32": Float32}[kind](0) for kind in kinds.values())
 
 
 def asm(text: str, *inputs: Any, out: Sequence[type] = (), only_if: Boolean | None = None) -> Any:
@@ -39,6 +45,22 @@ def vector(sigil: str, count: int, first: int = 0) -> str:
     return "{ " + ", ".join(f"{sigil}{first + i}" for i in range(count)) + " }"
 
 
+def f32(opcode: str, *inputs: Any) -> Float32:
+    """One instruction, which the compiler can neither fuse with another nor approximate."""
+    operands = ", ".join(f"${i}" for i in range(len(inputs)))
+    return pure(Float32, f"{opcode}.f32 #0, {operands};", *map(Float32, inputs))
+
+
+def permute(low: Int, high: Int, selector: Int) -> Int32:
+    """Four of the eight bytes, each named by a nibble of the selector."""
+    return pure(Int32, "prmt.b32 #0, $0, $1, $2;", Int32(low), Int32(high), Int32(selector))
+
+
+def read_registers(*names: str) -> tuple[Int32, ...]:
+    """The values of registers that were declared in PTX."""
+    return asm("\n".join(f"mov.b32 #{i}, {x};" for i, x in enumerate(names)), out=[Int32] * len(names))
+
+
 def select(condition: Boolean, then: Any, otherwise: Any, kind: Any = Int32) -> Any:
     return kind(cutlass.select_(condition, kind(then), kind(otherwise)))
 
@@ -64,6 +86,18 @@ def ceil_divide(x: Int, y: Int) -> Int32:
 def shuffle(word: Int32, lane: Int, mode: str = "idx") -> Int32:
     limit = 0 if mode == "up" else 31
     return asm(f"shfl.sync.{mode}.b32 #0, $0, $1, {limit}, 0xffffffff;", word, Int32(lane), out=[Int32])[0]
+
+
+def across_lanes(opcode: str, value: Float32, lanes: int) -> Float32:
+    """The values of each run of `lanes` lanes, combined by an f32 instruction."""
+    for bit in range(lanes.bit_length() - 1):
+        value = f32(opcode, value, shuffle(Int32(value.bitcast(Int32)), 1 << bit, "bfly").bitcast(Float32))
+    return value
+
+
+def largest_magnitude(values: Sequence[Float32], lanes: int) -> Float32:
+    """Of a block that so many lanes hold between them. It is NaN if any value is."""
+    return across_lanes("max.NaN", reduce(partial(f32, "max.NaN"), (f32("abs", x) for x in values)), lanes)
 
 
 def count_lanes(condition: Boolean) -> Int32:
@@ -92,6 +126,10 @@ def load_global(address: Int64, size: int, only_if: Boolean | None = None) -> tu
     """`size` bytes as words. They are zero where `only_if` is false."""
     suffix, words = _access(size)
     load = f"ld.global.{suffix} {vector('#', words) if words > 1 else '#0'}, [$0];"
+    return load_words(load, address, words, only_if)
+
+
+def load_words(load: str, address: Int64, words: int, only_if: Boolean | None) -> tuple[Int32, ...]:
     if only_if is None:
         return asm(load, address, out=[Int32] * words)
     zeros = "".join(f"mov.b32 #{i}, 0;\n" for i in range(words))

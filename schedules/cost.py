@@ -2,53 +2,17 @@
 
 A CTA's mainloop runs at the pace of its slowest resource, a wave of CTAs at no more than memory's, and
 a long kernel pays for its bytes in power. The constants were fitted to an H100's times on random shapes
-(docs/performance.md). Other chips share them and differ only in `Figures`, so there they are estimates.
+(docs/performance.md). Other chips share them and differ only in `FIGURES`, so there they are estimates.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
+from math import gcd
 from typing import NamedTuple
 
-from cutebuild.rules.hardware import CHIPS
-from cutebuild.spec import geometry, swap
-from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import gating
+from cutebuild.schedules.product import FIGURES, Product, Tiling
+from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
-
-
-class Tiling(NamedTuple):
-    tile: tuple[int, int, int]
-    cluster: tuple[int, int, int]
-    ctas: int  # per MMA
-    teams: int
-    # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
-    swap_ab: bool | None = None
-    mma: str | None = None
-    split_k: int | None = None
-    reduction: str | None = None
-    scheduler: str | None = None
-    stages: int | None = None  # the most that are worth having
-
-
-class Figures(NamedTuple):
-    """A chip's flagship board. Rates are per clock. Those of L2 are estimates, but for the H100's."""
-
-    sms: int
-    clustered_sms: int  # those that clusters of three or more CTAs can use: none spans two GPCs
-    megahertz: int  # under load
-    mma: int  # one SM's multiply-adds, times the bytes of an element
-    dram: int  # bytes
-    l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
-
-
-FIGURES = {
-    "sm90": Figures(132, 120, 1700, 4096, 1860, 16000),
-    "sm100": Figures(148, 132, 1700, 8192, 4300, 24000),
-    "sm103": Figures(148, 132, 1700, 8192, 4300, 24000),
-    "sm120": Figures(170, 170, 2400, 1024, 690, 2600),
-    "sm121": Figures(48, 48, 2400, 1024, 105, 700),
-}
 
 _LAUNCH = 2930  # clocks
 _CLUSTER = 234  # more, for a cluster
@@ -81,88 +45,6 @@ _OVERLAPPED = 0.355  # what is left of that under another tile's MMAs
 _HELD = 0.284  # what holding stores back hides
 _REDUCE = 0.069  # clocks a value, for a split K
 _IN_STEP = 1.04  # set from a few grouped runs: the time of teams or CTAs that must wait for each other there
-_STAGING = 32 << 10
-# Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
-_WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
-_WARP_ROW = 0.085  # and for all its warps to read one of the other operand's
-
-
-class Product(NamedTuple):
-    """What the model needs of a request, with the operands as its kernel sees them."""
-
-    figures: Figures
-    smem: int
-    mma: str
-    a_bytes: float  # of an element, with its share of scales and metadata
-    b_bytes: float
-    mma_bytes: float  # of an element at the tensor core's rate
-    d_bytes: float
-    promotes: bool
-    arithmetic: float  # the epilogue's time, against that of a plain store
-    group_by: str | None
-    widens: tuple[float, float]  # clocks for an element of A and of B
-
-    @staticmethod
-    def of(plan: Plan) -> Product:
-        """A draft will do."""
-        plan = swap.as_run(plan)
-        a, b, d = (FORMATS[name] for name in (plan.a, plan.b, plan.d))
-        a_bytes, b_bytes = (x.bits / 8 + (x.scale_bytes or bool(x.scale)) / x.block for x in (a, b))
-        is_slow = plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell
-        return Product(
-            FIGURES[plan.arch],
-            CHIPS[plan.arch].smem_bytes,
-            plan.mma,
-            a_bytes * (9 / 16 if plan.sparse else 1),
-            b_bytes,
-            32 / plan.instruction_k * (2 if is_slow else 1),
-            d.bits / (16 if gating(plan.epilogue) else 8),
-            a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
-            1.5 if plan.epilogue or plan.c or d.scale else 1,
-            plan.group_by,
-            (_WIDEN.get(a.element, 0), _WIDEN.get(b.element, 0)) if plan.widened else (0, 0),
-        )
-
-    @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
-    def variant(self, swap_ab: bool | None, mma: str | None) -> Product:
-        """As a tiling with these fields sees it. Hopper's warp MMA has half the rate of its wgmma."""
-        swapped = self._replace(a_bytes=self.b_bytes, b_bytes=self.a_bytes, widens=self.widens[::-1])
-        own = swapped if swap_ab else self
-        return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
-
-    def stage_bytes(self, tiling: Tiling) -> float:
-        rows, columns, depth = tiling.tile
-        return (rows * self.a_bytes + columns * self.b_bytes) * depth / tiling.ctas
-
-    def stages(self, tiling: Tiling) -> int:
-        """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
-        values, split = tiling.tile[0] * tiling.tile[1] / tiling.ctas, tiling.split_k or 1
-        hidden = tiling.teams == 2 or self.mma != "wgmma"
-        staging = min(
-            values * self.d_bytes,
-            _STAGING / (2 if hidden else 1),
-            self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
-        )
-        inbox = 4 * values * tiling.teams * (split - 1) / split if tiling.reduction == "cluster" else 0
-        stage = self.stage_bytes(tiling) + self.wide_bytes(tiling) * tiling.tile[2]
-        return max(2, int((self.smem - 512 - staging - inbox) / stage))
-
-    def wide_bytes(self, tiling: Tiling) -> float:
-        """What a CTA widens into shared memory, for each element of K."""
-        if self.mma == "warp":
-            return 0
-        return (
-            2 * (tiling.tile[0] * bool(self.widens[0]) + tiling.tile[1] * bool(self.widens[1])) / tiling.ctas
-        )
-
-    def widening(self, tiling: Tiling) -> float:
-        """A CTA's clocks for each element of K. In a large tile, two warps or more widen the same weights."""
-        (rows, columns, _), (of_a, of_b) = tiling.tile, self.widens
-        once = (rows * of_a + columns * of_b) / tiling.ctas
-        if not once or self.mma != "warp":
-            return 1.3 * once
-        few = min(rows, columns)
-        return once * (2 if few > 32 else 1) + few * _WARP_ROW * (0.6 if of_a > of_b else 1)
 
 
 class Outline(NamedTuple):
@@ -176,13 +58,17 @@ class Outline(NamedTuple):
 
 def outline(product: Product, tiling: Tiling) -> Outline:
     (rows, columns, depth), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
-    figures, rows, size = product.figures, rows // tiling.ctas, down * across * split
-    multiply = rows * columns * product.mma_bytes / figures.mma * _waiting(product, tiling)
-    multiply = max(multiply, product.widening(tiling))
-    load = product.stage_bytes(tiling) / depth / _INTAKE
+    multiply = max(_multiply(product, tiling), product.widening(tiling))
+    load, rows = product.stage_bytes(tiling) / depth / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
-    resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
+    resident = product.figures.resident(down * across * split)
     return Outline(height, width, resident, (max(multiply, load) + 0.2 * load) / split**0.9)
+
+
+def _multiply(product: Product, tiling: Tiling) -> float:
+    """A CTA's clocks in the tensor cores, for each element of K."""
+    values = tiling.tile[0] // tiling.ctas * tiling.tile[1]
+    return values * product.mma_bytes / product.figures.mma * _waiting(product, tiling)
 
 
 def _waiting(product: Product, tiling: Tiling) -> float:
@@ -200,7 +86,7 @@ def _mainloop(
     """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
     (rows, columns, depth), (down, across, _), ctas = tiling[:3]
     rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
-    multiply = rows * columns * product.mma_bytes / product.figures.mma * _waiting(product, tiling)
+    multiply = _multiply(product, tiling)
     filled = read = rows * a_bytes + columns * b_bytes / ctas
     if product.mma == "wgmma":
         read = rows * (a_bytes + columns * b_bytes / 64)
@@ -227,9 +113,7 @@ def _mainloop(
 def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
     """Those of a CTA's last tile, which is never hidden, and of the `earlier` ones."""
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
-    patches = (
-        _TRANSPOSED if tiling.swap_ab else 4 if columns % 32 else 2 if columns % 64 else 1
-    )  # in 64 columns
+    patches = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
     drain = rows * columns * _DRAIN * (product.arithmetic + _NARROW_PATCH * (patches - 1))
     if tiling.teams == 2 or product.mma == "tcgen05":
         total = drain * (_FEWER_WARPS + _OVERLAPPED * earlier)
@@ -259,7 +143,7 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
         k = -(-k // batches)
     along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1
     pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
-    resident = max(1, (figures.sms if size < 3 else figures.clustered_sms) // size)
+    resident = figures.resident(size)
     (earlier, last), share = divmod(pieces - 1, resident), min(1, size / figures.sms)
     mainloop, traffic = _mainloop(product, tiling, m, n, k, min(pieces, resident) * size)
 
@@ -283,16 +167,6 @@ def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
     m, n, k, *batches = (max(1, extent) for extent in problem)
     m, n = (n, m) if plan.swap_ab else (m, n)
     split = geometry.STREAM_K_PIECES // 2 if plan.scheduler == "stream_k" else plan.split_k
-    tiling = Tiling(
-        plan.tile,
-        plan.cluster,
-        plan.cta_group,
-        plan.teams,
-        plan.swap_ab,
-        None,
-        split,
-        plan.reduction,
-        None,
-        plan.stages,
-    )
+    tiling = Tiling(plan.tile, plan.cluster, plan.cta_group, plan.teams, plan.swap_ab)
+    tiling = tiling._replace(split_k=split, reduction=plan.reduction, stages=plan.stages)
     return clocks(Product.of(plan), tiling, m, n, k, *batches) / FIGURES[plan.arch].megahertz

@@ -10,8 +10,9 @@ from cutebuild import rules
 from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
 from cutebuild.schedules import widening
 from cutebuild.schedules.candidates import CANDIDATES, Candidate
-from cutebuild.schedules.cost import Product, Tiling, clocks
+from cutebuild.schedules.cost import clocks
 from cutebuild.schedules.operands import ULTRA_TILE_K
+from cutebuild.schedules.product import Product, Tiling
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.formats import FORMATS
@@ -36,7 +37,7 @@ class Freedom(NamedTuple):
     split: tuple[int, str | None] | None  # None leaves it open
     swaps: bool
     warps: bool  # whether wgmma may give way to warp MMA
-    narrow_and_deep: bool
+    narrow_and_deep: bool  # whether a small tile may take stages of twice the depth
     step: int  # of a tile's columns
 
 
@@ -69,26 +70,23 @@ def _counts(request: Request, draft: Plan) -> tuple[int, ...]:
 
 def freedom(request: Request, draft: Plan) -> Freedom:
     free = bool(request.problem) and not (request.tile or request.batch_invariant)
-    splits = free and not (
-        request.split_k or request.reduction or request.fallback_cluster or request.cluster
-    )
-    splits &= draft.scheduler != "stream_k" and not (draft.group_by or draft.all_reduce)
+    asks_for_split = request.split_k or request.reduction or request.fallback_cluster or request.cluster
+    cannot_split = draft.scheduler == "stream_k" or draft.group_by or draft.all_reduce
     one_way = draft.group_by or draft.valid_rows or draft.sparse or gating(draft.epilogue)
+    suits_warps = draft.widened or (one_way and draft.kind == "f16" and not draft.sparse)
     return Freedom(
-        Product.of(draft),
-        draft.kind,
-        _depths(draft),
-        request.tile,
-        request.cluster,
-        _counts(request, draft),
-        draft.mma != "warp" and CHIPS[draft.arch].max_cluster > 1,
-        None if splits else (draft.split_k, draft.reduction),
-        free and request.swap_ab is None and not one_way,
-        free
-        and not request.mma
-        and bool(draft.widened or (one_way and draft.kind == "f16" and not draft.sparse)),
-        free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
-        max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
+        product=Product.of(draft),
+        kind=draft.kind,
+        depths=_depths(draft),
+        tile=request.tile,
+        cluster=request.cluster,
+        counts=_counts(request, draft),
+        multicast=draft.mma != "warp" and CHIPS[draft.arch].max_cluster > 1,
+        split=None if free and not (asks_for_split or cannot_split) else (draft.split_k, draft.reduction),
+        swaps=free and request.swap_ab is None and not one_way,
+        warps=free and not request.mma and bool(suits_warps),
+        narrow_and_deep=free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
+        step=max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
     )
 
 
@@ -121,11 +119,8 @@ def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     )
     if free.tile:
         return tiling
-    if (
-        product.a_bytes != product.b_bytes
-        and (mma or product.mma) == "wgmma"
-        and product.stage_bytes(tiling) > _ROOMY_STAGE
-    ):
+    is_uneven = product.a_bytes != product.b_bytes and (mma or product.mma) == "wgmma"
+    if is_uneven and product.stage_bytes(tiling) > _ROOMY_STAGE:
         tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
     return tiling._replace(stages=product.variant(tiling.swap_ab, mma).stages(tiling))
 
@@ -147,11 +142,8 @@ def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
 
 
 def is_possible(free: Freedom, x: Candidate) -> bool:
-    if (
-        free.product.mma == "warp"
-        and free.kind.startswith("mx")
-        and x.members * x.rows * x.columns > 128 * 128
-    ):
+    is_large = x.members * x.rows * x.columns > 128 * 128
+    if is_large and free.product.mma == "warp" and free.kind.startswith("mx"):
         return False  # with the scales, four warps to such a tile spill
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma

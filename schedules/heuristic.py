@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from cutebuild.schedules.candidates import LARGE, Candidate
-from cutebuild.schedules.cost import Outline, Tiling, outline
+from cutebuild.schedules.cost import Outline, outline
 from cutebuild.schedules.families import Freedom, by_cost, family, freedom, is_possible, tiling_of
+from cutebuild.schedules.product import Product, Tiling
 from cutebuild.schedules.request import Request
 from cutebuild.spec.plan import Plan
 
@@ -40,26 +41,32 @@ def _outlines(free: Freedom) -> list[tuple[Outline, Tiling]]:
 def _best(free: Freedom, m: int, n: int, k: int, batches: int) -> list[Tiling]:
     """The cost model takes microseconds, so it only sees those that a rougher count leaves in the race."""
     rows = -(-m // batches) if free.product.group_by == "m" else m
+    outlines = _outlines(free)
     rough = [
         (-(-batches * -(-rows // height) * -(-n // width) // resident) * pace, i)
-        for i, ((height, width, resident, pace), _) in enumerate(_outlines(free))
+        for i, ((height, width, resident, pace), _) in enumerate(outlines)
     ]
-    outlines = _outlines(free)
     return by_cost(free, [outlines[i][1] for _, i in sorted(rough)[:_FINALISTS]], m, n, k, batches)[:1]
+
+
+def _style(product: Product, sparse: bool) -> str:
+    """The key to `LARGE`."""
+    if product.mma != "wgmma":
+        return product.mma
+    if any(product.widens):
+        return "widening wgmma"
+    return "promoting wgmma" if product.promotes else "sparse wgmma" if sparse else "wgmma"
 
 
 @lru_cache(maxsize=4096)
 def _large(free: Freedom, sparse: bool, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
     """Pairs of CTAs lie along the weight's axis, where it is known that they leave no tile unpaired."""
-    mma = free.product.mma
-    style = "" if mma != "wgmma" else "promoting " if free.product.promotes else "sparse " if sparse else ""
-    style, found = "widening " if mma == "wgmma" and any(free.product.widens) else style, []
-    for shape in LARGE[style + mma]:
+    found = []
+    for shape in LARGE[_style(free.product, sparse)]:
         tiles, aligned = -(-extent // shape[fixed_axis]), k * free.product.b_bytes % 128 == 0
-        pairs = mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
-        pairs &= (
-            tiles > 8 or not free.product.group_by
-        )  # few pairs to a group fall into step, and out of balance
+        pairs = free.product.mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
+        if free.product.group_by and tiles <= 8:
+            pairs = False  # few pairs to a group fall into step, and out of balance
         candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
         if candidate.members in free.counts and is_possible(free, candidate):
             found.append(tiling_of(free, candidate, free.depths[0]))

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from cutebuild.schedules import families, resolve
-from cutebuild.schedules.cost import Tiling
+from cutebuild.schedules.product import Tiling
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
 
@@ -33,11 +33,8 @@ def _menu(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) ->
     times = {
         x: [families.cost(free, x, *size) for size in sizes] for x in families.family(free, free.depths[0])
     }
-    scales = (
-        [weight / min(column) for weight, *column in zip(_ROWS.values(), *times.values(), strict=True)]
-        if times
-        else []
-    )
+    fastest = map(min, zip(*times.values(), strict=True))
+    scales = [weight / time for weight, time in zip(_ROWS.values(), fastest, strict=False)]
     chosen, so_far = list[Tiling](), [float("inf")] * len(sizes)
     while times and len(chosen) < KERNELS:
         best = min(times, key=lambda x: sum(map(float.__mul__, map(min, so_far, times[x]), scales)))

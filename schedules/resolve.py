@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from cutebuild.schedules import drafts, features, heuristic, scheduling, stages, tiles, warps
-from cutebuild.schedules.cost import Tiling
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.naming import finish
+from cutebuild.schedules.product import Tiling
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
 from cutebuild.spec import geometry

@@ -9,17 +9,7 @@ from cutebuild.quantization.elements import STORAGE
 from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS
 from cutebuild.spec.geometry import round_up
 
-DTYPES = {
-    "f32": torch.float32,
-    "tf32": torch.float32,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "s8": torch.int8,
-    "u8": torch.uint8,
-    "s32": torch.int32,
-}
+DTYPES = {name: dtype for name, dtype in STORAGE.items() if name in FORMATS and FORMATS[name].bits >= 8}
 GRID = (0, 0.5, 1, 1.5, 2)
 # Between them these set every bit of the narrow elements.
 RICH_GRIDS = {"e2m1": (*GRID, 3, 4, 6), "e2m3": (*GRID, 0.125, 1.25, 5.5), "e3m2": (*GRID, 0.25, 0.75, 3.5)}

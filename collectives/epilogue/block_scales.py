@@ -8,25 +8,23 @@ from cutlass import Float32, Int32, Int64
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.epilogue.functions import magnitude, maximum, minimum
+from cutebuild.collectives.epilogue.functions import maximum, minimum
 from cutebuild.collectives.epilogue.patch import Pair, Patch
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
-from cutebuild.spec.geometry import SCALE_ATOM_BYTES
+from cutebuild.spec.geometry import SCALE_ATOM_BYTES, place_in_scale_atom
 from cutebuild.spec.scaling import LARGEST_F32, LEAST_F32_SCALE, LEAST_UE4M3_SCALE, top_exponent
 
 
 def _scale(largest: Float32, format: Format) -> tuple[Int32, Float32]:
     """The scale's bits and its reciprocal, by the rules that `quantize` follows by default."""
     if format.is_blockwise:
-        scale = ptx.pure(
-            Float32, "div.rn.f32 #0, $0, $1;", minimum(largest, LARGEST_F32), Float32(LARGEST[format.element])
-        )
+        scale = ptx.f32("div.rn", minimum(largest, LARGEST_F32), LARGEST[format.element])
         scale = maximum(scale, LEAST_F32_SCALE)
-        return convert.bits_of(scale), ptx.pure(Float32, "rcp.rn.f32 #0, $0;", scale)
+        return convert.bits_of(scale), ptx.f32("rcp.rn", scale)
     if format.scale == "ue4m3":
         wanted = maximum(largest * (1 / LARGEST[format.element]), Float32(LEAST_UE4M3_SCALE))
         byte = convert.encode_pair(wanted, wanted, "e4m3")[0] & 0xFF
-        return byte, ptx.pure(Float32, "rcp.rn.f32 #0, $0;", convert.decode(byte, "e4m3"))
+        return byte, ptx.f32("rcp.rn", convert.decode(byte, "e4m3"))
     exponent = convert.bits_of(largest) >> 23 & 0xFF
     byte = exponent - ptx.minimum(exponent, top_exponent(format.element))
     return ptx.select(exponent == 0xFF, 0xFF, byte), (254 - byte << 23).bitcast(Float32)
@@ -36,7 +34,7 @@ def _offset(ctx: Context, line: Int32, block: Int32, blocks: Int32) -> Int64:
     if FORMATS[ctx.plan.d].is_blockwise:
         return Int64(line) * ctx.args["d_scales_pitch"] + Int64(block) * ctx.args["d_scales_block_pitch"]
     atom = Int64(line >> 7) * Int64(blocks + 3 >> 2) + Int64(block >> 2)
-    return atom * SCALE_ATOM_BYTES + Int64((line & 31) * 16 + (line >> 5 & 3) * 4 + (block & 3))
+    return atom * SCALE_ATOM_BYTES + Int64(place_in_scale_atom(line) + (block & 3))
 
 
 def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
@@ -51,14 +49,7 @@ def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
             for j, pair in enumerate(pairs)
             for i in (0, 1)
         ]
-        largest = magnitude(values[0])
-        for value in values[1:]:
-            largest = maximum(largest, magnitude(value))
-        for distance in (1, 2):
-            largest = maximum(
-                largest, ptx.shuffle(convert.bits_of(largest), distance, "bfly").bitcast(Float32)
-            )
-        bits, reciprocal = _scale(largest, format)
+        bits, reciprocal = _scale(ptx.largest_magnitude(values, 4), format)
         address = scales + _offset(ctx, line, ptx.divide(patch.place + place, format.block)[0], blocks)
         size = 4 if format.is_blockwise else 1
         ptx.store("global", address, size, (bits,), (lane & 3 == 0) & patch.holds(lane, offset, place))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from cutlass import Float32
 
 from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.ptx import f32
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
@@ -29,18 +31,12 @@ _LOG2_TAIL = (
 )
 _TAIL_END = 6.0
 
-
-def _instruction(opcode: str, arity: int) -> Callable[..., Float32]:
-    text = f"{opcode}.f32 #0, {', '.join(f'${i}' for i in range(arity))};"
-    return lambda *args: ptx.pure(Float32, text, *map(Float32, args))
-
-
-maximum = _instruction("max.NaN", 2)
-minimum = _instruction("min.NaN", 2)
-magnitude = _instruction("abs", 1)
-_exp2 = _instruction("ex2.approx.ftz", 1)
-_reciprocal = _instruction("rcp.approx.ftz", 1)
-_fma = _instruction("fma.rn", 3)
+maximum = partial(f32, "max.NaN")
+minimum = partial(f32, "min.NaN")
+magnitude = partial(f32, "abs")
+_exp2 = partial(f32, "ex2.approx.ftz")
+_reciprocal = partial(f32, "rcp.approx.ftz")
+_fma = partial(f32, "fma.rn")
 
 
 def relu(x: Float32) -> Float32:
@@ -70,7 +66,7 @@ def gelu_tanh(x: Float32) -> Float32:
 def quick_gelu_tanh(x: Float32) -> Float32:
     """With the hardware's tanh, at half the cost. It is within |x| / 4096, as the formula is of GELU."""
     slope, half = math.sqrt(2 / math.pi), 0.5 * x
-    return _fma(half, _instruction("tanh.approx", 1)(x * _fma(x * x, 0.044715 * slope, slope)), half)
+    return _fma(half, f32("tanh.approx", x * _fma(x * x, 0.044715 * slope, slope)), half)
 
 
 def tanh(x: Float32) -> Float32:
@@ -102,7 +98,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "div": lambda x, y: x * _instruction("rcp.rn", 1)(y),
+    "div": lambda x, y: x * f32("rcp.rn", y),
     "max": maximum,
     "min": minimum,
     "abs": magnitude,

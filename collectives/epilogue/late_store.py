@@ -18,13 +18,10 @@ from cutebuild.collectives.epilogue import tma_store
 from cutebuild.collectives.epilogue.patch import Patch
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.tma_store import TmaStore
+from cutebuild.collectives.ptx import read_registers
 from cutebuild.spec import geometry
 
 _GAP = 2  # stages from one held patch to the next
-
-
-def _get(*names: str) -> tuple[Int32, ...]:
-    return ptx.asm("\n".join(f"mov.b32 #{i}, {x};" for i, x in enumerate(names)), out=[Int32] * len(names))
 
 
 def _set(**values: ptx.Int) -> None:
@@ -46,6 +43,9 @@ class LateStore(TmaStore):
         size = 3 + geometry.patch_bytes(self.ctx.plan) // 128
         return [f"held{index * size + i}" for i in range(size)]
 
+    def hold(self, index: int, values: tuple[Int32, ...]) -> None:
+        _set(**dict(zip(self.entry(index), values, strict=True)))
+
     def begin(self) -> Int32:
         _set(held_stages=0, held_buffer=0)
         return Int32(0)
@@ -58,7 +58,7 @@ class LateStore(TmaStore):
         index = len(self.written) - 1 - (geometry.patch_count(plan) - held)
 
         def now() -> None:
-            _set(held_buffer=TmaStore.write(self, region, patch, *_get("held_buffer")))
+            _set(held_buffer=TmaStore.write(self, region, patch, *read_registers("held_buffer")))
 
         if index < 0:
             now()
@@ -67,7 +67,7 @@ class LateStore(TmaStore):
         words = [word for row in tma_store.encoded(plan, patch) for word in row]
         whole = reduce(operator.and_, region.work.followed, whole)
         flow.when(whole, lambda: None, now)
-        _set(**dict(zip(self.entry(index), (place, ptx.select(whole, line, -1), batch, *words), strict=True)))
+        self.hold(index, (place, ptx.select(whole, line, -1), batch, *words))
         if index == held - 1:
             _set(held_stages=reduce(lambda x, y: ptx.select(y, x, 0), region.work.followed, _GAP * held))
         return state
@@ -77,27 +77,23 @@ class LateStore(TmaStore):
             _set(held_stages=stages - 1)
             flow.when(ptx.divide(stages - 1, _GAP)[1] == 0, self.send_first)
 
-        (stages,) = _get("held_stages")
+        (stages,) = read_registers("held_stages")
         flow.when(stages > 0, count_down)
 
     def send_all(self) -> None:
-        def send(_: Int32, nothing: tuple[()]) -> tuple[()]:
-            self.send_first()
-            return nothing
-
-        flow.repeat(0, ptx.ceil_divide(_get("held_stages")[0], _GAP), (), send)
+        flow.for_each(ptx.ceil_divide(read_registers("held_stages")[0], _GAP), lambda _: self.send_first())
         _set(held_stages=0)
 
     def send_first(self) -> None:
         ctx: Context = self.ctx
-        place, line, batch, *words = _get(*self.entry(0))
+        place, line, batch, *words = read_registers(*self.entry(0))
         across = tma_store.shape(ctx.plan)[1] // 8
         squares = [words[i : i + across] for i in range(0, len(words), across)]
-        (buffer,) = _get("held_buffer")
+        (buffer,) = read_registers("held_buffer")
         tma_store.stage_matrices(ctx, squares, self.acquire(buffer))
         _set(held_buffer=self.send(ctx, (place, line, batch), buffer, line >= 0))
         for later in range(1, geometry.held_patches(ctx.plan)):
-            _set(**dict(zip(self.entry(later - 1), _get(*self.entry(later)), strict=True)))
+            self.hold(later - 1, read_registers(*self.entry(later)))
 
     def end(self, state: Int32) -> None:
         self.send_all()

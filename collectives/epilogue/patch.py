@@ -48,14 +48,12 @@ class Patch:
 
 def _transpose(first: Any, second: Any) -> Pair:
     """movmatrix transposes 16-bit values, so the low and the high halves go through it in turn."""
-    words = [x if isinstance(x, Int32) else convert.bits_of(x) for x in (first, second)]
 
     def halves(x: Int32, y: Int32) -> list[Int32]:
-        return [ptx.pure(Int32, f"prmt.b32 #0, $0, $1, {order};", x, y) for order in ("0x5410", "0x7632")]
+        return [ptx.permute(x, y, order) for order in (0x5410, 0x7632)]
 
-    moved = [
-        ptx.asm("movmatrix.sync.aligned.m8n8.trans.b16 #0, $0;", x, out=[Int32])[0] for x in halves(*words)
-    ]
+    move = "movmatrix.sync.aligned.m8n8.trans.b16 #0, $0;"
+    moved = [ptx.asm(move, x, out=[Int32])[0] for x in halves(*map(convert.bits_of, (first, second)))]
     first, second = (x if isinstance(first, Int32) else x.bitcast(Float32) for x in halves(*moved))
     return first, second
 

@@ -50,7 +50,7 @@ class Region:
             work,
             work.m + place.row,
             work.n + place.column >> halved,
-            [strip * tile.strip_step + half for strip in range(tile.strips) for half in (0, 8)],
+            tile.row_offsets,
             geometry.output_columns(plan),
             ctx.args["m"],
             ctx.args["n"] >> halved,

@@ -83,8 +83,7 @@ class TmaStore:
 
     def address(self, buffer: Int32) -> Int32:
         ctx, plan = self.ctx, self.ctx.plan
-        first = ctx.smem + geometry.smem_map(plan).staging
-        return first + (ctx.warp * plan.store_buffers + buffer) * geometry.patch_bytes(plan)
+        return ctx.start_of("staging") + (ctx.warp * plan.store_buffers + buffer) * geometry.patch_bytes(plan)
 
     def acquire(self, buffer: Int32) -> Int32:
         """The buffer's address, once TMA has read what it held."""
@@ -129,7 +128,7 @@ def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
     lines = ptx.maximum(ptx.minimum(patch.lines - patch.line, height), 0)
     line_bytes = ptx.maximum(ptx.minimum(patch.places - patch.place, width), 0) * bits + 7 >> 3
 
-    def copy_units(round: Int32, _: tuple[()]) -> tuple[()]:
+    def copy_units(round: Int32) -> None:
         line, byte = ptx.divide((32 * round + ctx.lane) * _UNIT, span)
         inside = line < lines
         if patch.first_line is not None:
@@ -139,18 +138,16 @@ def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
         target = window.start + Int64(patch.line + line) * window.pitch
         target += (Int64(patch.place) * bits >> 3) + Int64(byte)
 
-        def copy_byte(i: Int32, _: tuple[()]) -> tuple[()]:
+        def copy_byte(i: Int32) -> None:
             ptx.store("global", target + Int64(i), 1, ptx.load_shared(source + i, 1))
-            return ()
 
         flow.when(
             left >= _UNIT,
             lambda: ptx.store("global", target, _UNIT, ptx.load_shared(source, _UNIT)),
-            lambda: flow.repeat(0, left, (), copy_byte),
+            lambda: flow.for_each(left, copy_byte),
         )
-        return ()
 
-    flow.repeat(0, ptx.ceil_divide(lines * span, 32 * _UNIT), (), copy_units)
+    flow.for_each(ptx.ceil_divide(lines * span, 32 * _UNIT), copy_units)
     cute.arch.sync_warp()
 
 

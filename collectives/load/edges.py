@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from cutebuild.collectives import flow, ptx, tensor_maps
-from cutebuild.collectives.contracts import Arguments, Context
+from cutebuild.collectives.contracts import Arguments, Context, rows_of
 from cutebuild.collectives.load.feeds import Feed, OperandFeed
 
 Load = Callable[[Any, ptx.Int, Sequence[ptx.Int]], None]  # takes a map, and then a box
@@ -30,13 +30,9 @@ def _splits(feed: OperandFeed) -> bool:
     return feed.tile.k_major and feed.box_lines > 2 * _LINES
 
 
-def _rows(feed: OperandFeed, args: Arguments) -> ptx.Int:
-    return args["m" if feed.operand == "a" else "n"]
-
-
 def _last_lines(feed: OperandFeed, args: Arguments) -> ptx.Int:
     """How much of the last box is loaded from its own rows."""
-    rows = _rows(feed, args) >> int(bool(feed.tile.run))
+    rows = rows_of(args, feed.operand) >> int(bool(feed.tile.run))
     return ptx.minimum((ptx.divide(rows - 1, feed.box_lines)[1] | _LINES - 1) + 1, feed.box_lines - _LINES)
 
 
@@ -44,7 +40,7 @@ def maps(feed: Feed, args: Arguments) -> dict[str, Any]:
     """The feed's own map, and one for each part of its last box."""
     found = {feed.name: feed.tensor_map(args)}
     if isinstance(feed, OperandFeed) and _applies(feed) and _splits(feed):
-        is_ragged = ptx.divide(_rows(feed, args), feed.box_lines << bool(feed.tile.run))[1] != 0
+        is_ragged = ptx.divide(rows_of(args, feed.operand), feed.box_lines << bool(feed.tile.run))[1] != 0
         last, own = _last_lines(feed, args), found[feed.name]
         found[f"{feed.name}_last"], found[f"{feed.name}_rest"] = (
             tensor_maps.only_if(is_ragged, partial(feed.tensor_map, args, lines), own)
@@ -57,7 +53,7 @@ def load_box(ctx: Context, feed: Feed, load: Load, offset: ptx.Int, at: Sequence
     """`ctx` is the whole problem's, or that of one in a list."""
     if not (isinstance(feed, OperandFeed) and _applies(feed)):
         return load(ctx.maps[feed.name], offset, at)
-    rows, axis = _rows(feed, ctx.args), int(feed.tile.k_major)
+    rows, axis = rows_of(ctx.args, feed.operand), int(feed.tile.k_major)
     row = ptx.select(at[axis] < rows, at[axis], 0)
     at = (*at[:axis], row, *at[axis + 1 :])
     if not _splits(feed):

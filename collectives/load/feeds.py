@@ -10,10 +10,11 @@ from typing import Any, Protocol
 from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx, tensor_maps
-from cutebuild.collectives.contracts import Arguments, Context, Work
+from cutebuild.collectives.contracts import Arguments, Context, Work, row_of_b, rows_of
 from cutebuild.collectives.load.metadata import MetadataFeed, stored_depth
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.geometry import largest_divisor
 from cutebuild.spec.plan import Plan
 
 Box = tuple[ptx.Int, tuple[ptx.Int, ...]]  # an offset into the stage, and coordinates in the map
@@ -43,14 +44,6 @@ def sharers(plan: Plan, operand: str) -> int:
     return plan.cluster[1] if operand == "a" else plan.cluster[0] // plan.cta_group
 
 
-def _largest_divisor(number: int, at_most: int) -> int:
-    return max(d for d in range(1, at_most + 1) if number % d == 0)
-
-
-def _rows(args: Arguments, operand: str) -> Int32:
-    return args["m" if operand == "a" else "n"]
-
-
 @dataclass(frozen=True)
 class OperandFeed:
     plan: Plan
@@ -66,7 +59,7 @@ class OperandFeed:
 
     @property
     def slices(self) -> int:
-        return _largest_divisor(self.tile.lines // 8, sharers(self.plan, self.operand))
+        return largest_divisor(self.tile.lines // 8, sharers(self.plan, self.operand))
 
     @property
     def stage_bytes(self) -> int:
@@ -79,7 +72,7 @@ class OperandFeed:
     @property
     def box_lines(self) -> int:
         lines = gcd(self.tile.lines // self.slices, self.tile.run if self.tile.k_major else 0)
-        return 8 * _largest_divisor(lines // 8, 32)
+        return 8 * largest_divisor(lines // 8, 32)
 
     @property
     def _unit_bits(self) -> int:
@@ -92,7 +85,7 @@ class OperandFeed:
         if tile.smem_bits != tile.bits:
             unit = f"unpack{tile.bits}"
         depth = stored_depth(self.plan, args) if self.plan.sparse and name == "a" else args["k"]
-        along, lines = (depth, _rows(args, name)) if tile.k_major else (_rows(args, name), depth)
+        along, lines = (depth, rows_of(args, name)) if tile.k_major else (rows_of(args, name), depth)
         address, pitch = args[name], args[f"{name}_pitch"]
         batches = args["batches"], args[f"{name}_batch_pitch"]
         if self.plan.group_by == "k":  # see `boxes`
@@ -132,11 +125,7 @@ class OperandFeed:
         """Where a row of this CTA's tile comes from."""
         if self.operand == "a":
             return work.m + offset
-        offset += (ctx.rank & self.plan.cta_group - 1) * self.tile.rows
-        if not self.tile.run:
-            return work.n + offset
-        run, within = ptx.divide(offset, self.tile.run)
-        return (run & 1) * (ctx.args["n"] >> 1) + (work.n >> 1) + (run >> 1) * self.tile.run + within
+        return row_of_b(ctx, work, offset + (ctx.rank & self.plan.cta_group - 1) * self.tile.rows)
 
 
 @dataclass(frozen=True)
@@ -160,7 +149,7 @@ class ScaleFeed:
 
     @property
     def slices(self) -> int:
-        return _largest_divisor(self.tile.k_atoms, sharers(self.plan, self.operand))
+        return largest_divisor(self.tile.k_atoms, sharers(self.plan, self.operand))
 
     @property
     def stage_bytes(self) -> int:
@@ -176,7 +165,7 @@ class ScaleFeed:
         return tensor_maps.batched_map(
             args[self.name],
             "u32",
-            (atom // 4, k_atoms, ptx.ceil_divide(_rows(args, self.operand), geometry.SCALE_ATOM_ROWS)),
+            (atom // 4, k_atoms, ptx.ceil_divide(rows_of(args, self.operand), geometry.SCALE_ATOM_ROWS)),
             (atom, Int64(k_atoms) * atom),
             (atom // 4, self.tile.k_atoms // self.slices, 1),
             (args["batches"], args[f"{self.name}_batch_pitch"]),

@@ -52,7 +52,7 @@ class MetadataFeed:
 
     @property
     def slices(self) -> int:
-        return max(count for count in range(1, self.sharers + 1) if self.strips % count == 0)
+        return geometry.largest_divisor(self.strips, self.sharers)
 
     @property
     def stage_bytes(self) -> int:

@@ -15,7 +15,6 @@ from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import Feed, feeds, sharers
 from cutebuild.collectives.pipelines import Ring, Slot
 from cutebuild.spec import abi
-from cutebuild.spec.geometry import smem_map
 from cutebuild.spec.swap import as_run
 
 _WARM_UP_BYTES = 16 << 10  # of each operand: TMA takes as long over a prefetch as over a load
@@ -26,9 +25,8 @@ def multicast_mask(ctx: Context, operand: str) -> Int32:
     plan, (cta_m, cta_n) = ctx.plan, ctx.cta
     step = plan.cluster[0] if operand == "a" else plan.cta_group
     first = cta_m if operand == "a" else cta_n * plan.cluster[0] + (cta_m & plan.cta_group - 1)
-    return (
-        Int32(sum(1 << i * step for i in range(sharers(plan, operand)))) << first + ctx.layer * ctx.layer_size
-    )
+    pattern = sum(1 << i * step for i in range(sharers(plan, operand)))
+    return Int32(pattern) << first + ctx.layer * ctx.layer_size
 
 
 def readers(ctx: Context) -> int:
@@ -77,7 +75,7 @@ class Loader:
 
     def fetch(self, feed: Feed, work: Work, k: Int32, slot: Slot, barrier: Int32) -> None:
         ctx, plan = self.ctx, self.ctx.plan
-        stage = ctx.smem + getattr(smem_map(plan), feed.name) + slot.stage * feed.stage_bytes
+        stage = ctx.start_of(feed.name) + slot.stage * feed.stage_bytes
         mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
         def load(map: Any, offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
@@ -107,9 +105,9 @@ class Loader:
 
     def for_own_boxes(self, feed: Feed, work: Work, k: Int32, action: Callable[..., None]) -> None:
         ctx, count = self.ctx, sharers(self.ctx.plan, feed.operand)
-        mine = (
-            0 if count == 1 else ctx.cta[1] if feed.operand == "a" else ctx.cta[0] >> ctx.plan.cta_group - 1
-        )
+        mine: ptx.Int = 0
+        if count > 1:
+            mine = ctx.cta[1] if feed.operand == "a" else ctx.cta[0] >> ctx.plan.cta_group - 1
 
         def take(slice: ptx.Int) -> None:
             for box in feed.boxes(ctx, work, k, slice):

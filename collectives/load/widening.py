@@ -56,8 +56,8 @@ class StageWidener:
             each = [scales[i * len(scales) // 4] if scales else None for i in range(4)]
             pairs = [x for word, scale in zip(words, each, strict=True) for x in source.pairs(word, scale)]
             panel, byte = ptx.divide(2 * depth, wide.span)
-            start = getattr(geometry.smem_map(self.ctx.plan), f"{source.operand}_wide")
-            first = self.ctx.smem + start + stage * wide.bytes + panel * wide.panel_bytes
+            start = self.ctx.start_of(f"{source.operand}_wide") + stage * wide.bytes
+            first = start + panel * wide.panel_bytes
             for i in range(0, len(pairs), 4):
                 ptx.store("shared", first + ptx.swizzled(row, byte + 4 * i, wide.span), 16, pairs[i : i + 4])
 

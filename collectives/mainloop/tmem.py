@@ -102,9 +102,7 @@ class TmemMainloop:
 
     @property
     def place(self) -> Place:
-        tile = geometry.warp_tile(self.ctx.plan)
-        warp_n, warp_m = ptx.divide(self.ctx.warp, self.ctx.plan.warp_grid[0])
-        return Place(warp_m * tile.strips * 16, warp_n * tile.columns)
+        return Place.of(self.ctx.plan, self.ctx.warp)
 
     def take_over(self, turn: Turn) -> tensor_memory.TmemTile:
         """Wait for the next accumulator. It goes back to the MMAs once it has been read."""

@@ -13,7 +13,7 @@ from typing import Any
 from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.collectives.contracts import Context, Place, Work, row_of_b, rows_of
 from cutebuild.collectives.math.registers import RegisterTile
 from cutebuild.collectives.math.warp_mma import WarpMma
 from cutebuild.collectives.math.wgmma import PromotingWgmma, Release, Wgmma
@@ -40,8 +40,7 @@ class Scales:
 
     @property
     def rows(self) -> list[int]:
-        tile = geometry.warp_tile(self.ctx.plan)
-        return [strip * tile.strip_step + half for strip in range(tile.strips) for half in (0, 8)]
+        return geometry.warp_tile(self.ctx.plan).row_offsets
 
     @property
     def run(self) -> int:
@@ -64,7 +63,7 @@ class Scales:
         first_column = self.place.column + (0 if self.run else ctx.lane)
         places = [
             *(("a", first_row + row) for row in self.rows),
-            *(("b", _row_of_b(ctx, work, first_column + column)) for column in self.columns),
+            *(("b", row_of_b(ctx, work, first_column + column)) for column in self.columns),
         ]
         for i, (operand, row) in enumerate(places):
             ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", _address(ctx, work, operand, row, block))
@@ -95,18 +94,9 @@ class Scales:
         ptx.asm(text, *inputs, *([] if self.run else [2 * (self.ctx.lane & 3)]))
 
 
-def _row_of_b(ctx: Context, work: Work, column: Int32) -> Int32:
-    """Where a column of the tile comes from, as B's feed has it."""
-    if not geometry.in_halves(ctx.plan, "b"):
-        return work.n + column
-    width = geometry.output_columns(ctx.plan)
-    run, within = ptx.divide(column, width)
-    return (run & 1) * (ctx.args["n"] >> 1) + (work.n >> 1) + (run >> 1) * width + within
-
-
 def _address(ctx: Context, work: Work, operand: str, row: Int32, block: Int32) -> Int64:
     args, name = ctx.args, f"{operand}_scales"
-    row = ptx.minimum(row, args["m" if operand == "a" else "n"] - 1)
+    row = ptx.minimum(row, rows_of(args, operand) - 1)
     line = ptx.divide(row, FORMATS[getattr(ctx.plan, operand)].block_rows)[0]
     start = args[name] + Int64(work.batch) * args[f"{name}_batch_pitch"] + Int64(line) * args[f"{name}_pitch"]
     return start + Int64(block) * args[f"{name}_block_pitch"]

@@ -39,13 +39,13 @@ class OperandDescriptors:
         line_group = (4 if tile.wide_atoms else 8) * tile.span
         if tile.k_major:
             leading, stride = 16, line_group
+        elif tile.span == 16:
+            leading, stride = line_group, tile.panel_bytes
         else:
-            leading, stride = (
-                (line_group, tile.panel_bytes) if tile.span == 16 else (tile.panel_bytes, line_group)
-            )
+            leading, stride = tile.panel_bytes, line_group
         swizzle = _WIDE_ATOM_CODE if tile.wide_atoms else _SWIZZLE_CODES[tile.span]
         version = TCGEN05_VERSION if ctx.plan.mma == "tcgen05" else 0
-        start = ctx.smem + getattr(geometry.smem_map(ctx.plan), region) + _row_offset(tile, first_row)
+        start = ctx.start_of(region) + _row_offset(tile, first_row)
         return OperandDescriptors(
             tile, address_field(start) + (leading << 12), stride >> 4 | version | swizzle << 29
         )

@@ -32,7 +32,7 @@ class MetadataReader:
         line += self.first_row + row
         if plan.metadata == "global":
             return self.from_global(work, metadata.first_atom(plan, k) + atom, work.m + line, byte)
-        start = ctx.smem + geometry.smem_map(plan).a_metadata + stage * geometry.metadata_bytes(plan)
+        start = ctx.start_of("a_metadata") + stage * geometry.metadata_bytes(plan)
         return ptx.load_shared(start + (atom * geometry.cta_tile(plan)[0] + line) * LINE_BYTES + byte)[0]
 
     def from_global(self, work: Work, atom: Int32, line: Int32, byte: Int32) -> Int32:

@@ -9,8 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32
-
 from cutebuild.collectives import convert, ptx
 
 
@@ -44,10 +42,7 @@ class RegisterTile:
         return self
 
     def read(self, strip: int, column: int, width: int) -> list[Any]:
-        names = self.names(strip, column, width)
-        words = ptx.asm(
-            "\n".join(f"mov.b32 #{i}, {x};" for i, x in enumerate(names)), out=[Int32] * len(names)
-        )
+        words = ptx.read_registers(*self.names(strip, column, width))
         if self.element == "f16":
             return [convert.decode(half, "f16") for word in words for half in (word, word >> 16)]
         return [convert.decode(word, self.element) for word in words]

@@ -36,7 +36,7 @@ class SparseUmma(Umma):
 
     def copy_metadata(self, stage: Int32, columns: Int32) -> None:
         ctx, plan = self.ctx, self.ctx.plan
-        first = descriptors.address_field(ctx.smem + geometry.smem_map(plan).a_metadata)
+        first = descriptors.address_field(ctx.start_of("a_metadata"))
         first += stage * (geometry.metadata_bytes(plan) >> 4)
         for atom in range(geometry.metadata_atoms(plan)):
             ptx.asm(

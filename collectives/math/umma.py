@@ -19,9 +19,8 @@ _ELEMENT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "f32": 2, "u8": 0, "s8": 1, **
 _PACKED_FP4_CODE = 1
 _ACCUMULATOR_CODES = {"f16": 0, "f32": 1, "s32": 2}
 STEP_BITS = 256  # of each row's K, in one MMA
-UNSWIZZLED = (
-    128 >> 4 | descriptors.TCGEN05_VERSION
-)  # a descriptor's upper half: 8 lines of 16 bytes to a group
+# A descriptor's upper half: 8 lines of 16 bytes to a group.
+UNSWIZZLED = 128 >> 4 | descriptors.TCGEN05_VERSION
 
 Release = Callable[[Slot], None]
 
@@ -101,7 +100,7 @@ class Umma:
         ctx, plan = self.ctx, self.ctx.plan
         for operand in "ab":
             tile, name = geometry.scale_tile(plan, operand), f"{operand}_scales"
-            first = descriptors.address_field(ctx.smem + getattr(geometry.smem_map(plan), name))
+            first = descriptors.address_field(ctx.start_of(name))
             for row_atom in range(tile.row_atoms):
                 offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
                 ptx.asm(

@@ -65,7 +65,7 @@ class FragmentReader:
         form = f"m8n8.x{count}{'' if tile.k_major else '.trans'}.shared.b16"
         if tile.smem_bits != tile.bits:
             form = f"m8n16.x{count}.shared.b8x16.{'b4x16_p64' if tile.bits == 4 else 'b6x16_p32'}"
-        base = ctx.smem + getattr(geometry.smem_map(ctx.plan), self.operand) + varying + stage * tile.bytes
+        base = ctx.start_of(self.operand) + varying + stage * tile.bytes
         text = f"ldmatrix.sync.aligned.{form} {ptx.vector('#', count)}, [$0+{fixed}];"
         words = ptx.asm(text, base, out=[Int32] * count)
         # ldmatrix leaves FP4 in the low bits of each byte, and the MMA looks for it in bits 2 to 5.
@@ -75,7 +75,7 @@ class FragmentReader:
         """Lane 4g supplies the scales of a block's row g, and for A lane 4g + 1 those of row g + 8."""
         ctx, is_a = self.ctx, self.operand == "a"
         tile = geometry.scale_tile(ctx.plan, self.operand)
-        base = ctx.smem + getattr(geometry.smem_map(ctx.plan), f"{self.operand}_scales") + stage * tile.bytes
+        base = ctx.start_of(f"{self.operand}_scales") + stage * tile.bytes
         halved = int(geometry.in_halves(ctx.plan, self.operand))  # then each half has its own atoms
         start = (work.m if is_a else work.n) >> halved & 127
         if (geometry.cta_tile(ctx.plan)[not is_a] >> halved) % 128 == 0:
@@ -89,7 +89,7 @@ class FragmentReader:
         def words(offset: int) -> tuple[Int32, ...]:
             row = first + offset
             atom = (row >> 7) * tile.k_atoms + k_atom
-            place = atom * geometry.SCALE_ATOM_BYTES + (row & 31) * 16 + (row >> 5 & 3) * 4
+            place = atom * geometry.SCALE_ATOM_BYTES + geometry.place_in_scale_atom(row)
             return ptx.load_shared(base + place, run // 8)
 
         halves = range(0, 128 * tile.row_atoms, 128 * tile.row_atoms >> halved)
@@ -112,9 +112,8 @@ class WarpMma:
     @classmethod
     def create(cls, ctx: Context, warp: Int32) -> WarpMma:
         tile = geometry.warp_tile(ctx.plan)
-        warp_n, warp_m = ptx.divide(warp, ctx.plan.warp_grid[0])
         acc = RegisterTile("acc", tile.strips, tile.columns, ctx.plan.acc).declare()
-        return cls(ctx, acc, Place(warp_m * tile.strips * 16, warp_n * tile.columns))
+        return cls(ctx, acc, Place.of(ctx.plan, warp))
 
     @property
     def steps(self) -> int:

@@ -16,11 +16,16 @@ from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
 Release = Callable[[Slot, Boolean | None], None]
+Metadata = tuple[Int32, int]  # a sparse MMA's word and selector
 
 
 def mma_elements(plan: Plan) -> str:
     """A's and B's, as an opcode has them."""
     return ".".join("tf32" if plan.kind == "tf32" else plan.multiplied(x).element for x in "ab")
+
+
+def _commit_and_wait(in_flight: int) -> None:
+    ptx.asm(f"wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned {in_flight};")
 
 
 @dataclass(frozen=True)
@@ -52,24 +57,16 @@ class Wgmma:
     def multiply(
         self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
     ) -> Slot:
+        groups = self.groups
+
         def stage(k: Int32, slots: tuple[Slot, Slot]) -> tuple[Slot, Slot]:
             previous, slot = slots
             self.await_stage(work, k, ring, slot)
-            ptx.asm("wgmma.fence.sync.aligned;")
-            for depth in self.depths:
-                for strip in range(self.acc.strips):
-                    keep = True if depth else k != work.k_begin
-                    self.issue(
-                        self.acc.operand(strip, 0, self.acc.columns),
-                        slot,
-                        depth,
-                        strip,
-                        0,
-                        self.acc.columns,
-                        keep,
-                    )
-            ptx.asm("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;")
-            release(previous, k != work.k_begin)
+            for group in groups:
+                self.issue_group(work, k, slot, group)
+                _commit_and_wait(self.groups_in_flight)
+                if group is groups[0]:
+                    release(previous, k != work.k_begin)
             return slot, ring.after(slot)
 
         last, slot = flow.repeat(work.k_begin, work.k_end, (slot, slot), stage)
@@ -85,6 +82,29 @@ class Wgmma:
     def depths(self) -> range:
         return range(0, self.ctx.plan.tile[2], self.ctx.plan.instruction_k)
 
+    @property
+    def groups(self) -> list[range]:
+        """A stage's steps, in the runs that are committed together."""
+        return [range(len(self.depths))]
+
+    @property
+    def groups_in_flight(self) -> int:
+        return 1
+
+    def metadata(self, work: Work, k: Int32, slot: Slot, strip: int, steps: range) -> dict[int, Metadata]:
+        """That of each step, for a sparse MMA."""
+        return {}
+
+    def issue_group(self, work: Work, k: Int32, slot: Slot, steps: range) -> None:
+        width = self.acc.columns
+        metadata = [self.metadata(work, k, slot, strip, steps) for strip in range(self.acc.strips)]
+        ptx.asm("wgmma.fence.sync.aligned;")
+        for step in steps:
+            keep = True if step else k != work.k_begin
+            for strip, own in enumerate(metadata):
+                into = self.acc.operand(strip, 0, width)
+                self.issue(into, slot, self.depths[step], strip, 0, width, keep, own.get(step))
+
     def issue(
         self,
         into: str,
@@ -94,9 +114,8 @@ class Wgmma:
         column: int,
         width: int,
         keep: Boolean | bool,
-        metadata: tuple[Int32, int] | None = None,
+        metadata: Metadata | None,
     ) -> None:
-        """`metadata` is a sparse MMA's word and selector."""
         plan = self.ctx.plan
         types = f"{plan.acc}.{mma_elements(plan)}"
         options = {"i8": "", "f16": f", 1, 1, {int(not self.a.tile.k_major)}, {int(not self.b.tile.k_major)}"}
@@ -128,7 +147,7 @@ class PromotingWgmma(Wgmma):
             ring.wait_full(slot)
             for strip, column in pieces:
                 self.issue_piece(work, k, slot, strip, column)
-                ptx.asm("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;")
+                _commit_and_wait(0)
                 if (strip, column) == pieces[-1]:
                     release(slot, None)
                 self.promote(strip, column)
@@ -140,10 +159,11 @@ class PromotingWgmma(Wgmma):
         return slot
 
     def issue_piece(self, work: Work, k: Int32, slot: Slot, strip: int, column: int) -> None:
-        width = self.partial.columns
+        width, into = self.partial.columns, self.partial.operand(0, 0, self.partial.columns)
+        metadata = self.metadata(work, k, slot, strip, range(len(self.depths)))
         ptx.asm("wgmma.fence.sync.aligned;")
-        for depth in self.depths:
-            self.issue(self.partial.operand(0, 0, width), slot, depth, strip, column, width, depth > 0)
+        for step, depth in enumerate(self.depths):
+            self.issue(into, slot, depth, strip, column, width, depth > 0, metadata.get(step))
 
     def promote(self, strip: int, column: int) -> None:
         width = self.partial.columns

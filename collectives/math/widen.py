@@ -28,11 +28,6 @@ def _word(data: bytes) -> Int32:
     return Int32(int.from_bytes(data, "little", signed=True))
 
 
-def _pick(low: ptx.Int, high: ptx.Int, selector: ptx.Int) -> Int32:
-    """Four of the eight bytes, each named by a nibble of the selector."""
-    return ptx.pure(Int32, "prmt.b32 #0, $0, $1, $2;", Int32(low), Int32(high), Int32(selector))
-
-
 def _masked_or(word: Int32, mask: int, others: Int32) -> Int32:
     return ptx.pure(Int32, f"lop3.b32 #0, $0, {mask:#x}, $1, 0xea;", word, others)
 
@@ -57,18 +52,19 @@ def _fp8_pair(word: Int32, half: int, element: str, wide: str) -> Int32:
 def _int4(word: Int32, wide: str) -> list[Int32]:
     """Each code becomes the low bits of a mantissa, and a subtraction leaves its value."""
     base, offset, odd = _twice(_UNIT_STEPS[wide], wide), _twice(_UNIT_STEPS[wide] + 8, wide), word >> 4
-    spread = (_pick(word, odd, 0x0400 + 0x0101 * byte) for byte in range(4))
+    spread = (ptx.permute(word, odd, 0x0400 + 0x0101 * byte) for byte in range(4))
     return [_apply("sub", wide, _masked_or(codes, 0x000F000F, base), offset) for codes in spread]
 
 
 def _fp4(word: Int32, wide: str, zero: Int32) -> list[Int32]:
     """Four magnitudes at a time select their low and their high bytes from a table of eight."""
     table = b"".join(_bytes_of(value, wide) for value in _FP4_MAGNITUDES)
+    planes = table[::2], table[1::2]
     magnitudes, even, pairs = word & 0x77777777, word << 4, []
     for selector, signs in ((magnitudes, 0x5140), (magnitudes >> 16, 0x7362)):
-        low, high = (_pick(_word(table[i:8:2]) + zero, _word(table[8 + i :: 2]), selector) for i in (0, 1))
-        high = _masked_or(_pick(even, word, signs), 0x80808080, high)
-        pairs += [_pick(0 if wide == "f16" else low, high, order) for order in (0x5140, 0x7362)]
+        low, high = (ptx.permute(_word(x[:4]) + zero, _word(x[4:]), selector) for x in planes)
+        high = _masked_or(ptx.permute(even, word, signs), 0x80808080, high)
+        pairs += [ptx.permute(0 if wide == "f16" else low, high, order) for order in (0x5140, 0x7362)]
     return pairs
 
 
@@ -120,7 +116,7 @@ class Widener:
         if plan.tile[2] < format.atom_depth:
             along = along + (k * plan.tile[2] & format.atom_depth - 1)
         row = self.row_among_scales(work, row)
-        line = (row >> 7) * (tile.k_atoms * geometry.SCALE_ATOM_BYTES) + (row & 31) * 16 + (row >> 5 & 3) * 4
+        line = (row >> 7) * (tile.k_atoms * geometry.SCALE_ATOM_BYTES) + geometry.place_in_scale_atom(row)
         block = _split(within + along, format.block)[0]
         start = getattr(geometry.smem_map(plan), f"{self.operand}_scales") + atom * geometry.SCALE_ATOM_BYTES
         return ptx.load_shared(self.ctx.smem + stage * tile.bytes + line + block * size + start, size)[0]

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
 from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.ptx import f32
 from cutebuild.collectives.quantize import narrow
 from cutebuild.collectives.quantize.job import RUN
-from cutebuild.collectives.quantize.narrow import f32
 from cutebuild.collectives.quantize.share import Share
 from cutebuild.spec import scaling
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 from cutebuild.spec.geometry import SCALE_ATOM_BYTES
 
 INFINITY = 0x7F800000
-
-
-def across_lanes(opcode: str, value: Float32, lanes: int) -> Float32:
-    for bit in range(lanes.bit_length() - 1):
-        value = f32(opcode, value, ptx.shuffle(convert.bits_of(value), 1 << bit, "bfly").bitcast(Float32))
-    return value
 
 
 def quantize(share: Share) -> None:
@@ -58,8 +51,7 @@ def _scaled(
     share: Share, format: Format, values: list[Float32], overall: Float32 | None
 ) -> tuple[Int32, list[Int32]]:
     """The block's scale and the run's words. A block with a NaN has a NaN scale and zero elements."""
-    largest = reduce(lambda x, y: f32("max.NaN", x, y), (f32("abs", value) for value in values))
-    largest = across_lanes("max.NaN", largest, format.block // RUN)
+    largest = ptx.largest_magnitude(values, format.block // RUN)
     if format.is_blockwise:
         scale = f32("div.rn", f32("min", largest, scaling.LARGEST_F32), LARGEST[format.element])
         scale = f32("max", scale, scaling.LEAST_F32_SCALE)
@@ -95,7 +87,7 @@ def _store_scales(share: Share, format: Format, word: Int32) -> None:
     for bit, (lower, upper) in enumerate(((0x6240, 0x3715), (0x5410, 0x3276))):
         other = ptx.shuffle(word, lanes << bit, "bfly")
         order = ptx.select(block >> bit & 1 == 0, lower, upper)
-        word = ptx.pure(Int32, "prmt.b32 #0, $0, $1, $2;", word, other, order)
+        word = ptx.permute(word, other, order)
     atoms = ptx.ceil_divide(share.args["columns"], 4 * format.block)
     atom = Int64(share.tile) * Int64(atoms) + Int64(block >> 2)
     address = (

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
 from cutebuild.collectives import convert, flow, ptx
-from cutebuild.collectives.quantize.blocks import across_lanes, quantize
+from cutebuild.collectives.ptx import f32
+from cutebuild.collectives.quantize.blocks import quantize
 from cutebuild.collectives.quantize.job import ARGUMENTS, WARPS, Job
-from cutebuild.collectives.quantize.narrow import f32
 from cutebuild.collectives.quantize.share import Share
 from cutebuild.spec import scaling
 
@@ -28,9 +28,7 @@ class Quantizer:
             grid=(args["ctas"], 1, 1),
             block=(32 * WARPS, 1, 1),
             smem=0,
-            min_blocks_per_mp=0
-            if self.job.format
-            else 1,  # or ptxas makes the search's loads wait their turn
+            min_blocks_per_mp=int(not self.job.format),  # or ptxas makes the search's loads wait their turn
             use_pdl=True,
             stream=stream,
         )
@@ -62,10 +60,10 @@ class Quantizer:
             return largest
 
         largest = flow.repeat(0, ptx.ceil_divide(args["shares"], warps), Float32(0.0), step)
-        scale = f32("div.rn", across_lanes("max", largest, 32), scaling.NVFP4_RANGE)
+        scale = f32("div.rn", ptx.across_lanes("max", largest, 32), scaling.NVFP4_RANGE)
         bits = convert.bits_of(f32("max", scale, scaling.LEAST_GLOBAL_SCALE))
         ptx.asm("red.relaxed.gpu.global.max.s32 [$0], $1;", args["global_scale"], bits, only_if=lane == 0)
 
 
 def entry(job: Job) -> tuple[Quantizer, tuple[Any, ...]]:
-    return Quantizer(job), tuple({"i32": Int32, "i64": Int64}[kind](0) for kind in ARGUMENTS.values())
+    return Quantizer(job), ptx.example_arguments(ARGUMENTS)

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cutlass import Float32, Int32
 
 from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.ptx import f32
 from cutebuild.spec.formats import ELEMENT_BITS, LARGEST
-
-
-def f32(opcode: str, *inputs: Any) -> Float32:
-    """One instruction, which the compiler can neither fuse with another nor approximate."""
-    operands = ", ".join(f"${i}" for i in range(len(inputs)))
-    return ptx.pure(Float32, f"{opcode}.f32 #0, {operands};", *map(Float32, inputs))
 
 
 def pack(values: list[Float32], element: str, target: str) -> list[Int32]:

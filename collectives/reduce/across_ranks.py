@@ -58,9 +58,8 @@ class AllReduce:
         def reduce(acc: Accumulator, state: State) -> State:
             slot = Slot.of(region, state[0])
             parts = ((piece, slot.packed(scaled(acc, slot, piece))) for piece in slot.pieces())
-            total = (
-                _one_shot(slot, parts) if self.ctx.plan.all_reduce == "one_shot" else _two_shot(slot, parts)
-            )
+            exchanged = _one_shot if self.ctx.plan.all_reduce == "one_shot" else _two_shot
+            total = exchanged(slot, parts)
             return state[0], drain(total, state[1])
 
         return reduce
@@ -154,9 +153,8 @@ class Slot:
         address, inside = self.locate(self.place(self.ctx.args["multicast"], index), piece)
         count = self.lane_bytes // 4
         kind = f"v{count}.f32" if self.wire == "f32" else f"acc::f32.v{count}.{self.wire}x2"
-        zeros = "".join(f"mov.b32 #{i}, 0;\n" for i in range(count))
         load = f"multimem.ld_reduce.relaxed.sys.global.add.{kind} {ptx.vector('#', count)}, [$0];"
-        return ptx.asm(f"{zeros}@$1 {load}", address, inside, out=[Int32] * count)
+        return ptx.load_words(load, address, count, inside)
 
 
 @dataclass(frozen=True)
@@ -168,10 +166,8 @@ class Total:
     arrived: Boolean
 
     def read(self, strip: int, column: int, width: int) -> list[Any]:
-        start, columns = (
-            ptx.select(self.arrived, 0.0, math.nan, Float32),
-            range(column, column + width, self.slot.width),
-        )
+        start = ptx.select(self.arrived, 0.0, math.nan, Float32)
+        columns = range(column, column + width, self.slot.width)
         return [x for at in columns for x in self.slot.total(self.places, (strip, at), start)]
 
     def fork(self) -> Total:
@@ -193,11 +189,10 @@ def _two_shot(slot: Slot, parts: Iterator[tuple[Piece, list[Int32]]]) -> Total:
     ctx, rank, ranks = slot.ctx, slot.ctx.args["rank"], slot.ctx.plan.ranks
     owner, own = ptx.divide(slot.number, ranks)[1], flags.buffer_of(ctx, rank)
     inbox, result = slot.number - owner, ptx.ceil_divide(slot.count, ranks) * ranks + slot.number
-    place = (
-        slot.place(own, slot.number)
-        if ctx.plan.multimem
-        else slot.place(flags.buffer_of(ctx, owner), inbox + rank)
-    )
+    if ctx.plan.multimem:
+        place = slot.place(own, slot.number)
+    else:
+        place = slot.place(flags.buffer_of(ctx, owner), inbox + rank)
     for piece, words in parts:
         slot.store(place, piece, words)
     slot.flags.raise_at(slot.is_live & (ctx.lane == owner) & (rank != owner))

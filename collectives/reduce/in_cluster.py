@@ -24,7 +24,7 @@ class ClusterReduction:
         self.ctx, self.epilogue, self.bytes = ctx, epilogue, geometry.partial_bytes(plan)
         self.barrier = ctx.barriers.add(geometry.draining_warps(plan), 1) + ctx.warp * geometry.BARRIER_BYTES
         box, self.owner = ptx.divide(ctx.warp, plan.split_k)
-        inbox = ctx.smem + geometry.smem_map(plan).inbox + box * ((plan.split_k - 1) * self.bytes)
+        inbox = ctx.start_of("inbox") + box * ((plan.split_k - 1) * self.bytes)
         self.inbox = inbox + ctx.lane * partials.LANE_BYTES
 
     def begin(self) -> State:

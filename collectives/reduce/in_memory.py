@@ -63,9 +63,7 @@ class GlobalReduction:
     def is_last(self, share: Share, counter: Int64, access: str, only_if: Boolean | bool = True) -> Boolean:
         """One lane reads the count of finished pieces, and the warp's barriers extend its ordering to all."""
         cute.arch.sync_warp()
-        done = ptx.asm(f"mov.b32 #0, 0;\n@$1 {access}", counter, (self.ctx.lane == 0) & only_if, out=[Int32])[
-            0
-        ]
+        (done,) = ptx.load_words(access, counter, 1, (self.ctx.lane == 0) & only_if)
         cute.arch.sync_warp()
         return ptx.shuffle(done, 0) == share.pieces - 1
 
@@ -91,8 +89,7 @@ class GlobalReduction:
             terms = flow.either(kept & (piece == share.piece), own, lambda x: x, load)
             return tuple(x + y for x, y in zip(total, terms, strict=True))
 
-        return list(
-            flow.either(
-                share.pieces == 1, own, lambda x: x, lambda _: flow.repeat(0, share.pieces, zeros, add)
-            )
-        )
+        def add_all(_: State) -> tuple[Any, ...]:
+            return flow.repeat(0, share.pieces, zeros, add)
+
+        return list(flow.either(share.pieces == 1, own, lambda x: x, add_all))

@@ -32,7 +32,7 @@ def blocks(plan: Plan, acc: Accumulator) -> Iterator[tuple[int, list[Int32]]]:
     tile = geometry.warp_tile(plan)
     for strip in range(tile.strips):
         for run in _runs(0, tile.columns):
-            words = [x if isinstance(x, Int32) else convert.bits_of(x) for x in acc.read(strip, *run)]
+            words = [convert.bits_of(x) for x in acc.read(strip, *run)]
             yield from ((at, words[4 * i : 4 * i + 4]) for i, at in enumerate(offsets(plan, strip, *run)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cutebuild.epilogue import nodes
 from cutebuild.epilogue.nodes import Value
-from cutebuild.spec.expression import ACC, ACTIVATIONS, GATED_ACTIVATIONS, Expr, call
+from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, Expr, call, check_activation
 from cutebuild.spec.spelling import UnknownName
 
 _BIASES = {"m": nodes.column_vector, "n": nodes.row_vector, "mn": nodes.tensor}
@@ -60,8 +60,7 @@ def standard(
     """
     if bias_along not in _BIASES:
         raise UnknownName("an axis for a bias", bias_along, _BIASES)
-    if activation not in (None, *ACTIVATIONS, *GATED_ACTIVATIONS):
-        raise UnknownName("an activation", activation, (*ACTIVATIONS, *GATED_ACTIVATIONS))
+    check_activation(activation)
     x, up = ACC, None
     if token_scales:
         x *= nodes.column_vector("token_scales", token_scales)

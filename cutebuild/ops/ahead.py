@@ -68,7 +68,7 @@ def _questions(
     a = narrow.blank(
         format_name(x) if x else operands.format_name("w", w), (2, w.shape[-1]), torch.device("meta")
     )
-    given = dispatch.as_run_takes({"a": a, "b": w.t(), **extras})
+    given, _ = dispatch.operands_of({"a": a, "b": w.t(), **extras})
     problem = problem_of(a, given["b"], options.activation, None)
     request, rows = infer(gpu.arch, given, problem, options), 0
     while rows < max_rows:

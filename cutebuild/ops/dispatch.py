@@ -37,24 +37,9 @@ def run(
     group: Any = None,
     lesson: Lesson | None = None,
 ) -> Any:
-    given: dict[str, Any] = {}
-    direct, tracking = not is_traced(), torch.is_grad_enabled()
-    for name, x in keywords.items():
-        if x is not None or name in ("a", "b"):
-            if getattr(x, "dtype", None) is torch.float4_e2m1fn_x2:
-                x = Quantized(x, None, "e2m1")
-            if type(x) not in PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
-                x = _unusual(name, x, given)
-                direct = direct and (
-                    isinstance(x, Quantized | Compressed) or (type(x) in PLAIN and not x.is_meta)
-                )
-            if tracking and getattr(x, "requires_grad", False):
-                direct = False
-            given[name] = x
-    for name in ("a", "b"):
-        if type(x := given[name]) is Quantized and x.global_scale is not None:
-            _move_global_scale(name, x, given)
-            lesson = lesson if given[name] is x else None
+    given, direct = operands_of(keywords)
+    if any(given.get(name) is not keywords.get(name) for name in ("scale_a", "scale_b")):
+        lesson = None  # they were made for this call
     if (out := given.get("out")) is not None:
         if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
@@ -77,17 +62,24 @@ def options_of(activation: Any, out_dtype: Any, fast_accum: Any, batch_invariant
     return Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
 
 
-def as_run_takes(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The operands that `run` would choose a kernel for. It inlines this, being on every call's path."""
+def operands_of(keywords: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The operands as a kernel is chosen for them, and whether they can do without torch's dispatcher."""
     given: dict[str, Any] = {}
+    direct, tracking = not is_traced(), torch.is_grad_enabled()
     for name, x in keywords.items():
-        if x is not None:
-            packed = getattr(x, "dtype", None) is torch.float4_e2m1fn_x2
-            given[name] = _unusual(name, Quantized(x, None, "e2m1") if packed else x, given)
+        if x is not None or name in ("a", "b"):
+            if getattr(x, "dtype", None) is torch.float4_e2m1fn_x2:
+                x = Quantized(x, None, "e2m1")
+            if type(x) not in PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
+                x = _unusual(name, x, given)
+                direct &= isinstance(x, Quantized | Compressed) or (type(x) in PLAIN and not x.is_meta)
+            if tracking and getattr(x, "requires_grad", False):
+                direct = False
+            given[name] = x
     for name in ("a", "b"):
-        if type(x := given[name]) is Quantized:
+        if type(x := given[name]) is Quantized and x.global_scale is not None:
             _move_global_scale(name, x, given)
-    return given
+    return given, direct
 
 
 def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: Any) -> Any:

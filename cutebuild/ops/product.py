@@ -14,11 +14,11 @@ from cutebuild.ops.request import Options, infer, problem_of, typical_size
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.machine import Gpu, Machine
+from cutebuild.runtime.memo import Memo
 from cutebuild.runtime.shortcut import Lesson
 from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.spec.geometry import round_up
 
-_REMEMBERED_ROUTES = 4096
 _SCALARS = {"alpha": 1.0, "beta": 0.0}
 
 
@@ -32,7 +32,7 @@ class Route:
     fills_out: bool  # the caller's `out` is one that the kernel can write
 
 
-_routes: dict[tuple[Any, ...], Route] = {}
+_routes = Memo[Route]()
 
 
 def product(given: dict[str, Any], options: Options, lesson: Lesson | None = None) -> Any:
@@ -40,9 +40,7 @@ def product(given: dict[str, Any], options: Options, lesson: Lesson | None = Non
     signature = signature_of(given, options)
     route = _routes.get(signature)
     if route is None or route.machine is not machine.current or route.edition != choice.edition:
-        if len(_routes) >= _REMEMBERED_ROUTES:
-            _routes.clear()
-        route = _routes[signature] = _route(given, options)
+        route = _routes.keep(signature, _route(given, options))
     if route.gemm.plan.a == "f32":
         require_tf32()
         lesson = None  # the setting may change

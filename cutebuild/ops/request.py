@@ -13,10 +13,9 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime.problem import MAX_EXTENT, Problem
 from cutebuild.runtime.tensors import Operand
 from cutebuild.schedules.select import explain
-from cutebuild.spec.expression import ACC, ACTIVATIONS, GATED_ACTIVATIONS, Expr, named
+from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, Expr, check_activation, named
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
-from cutebuild.spec.spelling import UnknownName
 
 
 class Options(NamedTuple):
@@ -31,8 +30,7 @@ class Options(NamedTuple):
 
 
 def problem_of(a: Operand, b: Operand, activation: str | None, offs: torch.Tensor | None) -> Problem:
-    if activation not in (None, *ACTIVATIONS, *GATED_ACTIVATIONS):
-        raise UnknownName("an activation", activation, (*ACTIVATIONS, *GATED_ACTIVATIONS))
+    check_activation(activation)
     if offs is not None and offs.ndim != 1:
         raise ValueError(
             f"offs has shape {tuple(offs.shape)}: it must be a vector of the places where groups end"

@@ -27,7 +27,6 @@ from cutebuild.spec.formats import FORMATS
 
 _log = logging.getLogger("cutebuild")
 _ONE_SHOT_VALUES = 1 << 21  # that a rank sends; past this a second round trip costs less than the traffic
-_REMEMBERED_ROUTES = 4096
 
 
 class Layer(NamedTuple):
@@ -52,9 +51,7 @@ def row_parallel(given: dict[str, Any], options: Options, group: Any) -> Tensor:
     ours, options = team(group), options._replace(d=d)
     key = signature_of(given, options)
     if (route := ours.routes.get(key)) is None:
-        if len(ours.routes) >= _REMEMBERED_ROUTES:
-            ours.routes.clear()
-        route = ours.routes[key] = _route(ours, given, options)
+        route = ours.routes.keep(key, _route(ours, given, options))
     ours.path = route.path
     if route.gemm is None:
         return _unfused(given, options, group)

@@ -20,6 +20,7 @@ from cutebuild.runtime.call import Call, prepare
 from cutebuild.runtime.checks import parts
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.lasting import constant
+from cutebuild.runtime.memo import Memo
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
@@ -28,7 +29,6 @@ from cutebuild.spec import abi
 from cutebuild.spec.fusion import fusion
 from cutebuild.spec.plan import Plan
 
-_REMEMBERED_CALLS = 1024
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -45,7 +45,7 @@ class Gemm:
         self._scalars = [(name, self._slots[name], kinds[name]) for name in scalars]
         self._scalar_names = frozenset(scalars)
         self._shortcuts = Shortcuts()
-        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._calls = Memo[Call]()
 
     @property
     def ptx(self) -> str:
@@ -202,10 +202,7 @@ class Gemm:
         signature = tuple(key)
         call = self._calls.get(signature)
         if call is None or call.machine is not machine.current:
-            call = prepare(self.plan, self._kernel, self._slots, given, max_sms)
-            if len(self._calls) >= _REMEMBERED_CALLS:
-                self._calls.clear()
-            self._calls[signature] = call
+            call = self._calls.keep(signature, prepare(self.plan, self._kernel, self._slots, given, max_sms))
 
         if call.zero_operands:
             given["a"], given["b"] = call.zero_operands()

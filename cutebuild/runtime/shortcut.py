@@ -14,9 +14,9 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import machine
 from cutebuild.runtime.call import Call
 from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.memo import Memo
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_REMEMBERED = 4096
 
 
 def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
@@ -45,7 +45,7 @@ class Shortcuts:
     """For calls with the same `options` and operands of the same form, what to launch."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._known = Memo[tuple[Any, ...]]()
 
     def clear(self) -> None:
         self._known.clear()
@@ -67,9 +67,7 @@ class Shortcuts:
         if call.names.index("d") == len(tensors) and all(
             x.numel() and x.data_ptr() == arguments[at[0]] for x, at in places
         ):
-            if len(self._known) >= _REMEMBERED:
-                self._known.clear()
-            self._known[key] = *launch, launched[len(tensors) + 1 :]
+            self._known.keep(key, (*launch, launched[len(tensors) + 1 :]))
 
     def run(self, options: Any, *operands: Any) -> torch.Tensor | None:
         """The result. None: nothing was done, and the call must go the long way."""

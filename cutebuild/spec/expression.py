@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cutebuild.spec.spelling import UnknownName
+
 ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATED_ACTIVATIONS = {  # the gate's activation, and whether gate and up columns alternate
     "swiglu": ("silu", False),
@@ -154,6 +156,11 @@ def call(op: str, *args: Expr | float, **fields: Any) -> Expr:
 def sides(x: Expr, interleaved: bool) -> tuple[Expr, Expr]:
     gate, up = (call(side, x, name="interleaved" if interleaved else "halves") for side in SIDES)
     return gate, up
+
+
+def check_activation(name: str | None) -> None:
+    if name not in (None, *ACTIVATIONS, *GATED_ACTIVATIONS):
+        raise UnknownName("an activation", name, (*ACTIVATIONS, *GATED_ACTIVATIONS))
 
 
 def named(activation: str) -> Expr:

@@ -7,7 +7,7 @@ a plan reports is the size that its kernel uses.
 from __future__ import annotations
 
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutebuild.spec import sparsity
 from cutebuild.spec.formats import FORMATS
@@ -19,6 +19,7 @@ TMEM_COLUMNS = 512
 SCALE_ATOM_ROWS = 128  # scales travel in atoms of 128 rows by 4 scales
 SCALE_ATOM_BYTES = 512
 BARRIER_BYTES = 8
+CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
 STREAM_K_PIECES = 8  # stream-K gives a cluster no less than this part of a tile's K
 ULTRA_K = 96  # SM103's FP4 MMA
 ULTRA_STAGES = 3  # of 128 bytes each, after which MMAs of 48 bytes end with a stage again
@@ -31,6 +32,10 @@ def ceil_div(x: int, y: int) -> int:
 
 def round_up(x: int, y: int) -> int:
     return ceil_div(x, y) * y
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return max(d for d in range(1, at_most + 1) if number % d == 0)
 
 
 def widest_span(line_bytes: int) -> int:
@@ -150,6 +155,11 @@ class ScaleTile(NamedTuple):
         return self.row_atoms * self.k_atoms * SCALE_ATOM_BYTES
 
 
+def place_in_scale_atom(row: Any) -> Any:
+    """The first of a row's four bytes. Rows that are 32 apart lie side by side."""
+    return (row & 31) * 16 + (row >> 5 & 3) * 4
+
+
 def scale_tile(plan: Plan, operand: str) -> ScaleTile:
     """Empty if the operand has no scales. Both CTAs of a pair hold all of B's, and a stage whole atoms."""
     format = FORMATS[getattr(as_run(plan), operand)]
@@ -179,6 +189,11 @@ class WarpTile(NamedTuple):
     strips: int
     strip_step: int
     columns: int
+
+    @property
+    def row_offsets(self) -> list[int]:
+        """Of its 8 x 8 squares."""
+        return [strip * self.strip_step + half for strip in range(self.strips) for half in (0, 8)]
 
 
 def warp_tile(plan: Plan) -> WarpTile:
@@ -221,12 +236,9 @@ def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
     if plan.mma == "warp" and plan.widened and draining_warps(plan) == 8:
         return 56, 224  # the loader has many boxes to a stage
-    simple = plan.mma == "wgmma" and not (
-        plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
-    )
-    return {4: (255, 255), 8: (24, 240) if simple else (40, 232), 12: (32, 160), 16: (32, 112)}[
-        draining_warps(plan)
-    ]
+    busy_loader = plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
+    two_groups = (24, 240) if plan.mma == "wgmma" and not busy_loader else (40, 232)
+    return {4: (255, 255), 8: two_groups, 12: (32, 160), 16: (32, 112)}[draining_warps(plan)]
 
 
 def promotion_columns(plan: Plan) -> int:
@@ -257,12 +269,9 @@ def held_patches(plan: Plan) -> int:
     """Those that wait in spare registers to be stored under the next tile's MMAs."""
     if (plan.mma, plan.teams, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
         return 0
-    if (
-        plan.reduction
-        or plan.operands != "plain"
-        or plan.group_by == "list"
-        or plan.scheduler == "data_parallel"
-    ):
+    if plan.reduction or plan.operands != "plain":
+        return 0
+    if plan.group_by == "list" or plan.scheduler == "data_parallel":
         return 0
     taken = partial_bytes(plan) // 128 + promotion_columns(plan) // 2
     spare = register_limits(plan)[1] - taken - (56 if plan.epilogue or plan.c else 36)  # for the arithmetic
@@ -316,9 +325,6 @@ def stage_bytes(plan: Plan) -> int:
 
 def staging_bytes(plan: Plan) -> int:
     return draining_warps(plan) * plan.store_buffers * patch_bytes(plan)
-
-
-CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
 
 
 def control_bytes(plan: Plan) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 from cutebuild.spec.plan import Plan, amend
 
 _OTHER = {"row": "col", "col": "row", None: None}
+_OPERAND_ARGUMENT = re.compile(r"[mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_block_pitch|_format)?")
 
 
 def exchanged(x: Any) -> dict[str, Any]:
@@ -40,10 +41,7 @@ def arguments_as_run(plan: Plan, names: Iterable[str], values: Iterable[Any]) ->
     other = dict(zip("abmn", "banm", strict=True)) if plan.swap_ab else {}
 
     def rename(name: str) -> str:
-        is_operand = re.fullmatch(
-            r"[mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_block_pitch|_format)?", name
-        )
-        return other.get(name[0], name[0]) + name[1:] if is_operand else name
+        return other.get(name[0], name[0]) + name[1:] if _OPERAND_ARGUMENT.fullmatch(name) else name
 
     return dict(zip(map(rename, names), values, strict=True))
 

@@ -1,0 +1,132 @@
+"""What the cost model is told: a chip's figures, a product's types, and a way to tile it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from cutebuild.rules.hardware import CHIPS
+from cutebuild.spec import swap
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
+from cutebuild.spec.plan import Plan
+
+
+class Tiling(NamedTuple):
+    tile: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    ctas: int  # per MMA
+    teams: int
+    # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
+    swap_ab: bool | None = None
+    mma: str | None = None
+    split_k: int | None = None
+    reduction: str | None = None
+    scheduler: str | None = None
+    stages: int | None = None  # the most that are worth having
+
+
+class Figures(NamedTuple):
+    """A chip's flagship board. Rates are per clock. Those of L2 are estimates, but for the H100's."""
+
+    sms: int
+    clustered_sms: int  # those that clusters of three or more CTAs can use: none spans two GPCs
+    megahertz: int  # under load
+    mma: int  # one SM's multiply-adds, times the bytes of an element
+    dram: int  # bytes
+    l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
+
+    def resident(self, ctas: int) -> int:
+        """How many clusters of this size run at once."""
+        return max(1, (self.sms if ctas < 3 else self.clustered_sms) // ctas)
+
+
+FIGURES = {
+    "sm90": Figures(132, 120, 1700, 4096, 1860, 16000),
+    "sm100": Figures(148, 132, 1700, 8192, 4300, 24000),
+    "sm103": Figures(148, 132, 1700, 8192, 4300, 24000),
+    "sm120": Figures(170, 170, 2400, 1024, 690, 2600),
+    "sm121": Figures(48, 48, 2400, 1024, 105, 700),
+}
+
+_STAGING = 32 << 10  # bytes
+# Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
+_WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
+_WARP_ROW = 0.085  # and for all its warps to read one of the other operand's
+
+
+class Product(NamedTuple):
+    """What the model needs of a request, with the operands as its kernel sees them."""
+
+    figures: Figures
+    smem: int
+    mma: str
+    a_bytes: float  # of an element, with its share of scales and metadata
+    b_bytes: float
+    mma_bytes: float  # of an element at the tensor core's rate
+    d_bytes: float
+    promotes: bool
+    arithmetic: float  # the epilogue's time, against that of a plain store
+    group_by: str | None
+    widens: tuple[float, float]  # clocks for an element of A and of B
+
+    @staticmethod
+    def of(plan: Plan) -> Product:
+        """A draft will do."""
+        plan = swap.as_run(plan)
+        a, b, d = (FORMATS[name] for name in (plan.a, plan.b, plan.d))
+        a_bytes, b_bytes = (x.bits / 8 + (x.scale_bytes or bool(x.scale)) / x.block for x in (a, b))
+        is_slow = plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell
+        return Product(
+            FIGURES[plan.arch],
+            CHIPS[plan.arch].smem_bytes,
+            plan.mma,
+            a_bytes * (9 / 16 if plan.sparse else 1),
+            b_bytes,
+            32 / plan.instruction_k * (2 if is_slow else 1),
+            d.bits / (16 if gating(plan.epilogue) else 8),
+            a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
+            1.5 if plan.epilogue or plan.c or d.scale else 1,
+            plan.group_by,
+            (_WIDEN.get(a.element, 0), _WIDEN.get(b.element, 0)) if plan.widened else (0, 0),
+        )
+
+    @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
+    def variant(self, swap_ab: bool | None, mma: str | None) -> Product:
+        """As a tiling with these fields sees it. Hopper's warp MMA has half the rate of its wgmma."""
+        swapped = self._replace(a_bytes=self.b_bytes, b_bytes=self.a_bytes, widens=self.widens[::-1])
+        own = swapped if swap_ab else self
+        return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
+
+    def stage_bytes(self, tiling: Tiling) -> float:
+        rows, columns, depth = tiling.tile
+        return (rows * self.a_bytes + columns * self.b_bytes) * depth / tiling.ctas
+
+    def stages(self, tiling: Tiling) -> int:
+        """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
+        values, split = tiling.tile[0] * tiling.tile[1] / tiling.ctas, tiling.split_k or 1
+        hidden = tiling.teams == 2 or self.mma != "wgmma"
+        staging = min(
+            values * self.d_bytes,
+            _STAGING / (2 if hidden else 1),
+            self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
+        )
+        inbox = 4 * values * tiling.teams * (split - 1) / split if tiling.reduction == "cluster" else 0
+        stage = self.stage_bytes(tiling) + self.wide_bytes(tiling) * tiling.tile[2]
+        return max(2, int((self.smem - 512 - staging - inbox) / stage))
+
+    def wide_bytes(self, tiling: Tiling) -> float:
+        """What a CTA widens into shared memory, for each element of K."""
+        if self.mma == "warp":
+            return 0
+        (rows, columns, _), (of_a, of_b) = tiling.tile, self.widens
+        return 2 * (rows * bool(of_a) + columns * bool(of_b)) / tiling.ctas
+
+    def widening(self, tiling: Tiling) -> float:
+        """A CTA's clocks for each element of K. In a large tile, two warps or more widen the same weights."""
+        (rows, columns, _), (of_a, of_b) = tiling.tile, self.widens
+        once = (rows * of_a + columns * of_b) / tiling.ctas
+        if not once or self.mma != "warp":
+            return 1.3 * once
+        few = min(rows, columns)
+        return once * (2 if few > 32 else 1) + few * _WARP_ROW * (0.6 if of_a > of_b else 1)
