@@ -12,8 +12,9 @@ import torch
 
 import cutebuild as cb
 from cutebuild.epilogue import evaluate
+from cutebuild.ops import choice
 from cutebuild.quantization import elements
-from cutebuild.runtime import machine
+from cutebuild.runtime import cache, machine, quantizer
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import GemmProgram
@@ -31,6 +32,14 @@ def uncompiled(**request):
 def _without_kernel(plan):
     kernel = Kernel(GemmProgram(plan), Resources(0, 0, 0, 0, 0), "", b"", b"")
     return Gemm(plan, kernel, abi.arguments(plan))
+
+
+def forget():
+    """As a new process would."""
+    for memory in (choice.chosen, choice.bundled, quantizer.kernels, cache._loaded):
+        memory.clear()
+    choice._built.cache_clear()
+    choice.reconsider()
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from cutebuild.collectives.quantize.job import ARGUMENTS, Job
 from cutebuild.ops import choice
 from cutebuild.ops.winners import Slot
 from cutebuild.runtime import files, gemm, quantizer
-from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.kernel import MAX_FILE_BYTES, Kernel
 from cutebuild.runtime.program import QuantizeProgram
 
 VERSION = 1
@@ -54,11 +54,14 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
         open(path, "rb") as file,
         files.opened(file, path, "bundle", _MANIFEST, VERSION) as (archive, manifest),
     ):
+
+        def member(name: str) -> tuple[bytes, str]:
+            with archive.open(name) as stream:
+                return stream.read(MAX_FILE_BYTES), f"{path}/{name}"
+
         entries = {Slot(*map(entry.get, Slot._fields)): entry["file"] for entry in manifest["gemms"]}
-        gemms = {name: gemm.read(zipfile.Path(archive, name)) for name in set(entries.values())}
-        kernels: list[Any] = [
-            Kernel.read(zipfile.Path(archive, name), quantizer_of) for name in manifest["quantizers"]
-        ]
+        gemms = {name: gemm.from_bytes(*member(name)) for name in set(entries.values())}
+        kernels: list[Any] = [Kernel.from_bytes(*member(x), quantizer_of) for x in manifest["quantizers"]]
     choice.bundled |= {slot: gemms[name] for slot, name in entries.items()}
     quantizer.kernels |= {kernel.program.job: kernel for kernel in kernels}
     choice.reconsider()

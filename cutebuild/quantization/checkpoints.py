@@ -113,6 +113,11 @@ def _wrapped(data: torch.Tensor, scales: torch.Tensor, overall: torch.Tensor | N
         if data.is_floating_point() and data.dtype != torch.float4_e2m1fn_x2:
             format = "mxfp8_e5m2" if data.dtype == torch.float8_e5m2 else "mxfp8"
         return Quantized(data, scales, format, scale_layout="linear")
+    if data.dtype == torch.int8:
+        raise ValueError(
+            "an int8 weight is no Quantized: read it and its weight_scale with tensor(), and pass the scale "
+            "to linear as scale_b"
+        )
     if not data.is_floating_point():
         raise ValueError(f"no format has {data.dtype} elements with {scales.dtype} scales")
     if scales.numel() == 1 or scales.shape in (data.shape[:-1], (*data.shape[:-1], 1)):

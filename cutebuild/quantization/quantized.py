@@ -20,6 +20,7 @@ from cutebuild.quantization.parts import (
     wrap_data,
     wrap_scales,
 )
+from cutebuild.quantization.saved import Saved
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import round_up
 
@@ -32,7 +33,7 @@ _TORCHAO_MX = {
 }
 
 
-class Quantized:
+class Quantized(Saved):
     """A tensor whose value is element × block scale × global scale.
 
     The constructor wraps what was quantised elsewhere, as [..., rows, K] with blocks along K. It never copies

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from cutebuild.quantization import elements
 from cutebuild.quantization.parts import is_column_major, padded
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.saved import Saved
 from cutebuild.schedules.select import explain, select
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec import local, sparsity
@@ -25,7 +26,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Compressed:
+class Compressed(Saved):
     """What `compress` makes: the kept half of a sparse [..., rows, K], and where each kept value belongs."""
 
     values: Dense  # [..., rows, K / 2]; a block's scale is for half as many of these

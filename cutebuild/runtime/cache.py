@@ -34,7 +34,7 @@ def kernel_for(program: Program) -> Kernel:
 
 def _read(path: Path, program: Program) -> Kernel | None:
     try:
-        return Kernel.read(path, lambda _: program)
+        return Kernel.from_bytes(path.read_bytes(), path, lambda _: program)
     except (FileNotFoundError, NotADirectoryError, files.DamagedKernel):
         return None
 

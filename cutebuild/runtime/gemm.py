@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 import operator
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from cutebuild.runtime import files, guards, lists, machine
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, prepare
 from cutebuild.runtime.checks import parts
-from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.kernel import MAX_FILE_BYTES, Kernel
 from cutebuild.runtime.lasting import constant
 from cutebuild.runtime.memo import Memo
 from cutebuild.runtime.peers import Peers
@@ -72,9 +71,7 @@ class Gemm:
         return self._kernel.to_bytes({"kind": "gemm", "plan": self.plan.to_json(), "arguments": arguments})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kernel = self._kernel  # without its loaded launcher, which belongs to this process
-        fresh = Kernel(kernel.program, kernel.resources, kernel.ptx, kernel.cubin, kernel.host_object)
-        return Gemm, (self.plan, fresh, self._arguments)
+        return from_bytes, (self._exported(), "a pickled Gemm")
 
     def __call__(
         self,
@@ -267,10 +264,12 @@ def build(plan: Plan) -> Gemm:
 
 def load(path: str | os.PathLike[str]) -> Gemm:
     """The kernel that `Gemm.export` wrote. The file holds machine code: load only what you trust."""
-    return read(Path(path))
+    with open(path, "rb") as file:
+        return from_bytes(file.read(MAX_FILE_BYTES), path)
 
 
-def read(path: Path | zipfile.Path) -> Gemm:
+def from_bytes(content: bytes, name: object) -> Gemm:
+    """Pickles name this function, so it stays where it is."""
     arguments: dict[str, str] = {}
 
     def program_of(description: dict[str, Any]) -> GemmProgram:
@@ -278,11 +277,11 @@ def read(path: Path | zipfile.Path) -> Gemm:
         plan = Plan.from_json(description["plan"])
         if unknown := sorted(arguments.keys() - abi.arguments(plan).keys()):
             raise files.DamagedKernel(
-                f"{path} takes {', '.join(unknown)}, which this release lacks: upgrade cutebuild"
+                f"{name} takes {', '.join(unknown)}, which this release lacks: upgrade cutebuild"
             )
         return GemmProgram(plan)
 
-    kernel = Kernel.read(path, program_of)
+    kernel = Kernel.from_bytes(content, name, program_of)
     assert isinstance(kernel.program, GemmProgram)
     return Gemm(kernel.program.plan, kernel, arguments)
 

@@ -18,7 +18,7 @@ from cutebuild.runtime.resources import Resources
 
 FILE_VERSION = 1
 ENTRY_POINT = "run"
-_MAX_FILE_BYTES = 64 << 20  # a kernel takes well under one MB
+MAX_FILE_BYTES = 64 << 20  # a kernel takes well under one MB
 _RUNTIME_LIBRARY = "libcute_dsl_runtime.so"
 
 
@@ -71,11 +71,12 @@ class Kernel:
         return content.getvalue()
 
     @classmethod
-    def read(cls, file: Path | zipfile.Path, program_of: Callable[[dict[str, Any]], Program]) -> Kernel:
-        """The kernel in a file; `program_of` is given the stored description. Raises `DamagedKernel`."""
-        with file.open("rb") as stream:
-            content = io.BytesIO(stream.read(_MAX_FILE_BYTES))
-        with opened(content, file, "kernel", "cutebuild.json", FILE_VERSION) as (archive, manifest):
+    def from_bytes(
+        cls, content: bytes, name: object, program_of: Callable[[dict[str, Any]], Program]
+    ) -> Kernel:
+        """`program_of` is given the stored description. Raises `DamagedKernel`, which gives the `name`."""
+        stream = io.BytesIO(content)
+        with opened(stream, name, "kernel", "cutebuild.json", FILE_VERSION) as (archive, manifest):
             return cls(
                 program_of(manifest["program"]),
                 Resources(**manifest["resources"]),

@@ -60,6 +60,8 @@ CASES = [
     case(SM120, 2, "two_shot", layout_d="col"),
     case(SM120, 4, "one_shot", multimem=True, tile=(64, 24, 64)),
     case(SM120, 8, "one_shot"),
+    case(SM100 | {"arch": "sm103"}, 2, "one_shot", a="nvfp4", d="f32", tile=(128, 128, 768)),
+    case(SM120 | {"arch": "sm121"}, 3, "two_shot"),
     *(
         case(base, ranks, algorithm, multimem, pytest.mark.sweep, stages=2)
         for base in (SM90, SM100, SM120)

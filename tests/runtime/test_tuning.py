@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from abi_machine import AbiMachine, uncompiled
+from abi_machine import AbiMachine, forget, uncompiled
 
 import cutebuild as cb
 from cutebuild.bench import check, report, run, suite, timing, trial
@@ -18,22 +18,6 @@ from cutebuild.runtime.program import GemmProgram
 
 def small(*shape):
     return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(0)).bfloat16()
-
-
-def forget():
-    """As a new process would."""
-    for memory in (choice.chosen, choice.bundled, quantizer.kernels, cache._loaded):
-        memory.clear()
-    choice._built.cache_clear()
-    choice.reconsider()
-
-
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUTEBUILD_CACHE_DIR", str(tmp_path / "cache"))
-    forget()
-    yield
-    forget()
 
 
 @pytest.fixture

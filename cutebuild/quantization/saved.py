@@ -1,0 +1,19 @@
+"""What `torch.save` and pickle store of an operand: its fields, under a format version."""
+
+from typing import Any
+
+VERSION = 1
+
+
+class Saved:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "version": VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = dict(state)
+        if (version := fields.pop("version", VERSION)) > VERSION:
+            raise ValueError(
+                f"this {type(self).__name__} was saved in format version {version}, and this release reads "
+                f"up to {VERSION}: upgrade cutebuild"
+            )
+        vars(self).update(fields)
