@@ -35,6 +35,7 @@ CANDIDATES = {
             for cluster in (_ALONG_M, (1, 1), _ALONG_N)
         ),
         *(Candidate(m, n, 1, cluster) for m, n in ((192, 128), (256, 128)) for cluster in ((1, 1), _ALONG_N)),
+        *(Candidate(192, 192, 1, cluster) for cluster in (_ALONG_N, _ALONG_M)),
         *(Candidate(128, n, 2) for n in (208, 160)),
         *(Candidate(128, n) for n in (208, 176, 144, 112, 96, 80, 64, 32)),
         Candidate(128, 64, 1, _ALONG_M),

@@ -45,6 +45,12 @@ _OVERLAPPED = 0.355  # what is left of that under another tile's MMAs
 _HELD = 0.284  # what holding stores back hides
 _REDUCE = 0.069  # clocks a value, for a split K
 _IN_STEP = 1.04  # set from a few grouped runs: the time of teams or CTAs that must wait for each other there
+_TWO_STRIPS = 1.35  # a sparse MMA's time in a warpgroup with 128 rows, which waits for twice the metadata
+_SPARSE_STAGE = 275  # the least clocks for a stage whose metadata has to be read
+_SCALING = 1.24  # the MMAs' time with f32 scales
+_SCALING_RUNS = 1.14  # more, where runs of only 32 columns share one
+_SCALING_COLUMNS = 1.8  # or where each column's is fetched by a shuffle
+_SCALED_STAGE = 330  # the least clocks for a stage whose scales are loaded one stage ahead
 
 
 class Outline(NamedTuple):
@@ -68,16 +74,35 @@ def outline(product: Product, tiling: Tiling) -> Outline:
 def _multiply(product: Product, tiling: Tiling) -> float:
     """A CTA's clocks in the tensor cores, for each element of K."""
     values = tiling.tile[0] // tiling.ctas * tiling.tile[1]
-    return values * product.mma_bytes / product.figures.mma * _waiting(product, tiling)
+    return (
+        values
+        * product.mma_bytes
+        / product.figures.mma
+        * _waiting(product, tiling)
+        * _scaling(product, tiling)
+    )
 
 
 def _waiting(product: Product, tiling: Tiling) -> float:
     """Warpgroups that promote only fill each other's gaps, and 64 rows idle half of a lone CTA's tcgen05."""
     if product.mma == "tcgen05":
         return 128 / tiling.tile[0] if tiling.ctas == 1 else 1
-    if not product.promotes or product.mma != "wgmma":
+    if product.mma != "wgmma":
         return 1
+    if not product.promotes:
+        return _TWO_STRIPS if product.sparse and tiling.tile[0] * tiling.teams == 256 else 1
     return 1.64 if tiling.teams == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
+
+
+def _scaling(product: Product, tiling: Tiling) -> float:
+    if not product.scale_runs[1]:
+        return 1
+    run = gcd(tiling.tile[1], product.scale_runs[1])
+    return _SCALING * (_SCALING_COLUMNS if run < 32 else _SCALING_RUNS if run == 32 < tiling.tile[1] else 1)
+
+
+def _requests(pitch: float) -> float:
+    return 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
 
 
 def _mainloop(
@@ -95,13 +120,16 @@ def _mainloop(
     if any(product.widens):
         multiply = (multiply**3 + product.widening(tiling) ** 3) ** (1 / 3)
         read += 3 * product.wide_bytes(tiling)
-    pitch, shared = int(k * b_bytes), (filled + read) / _SHARED
-    asked = rows * a_bytes / across + columns * b_bytes / down
-    crowd = ctas_at_once * asked / product.figures.l2 * (_UNSHARED if tiling.reduction == "cluster" else 1)
-    asked *= 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
+    shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
+    crowd = ctas_at_once * (of_a + of_b) / product.figures.l2
+    crowd *= _UNSHARED if tiling.reduction == "cluster" else 1
+    asked = of_a * _requests(k * product.pitches[0]) + of_b * _requests(k * product.pitches[1])
     zeros = max(0, rows - 2 * m) * a_bytes * (product.group_by != "m") + max(0, columns - 2 * n) * b_bytes
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
     ring = _LATENCY / depth / (tiling.stages or product.stages(tiling))
+    ring = max(
+        ring, (_SPARSE_STAGE if product.sparse else _SCALED_STAGE * bool(product.scale_runs[1])) / depth
+    )
     if down * across > ctas:
         ring = max(ring, _MULTICAST / depth * (_RAGGED if m % (rows * down) or n % (columns * across) else 1))
     length = -(-k // (depth * (tiling.split_k or 1))) * depth

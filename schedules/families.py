@@ -38,6 +38,7 @@ class Freedom(NamedTuple):
     swaps: bool
     warps: bool  # whether wgmma may give way to warp MMA
     narrow_and_deep: bool  # whether a small tile may take stages of twice the depth
+    reduces: bool  # across ranks, which takes registers
     step: int  # of a tile's columns
 
 
@@ -86,6 +87,7 @@ def freedom(request: Request, draft: Plan) -> Freedom:
         swaps=free and request.swap_ab is None and not one_way,
         warps=free and not request.mma and bool(suits_warps),
         narrow_and_deep=free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
+        reduces=bool(draft.all_reduce),
         step=max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
     )
 
@@ -145,6 +147,10 @@ def is_possible(free: Freedom, x: Candidate) -> bool:
     is_large = x.members * x.rows * x.columns > 128 * 128
     if is_large and free.product.mma == "warp" and free.kind.startswith("mx"):
         return False  # with the scales, four warps to such a tile spill
+    if free.reduces and free.product.mma == "wgmma" and x.members * x.rows * x.columns > 128 * 256:
+        return False  # so does the all-reduce of such a tile
+    if free.product.promotes and x.rows == x.columns == 192:
+        return False  # a second accumulator fits beside that only if the warpgroups take narrow MMAs
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
     return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)

@@ -49,21 +49,21 @@ def _best(free: Freedom, m: int, n: int, k: int, batches: int) -> list[Tiling]:
     return by_cost(free, [outlines[i][1] for _, i in sorted(rough)[:_FINALISTS]], m, n, k, batches)[:1]
 
 
-def _style(product: Product, sparse: bool) -> str:
+def _style(product: Product) -> str:
     """The key to `LARGE`."""
     if product.mma != "wgmma":
         return product.mma
     if any(product.widens):
         return "widening wgmma"
-    return "promoting wgmma" if product.promotes else "sparse wgmma" if sparse else "wgmma"
+    return "promoting wgmma" if product.promotes else "sparse wgmma" if product.sparse else "wgmma"
 
 
 @lru_cache(maxsize=4096)
-def _large(free: Freedom, sparse: bool, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
+def _large(free: Freedom, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
     """Pairs of CTAs lie along the weight's axis, where it is known that they leave no tile unpaired."""
     found = []
-    for shape in LARGE[_style(free.product, sparse)]:
-        tiles, aligned = -(-extent // shape[fixed_axis]), k * free.product.b_bytes % 128 == 0
+    for shape in LARGE[_style(free.product)]:
+        tiles, aligned = -(-extent // shape[fixed_axis]), k * free.product.pitches[1] % 128 == 0
         pairs = free.product.mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
         if free.product.group_by and tiles <= 8:
             pairs = False  # few pairs to a group fall into step, and out of balance
@@ -79,7 +79,7 @@ def _menu(free: Freedom, request: Request, draft: Plan, problem: tuple[int, ...]
     groups = problem[3] if draft.group_by == "m" else 1
     ladder = _ladder(free, problem[1 - axis] * problem[3])
     size[axis] = groups * next((x for x in ladder if x * groups >= problem[axis]), ladder[-1])
-    return [*_best(free, *size), *_large(free, draft.sparse, 1 - axis, problem[1 - axis], problem[2])]
+    return [*_best(free, *size), *_large(free, 1 - axis, problem[1 - axis], problem[2])]
 
 
 def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:

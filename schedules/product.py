@@ -63,9 +63,12 @@ class Product(NamedTuple):
     mma: str
     a_bytes: float  # of an element, with its share of scales and metadata
     b_bytes: float
+    pitches: tuple[float, float]  # the bytes that an element of K adds to a row of A, and of B
     mma_bytes: float  # of an element at the tensor core's rate
     d_bytes: float
     promotes: bool
+    sparse: bool
+    scale_runs: tuple[int, int]  # with f32 scales, how many rows of A and of B share one; else 0
     arithmetic: float  # the epilogue's time, against that of a plain store
     group_by: str | None
     widens: tuple[float, float]  # clocks for an element of A and of B
@@ -83,9 +86,12 @@ class Product(NamedTuple):
             plan.mma,
             a_bytes * (9 / 16 if plan.sparse else 1),
             b_bytes,
+            (a.bits / (16 if plan.sparse else 8), b.bits / 8),
             32 / plan.instruction_k * (2 if is_slow else 1),
             d.bits / (16 if gating(plan.epilogue) else 8),
             a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
+            plan.sparse,
+            (a.block_rows, b.block_rows) if a.is_blockwise else (0, 0),
             1.5 if plan.epilogue or plan.c or d.scale else 1,
             plan.group_by,
             (_WIDEN.get(a.element, 0), _WIDEN.get(b.element, 0)) if plan.widened else (0, 0),
@@ -94,7 +100,13 @@ class Product(NamedTuple):
     @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
     def variant(self, swap_ab: bool | None, mma: str | None) -> Product:
         """As a tiling with these fields sees it. Hopper's warp MMA has half the rate of its wgmma."""
-        swapped = self._replace(a_bytes=self.b_bytes, b_bytes=self.a_bytes, widens=self.widens[::-1])
+        swapped = self._replace(
+            a_bytes=self.b_bytes,
+            b_bytes=self.a_bytes,
+            pitches=self.pitches[::-1],
+            widens=self.widens[::-1],
+            scale_runs=self.scale_runs[::-1],
+        )
         own = swapped if swap_ab else self
         return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
 

@@ -13,7 +13,7 @@ from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
-WGMMA_OTHER_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
+WGMMA_OTHER_REGISTERS = 26  # with fewer, ptxas spills the accumulator in the mainloop: 16 times as slow
 WIDEST_OF_THREE_WARPGROUPS = 192
 WARP_MMA_ACCUMULATOR_REGISTERS = 160  # the rest hold fragments of A and B
 
