@@ -44,13 +44,18 @@ _FEWER_WARPS = 1.35  # its time when one warpgroup does it all
 _OVERLAPPED = 0.355  # what is left of that under another tile's MMAs
 _HELD = 0.284  # what holding stores back hides
 _REDUCE = 0.069  # clocks a value, for a split K
-_IN_STEP = 1.04  # set from a few grouped runs: the time of teams or CTAs that must wait for each other there
+# These three are round figures, checked against grouped runs.
+_IN_STEP = 1.04  # with groups of rows, the time of a cluster's CTAs, which must wait for each other
+_GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the patches in which a group ends
+_GROUP_SPREAD = 0.3  # how many more tiles the busiest CTA has, since the groups' sizes vary
+# Fitted to sparse and to blockwise runs, with the constants above held fixed.
 _TWO_STRIPS = 1.35  # a sparse MMA's time in a warpgroup with 128 rows, which waits for twice the metadata
-_SPARSE_STAGE = 275  # the least clocks for a stage whose metadata has to be read
-_SCALING = 1.24  # the MMAs' time with f32 scales
+_SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
+_SCALING = 1.1  # the MMAs' time with f32 scales
+_SCALING_START = 24.4  # and a stage's fixed part of it, in columns
 _SCALING_RUNS = 1.14  # more, where runs of only 32 columns share one
-_SCALING_COLUMNS = 1.8  # or where each column's is fetched by a shuffle
-_SCALED_STAGE = 330  # the least clocks for a stage whose scales are loaded one stage ahead
+_SCALING_COLUMNS = 1.72  # or where each column's is fetched by a shuffle
+_SCALED_STAGE = 336  # the least clocks for a stage whose scales are loaded one stage ahead
 
 
 class Outline(NamedTuple):
@@ -98,7 +103,8 @@ def _scaling(product: Product, tiling: Tiling) -> float:
     if not product.scale_runs[1]:
         return 1
     run = gcd(tiling.tile[1], product.scale_runs[1])
-    return _SCALING * (_SCALING_COLUMNS if run < 32 else _SCALING_RUNS if run == 32 < tiling.tile[1] else 1)
+    by_run = _SCALING_COLUMNS if run < 32 else _SCALING_RUNS if run == 32 < tiling.tile[1] else 1
+    return (_SCALING + _SCALING_START / tiling.tile[1]) * by_run
 
 
 def _requests(pitch: float) -> float:
@@ -143,6 +149,7 @@ def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
     patches = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
     drain = rows * columns * _DRAIN * (product.arithmetic + _NARROW_PATCH * (patches - 1))
+    drain *= _GROUP_ENDS if product.group_by == "m" else 1
     if tiling.teams == 2 or product.mma == "tcgen05":
         total = drain * (_FEWER_WARPS + _OVERLAPPED * earlier)
     else:
@@ -185,8 +192,8 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
         total += earlier * (mainloop**_BLEND + (resident * memory) ** _BLEND) ** (1 / _BLEND)
     spared = _IDLE_POWER * mainloop * (1 - (last + 1) * share)
     total += total / (total + _LONG) * (pieces * share * traffic - spared)
-    if product.group_by == "m" and (tiling.teams == 2 or size > tiling.ctas):
-        total *= _IN_STEP
+    if product.group_by == "m":
+        total = (total + _GROUP_SPREAD * mainloop) * (_IN_STEP if size > tiling.ctas else 1)
     return total + _epilogues(product, tiling, earlier) + _LAUNCH + _CLUSTER * (size > 1)
 
 

@@ -149,8 +149,8 @@ def is_possible(free: Freedom, x: Candidate) -> bool:
         return False  # with the scales, four warps to such a tile spill
     if free.reduces and free.product.mma == "wgmma" and x.members * x.rows * x.columns > 128 * 256:
         return False  # so does the all-reduce of such a tile
-    if free.product.promotes and x.rows == x.columns == 192:
-        return False  # a second accumulator fits beside that only if the warpgroups take narrow MMAs
+    if x.rows == x.columns == 192 and (free.product.promotes or free.product.sparse):
+        return False  # it is slow beside a second accumulator or metadata
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
     return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)
