@@ -72,19 +72,24 @@ class Checkpoint:
             overall = 1 / self._global_scale(f"{layer}.weight_global_scale")
         elif scales.dtype == torch.float8_e4m3fn:
             overall = self._global_scale(f"{layer}.weight_scale_2")
-        if f"{layer}.weight_zero_point" in self or f"{layer}.weight_g_idx" in self:
-            raise ValueError(f"{layer} has zero points or reordered groups, and only symmetric formats load")
-        if (
-            data.dtype == torch.int32
-            and (depth := self.tensor(f"{layer}.weight_shape")[-1]) != 8 * data.shape[-1]
-        ):
-            raise ValueError(
-                f"{layer} has K = {depth} in {data.shape[-1]} words, so its integers are not int4"
-            )
+        self._check_symmetric(layer)
+        if data.dtype == torch.int32:
+            depth, words = self.tensor(f"{layer}.weight_shape")[-1], data.shape[-1]
+            if depth != 8 * words:
+                raise ValueError(f"{layer} has K = {depth} in {words} words, so its integers are not int4")
         try:
             return _wrapped(data, scales, overall)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{layer} in {self.path}: {error}") from None
+
+    def _check_symmetric(self, layer: str) -> None:
+        """Zero points that are all zero, and groups that are in order, change nothing."""
+        if (name := f"{layer}.weight_zero_point") in self:
+            points = self.tensor(name)
+            if points.dtype == torch.int32 or points.float().any():  # packed ones are stored plus 8
+                raise ValueError(f"{layer} has zero points, and only symmetric formats load")
+        if (name := f"{layer}.weight_g_idx") in self and (self.tensor(name).diff() < 0).any():
+            raise ValueError(f"{layer} has reordered groups, and only groups of neighbouring elements load")
 
     def _global_scale(self, name: str) -> torch.Tensor:
         scale = self.tensor(name).float()

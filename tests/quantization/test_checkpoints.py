@@ -113,6 +113,8 @@ def test_a_missing_tensor_is_named(tmp_path, producer):
         ({"up.weight_scale_2": torch.zeros(())}, "up.weight_scale_2 .* positive and finite"),
         ({"up.weight": torch.ones(8, 64)}, "torch.float32, not quantised"),
         ({"up.weight_zero_point": torch.ones(8, 4)}, "zero points"),
+        ({"up.weight_g_idx": torch.arange(64) % 4}, "reordered groups"),
+        ({"up.weight": torch.ones(8, 64, dtype=torch.int8), "up.weight_scale": torch.ones(8, 1)}, "scale_b"),
     ],
 )
 def test_what_is_not_understood_is_refused(tmp_path, changes, message):
@@ -142,3 +144,10 @@ def test_a_missing_file_is_named(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"up.weight": "two.safetensors"}}')
     with pytest.raises(FileNotFoundError, match=r"two\.safetensors"):
         cb.Checkpoint(tmp_path).weight("up")
+
+
+@pytest.mark.parametrize("groups", [torch.full((64,), -1), torch.arange(64) // 16], ids=["unset", "in order"])
+def test_zero_points_and_groups_that_change_nothing_are_passed_over(tmp_path, groups):
+    tensors, values = nvfp4_layer("compressed-tensors", "up", 8, 1.0)
+    tensors |= {"up.weight_zero_point": torch.zeros(8, 4).to(E4M3), "up.weight_g_idx": groups}
+    assert torch.equal(saved(tmp_path, tensors).weight("up").dequantize(), values)
