@@ -54,3 +54,8 @@ def test_a_batch_invariant_kernel_sums_in_one_order_at_every_m(a):
         )
     ]
     assert len({(plan.split_k, plan.mma, plan.swap_ab, plan.tile[2]) for plan in plans}) == 1
+
+
+def test_scales_are_no_part_of_a_rows_pitch():
+    plan = cb.select(arch="sm90", a="fp8_1x128", b="fp8_128x128", tile=(128, 64, 128), cluster=(1, 1))
+    assert cost.estimate(plan, (2048, 2048, 7168)) < cost.estimate(plan, (2048, 2048, 7168 - 32))
