@@ -156,7 +156,7 @@ def _epilogue(value: Any) -> str | Expr | None:
     if isinstance(value, Expr):
         return value
     if isinstance(value, Mapping):
-        return Expr.from_json(dict(value))
+        return Expr.from_json(value)
     return None if str(value).lower() in ("none", "identity") else _activation(value)
 
 

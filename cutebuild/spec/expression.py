@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -125,8 +125,26 @@ class Expr:
         return {"op": self.op, **{key: value for key, value in {"args": args, **fields}.items() if value}}
 
     @staticmethod
-    def from_json(data: dict[str, Any]) -> Expr:
-        return Expr(**{**data, "args": tuple(map(Expr.from_json, data.get("args", ())))})
+    def from_json(data: object) -> Expr:
+        """What `to_json` wrote, or a person did."""
+        if not isinstance(data, Mapping) or "op" not in data:
+            raise TypeError(f'a node is an object such as {{"op": "acc"}}, not {data!r:.60}')
+        op = _json_field("op", data["op"])
+        legal = ("op", "args", *_FIELDS.get(op, ()))
+        if op in (*ARITIES, "function") and (strays := [key for key in data if key not in legal]):
+            raise TypeError(f"{op} has the fields {', '.join(legal)}, and no {strays[0]!r:.40}")
+        return Expr(**{key: _json_field(key, value) for key, value in data.items() if key in legal})
+
+
+def _json_field(key: str, value: object) -> Any:
+    if key == "args" and isinstance(value, list | tuple):
+        return tuple(map(Expr.from_json, value))
+    if key == "value" and (type(value) is float or (type(value) is int and value.bit_length() < 1024)):
+        return float(value) + 0.0
+    if key not in ("args", "value") and isinstance(value, str):
+        return value if key == "name" else value.strip().lower()
+    kind = {"args": "a list", "value": "a number"}.get(key, "text")
+    raise TypeError(f"a node's {key} is {kind}, not {value!r:.40}")
 
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -134,6 +152,12 @@ ARITIES = {
     **dict.fromkeys(("acc", "constant", "scalar", "load"), 0),
     **dict.fromkeys((*ACTIVATIONS, *SIDES, "sigmoid", "tanh", "exp", "abs", "cast", "store", "amax"), 1),
     **dict.fromkeys((*_SYMBOLS, "max", "min"), 2),
+}
+_FIELDS = {
+    "constant": ("value",),
+    "cast": ("dtype",),
+    **dict.fromkeys(("scalar", "function", *SIDES), ("name",)),
+    **dict.fromkeys(("load", "store", "amax"), ("name", "dtype", "axes")),
 }
 ACC = Expr("acc")
 

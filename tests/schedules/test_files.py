@@ -58,3 +58,38 @@ def test_a_misspelling_is_not_saved(tmp_path):
     with pytest.raises(cb.IllegalConfig, match="nvfp4"):
         cb.save_request(tmp_path / "request.json", **REQUEST | {"a": "nvpf4"})
     assert not list(tmp_path.iterdir())
+
+
+ACC = {"op": "acc"}
+
+
+def times(node):
+    return {"op": "mul", "args": [ACC, node]}
+
+
+def test_an_expression_written_by_hand():
+    scale = {"op": "Load", "name": "Gain", "dtype": "BF16", "axes": "N"}
+    written = {"op": " ADD ", "args": [times(scale), {"op": "constant", "value": 2}]}
+    meant = epilogue.acc * epilogue.row_vector("Gain", "bf16") + 2.0
+    assert cb.select(arch="sm90", epilogue=written).epilogue == meant
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        (times({"op": "scalar", "name": None}), "name is text, not None"),
+        (times({"op": "load", "name": "x", "dtype": ["f32"]}), "dtype is text, not ['f32']"),
+        (times({"op": "constant", "value": "2"}), "value is a number, not '2'"),
+        (times({"op": "constant", "value": 10**400}), "value is a number, not 1000"),
+        (times(2), 'a node is an object such as {"op": "acc"}, not 2'),
+        ({"op": ["relu"], "args": [ACC]}, "op is text"),
+        ({"op": "relu", "args": ACC}, "args is a list"),
+        ({"args": [ACC]}, "a node is an object"),
+        ({"op": "relu", "args": [ACC | {"name": "x"}]}, "acc has the fields op, args, and no 'name'"),
+        (times({"op": "vector", "name": "x"}), "'vector' with 0 arguments: it is no operation"),
+    ],
+    ids=range(10),
+)
+def test_a_malformed_expression_is_refused(written, message):
+    (violation,) = cb.explain(arch="sm90", epilogue=written).violations
+    assert message in violation.message
