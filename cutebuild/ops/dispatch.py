@@ -5,12 +5,18 @@ Torch's dispatcher would take longer than the launch, so only tracing, autograd 
 
 from __future__ import annotations
 
+import importlib
 import numbers
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
 
+from cutebuild.derivatives.operators import untracked
+from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import library, narrow, row_parallel
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options
@@ -44,13 +50,17 @@ def run(
         if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
         out_dtype = out.dtype
-    if torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled():
         given = _autocast(given)
     options = options_of(activation, out_dtype, fast_accum, batch_invariant)
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
         return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options, lesson)
+    if _is_narrow(given, options) and not is_traced() and (sources := guards.tracked(given)):
+        with untracked():
+            result = run(keywords, activation, out_dtype, fast_accum, batch_invariant, zero_rest, group)
+        return guards.refused(result, sources)
     result = _dispatch(given, options, zero_rest, group)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
@@ -70,27 +80,43 @@ def operands_of(keywords: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         if x is not None or name in ("a", "b"):
             if getattr(x, "dtype", None) is torch.float4_e2m1fn_x2:
                 x = Quantized(x, None, "e2m1")
-            if type(x) not in PLAIN or x.layout != torch.strided or x.is_meta or name == "out_global_scale":
+            if (
+                type(x) not in PLAIN
+                or x.layout != torch.strided
+                or x.is_meta
+                or x.is_nested
+                or name == "out_global_scale"
+            ):
                 x = _unusual(name, x, given)
                 direct &= isinstance(x, Quantized | Compressed) or (type(x) in PLAIN and not x.is_meta)
-            if tracking and getattr(x, "requires_grad", False):
+            if direct and tracking and x.requires_grad:
                 direct = False
             given[name] = x
+    if direct and forward_ad._current_level >= 0:
+        direct = not guards.tracked(given)
     for name in ("a", "b"):
         if type(x := given[name]) is Quantized and x.global_scale is not None:
             _move_global_scale(name, x, given)
     return given, direct
 
 
+def _is_narrow(given: dict[str, Any], options: Options) -> bool:
+    """Whether an operand or the result is no tensor."""
+    d = FORMATS[options.d or "bf16"]
+    return (
+        not isinstance(given["a"], Tensor)
+        or not isinstance(given["b"], Tensor)
+        or bool(d.scale)
+        or d.bits < 8
+    )
+
+
 def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: Any) -> Any:
-    a, b, d = given["a"], given["b"], FORMATS[options.d or "bf16"]
-    if not isinstance(a, Tensor) or not isinstance(b, Tensor) or d.scale or d.bits < 8:
+    a, b = given["a"], given["b"]
+    if _is_narrow(given, options):
         if group is not None:
-            raise TypeError(
-                "with a group, quantised or sparse tensors run only eagerly, and have no gradient"
-            )
-        result = narrow.matmul(given, options, zero_rest)
-        return guards.without_gradient(result, given | {"out": None}) if torch.is_grad_enabled() else result
+            raise TypeError("with a group, quantised or sparse tensors run only eagerly")
+        return narrow.matmul(given, options, zero_rest)
     if "out_global_scale" in given:
         raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
     rest = (
@@ -109,17 +135,19 @@ def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: A
     return library.matmul(a, b, *rest, options.fast_accum, options.batch_invariant)
 
 
-def is_traced() -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
 def is_eager() -> bool:
-    return not (is_traced() or torch._C._is_any_autocast_enabled())
+    return not (is_traced() or _is_any_autocast_enabled())
+
+
+def expect_dtensors() -> None:
+    """Register the sharding strategies if the program uses DTensor, which is slow to import."""
+    if "torch.distributed.tensor" in sys.modules:
+        importlib.import_module("cutebuild.ops.sharding")
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the tracer: a trace runs it for real.
+expect_dtensors._dynamo_marked_constant = True  # type: ignore[attr-defined]
+expect_dtensors()
 
 
 def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
@@ -129,8 +157,9 @@ def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
         return torch.full((), float(x), dtype=torch.float32, device=given["a"].device)
     if isinstance(x, Quantized | Compressed) and name in ("a", "b"):
         return x
-    if not isinstance(x, Tensor) or x.layout != torch.strided:
+    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, and it is {described(x)}")
+    expect_dtensors()
     if name == "out_global_scale":
         return x.reshape(()) if x.numel() == 1 else x.squeeze(-1)
     return x
@@ -168,8 +197,8 @@ def dtype_of(format: str | None) -> torch.dtype | None:
 
 
 def described(x: object) -> str:
-    if isinstance(x, Tensor) and x.layout != torch.strided:
-        return f"a {x.layout} tensor"
+    if isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided):
+        return f"a {'nested' if x.is_nested else x.layout} tensor"
     return (
         f"of shape {tuple(x.shape)}"
         if isinstance(x, Tensor | Quantized | Compressed)

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import library, narrow
 from cutebuild.ops.choice import shortcuts
-from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, is_traced, run
+from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
 from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
@@ -49,8 +51,19 @@ def matmul(
             return result
         lesson = shortcuts, flags, (a, b, bias, scale_a, scale_b)
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
+    if out is None and _is_quantised_afterwards(out_dtype, out_global_scale):
+        wide = run(given, activation, "f32", fast_accum, batch_invariant)
+        return quantize(wide, out_dtype, global_scale=out_global_scale)
     given["out_global_scale"] = out_global_scale
     return run(given, activation, out_dtype, fast_accum, batch_invariant, lesson=lesson)
+
+
+def _is_quantised_afterwards(out_dtype: Any, out_global_scale: Scale) -> bool:
+    """A kernel cannot find a global scale, which depends on every tile. It applies only NVFP4's."""
+    if out_dtype is None:
+        return False
+    kind = FORMATS[str(format_of(out_dtype))]
+    return out_global_scale is None if kind.has_global_scale else kind.bits < 8 and not kind.scale
 
 
 def linear(
@@ -135,6 +148,10 @@ def grouped_matmul(
         return grouped_matmul(
             b.mT, a.mT, offs, out_dtype=out_dtype, fast_accum=fast_accum, zero_rest=zero_rest
         ).mT
+    if _is_quantised_afterwards(out_dtype, out_global_scale):
+        given |= {"a": a, "b": b, "offs": offs, "out_global_scale": None}  # type: ignore[dict-item]
+        wide = run(given, activation, "f32", fast_accum, False, (a.ndim, b.ndim) == (2, 3))
+        return quantize(wide, out_dtype, global_scale=out_global_scale)
     zero_rest = zero_rest and (a.ndim, b.ndim) == (2, 3)
     return run({"a": a, "b": b, "offs": offs, **given}, activation, out_dtype, fast_accum, False, zero_rest)
 
@@ -148,5 +165,9 @@ def quantize(x: Tensor, format: Any, *, rounding: str | None = None, global_scal
     """
     if isinstance(x, Tensor) and (is_traced() or type(x) not in PLAIN or x.is_meta):
         name = format if format in FORMATS else narrow_format(format).name
-        return narrow.quantize(x, name, rounding, as_global_scale(global_scale, x.shape, x.device))
-    return quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
+        result = narrow.quantize(x, name, rounding, as_global_scale(global_scale, x.shape, x.device))
+        return result._made_from(global_scale)
+    result = quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
+    if x.requires_grad or getattr(global_scale, "requires_grad", False) or forward_ad._current_level >= 0:
+        return result._made_from(x, global_scale)
+    return result

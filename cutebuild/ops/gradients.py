@@ -1,7 +1,8 @@
-"""The operators' gradients. Their products run on our kernels too.
+"""The operators' gradients and tangents. Their products run on our kernels too.
 
-A fused activation's input is never stored: the backward pass computes it again. A column-major b gets its
-gradient in the same layout, which spares autograd a copy.
+A fused activation's input is never stored: it is computed again. A column-major b gets its gradient in the
+same layout, which spares autograd a copy. A gradient that is wider than f16 operands is never cast to f16,
+where it could vanish or overflow: it stays f32, and its products are `as_f16`.
 """
 
 from __future__ import annotations
@@ -13,98 +14,193 @@ import torch
 from torch import Tensor
 
 from cutebuild.quantization.parts import is_column_major
+from cutebuild.runtime.guards import NO_DERIVATIVE
 from cutebuild.spec.expression import GATED_ACTIVATIONS
 
 ops, aten = torch.ops.cutebuild, torch.ops.aten
 
 _DIFFERENTIABLE = (torch.bfloat16, torch.float16, torch.float32)
+
+Product = Callable[..., Tensor]  # of a, b, a bias and the result's dtype, with no activation
+
+
+def refusal(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, *scales: Tensor | None) -> str | None:
+    wide = all(dtype in _DIFFERENTIABLE for dtype in (a.dtype, b.dtype, out_dtype or a.dtype))
+    return None if wide and all(scale is None for scale in scales) else NO_DERIVATIVE
+
+
+def _silu_slope(grad: Tensor, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return aten.silu_backward(grad, x)  # which has no derivative of its own
+    sigmoid = x.float().sigmoid()
+    return (grad * sigmoid * (1 + x * (1 - sigmoid))).to(grad.dtype)
+
+
 _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, x: aten.threshold_backward(grad, x, 0),
     "relu2": lambda grad, x: 2 * grad * x.relu(),
     "gelu": aten.gelu_backward,
     "gelu_tanh": lambda grad, x: aten.gelu_backward(grad, x, approximate="tanh"),
-    "silu": aten.silu_backward,
+    "silu": _silu_slope,
 }
 
 
-def _through(activation: str, grad: Tensor, x: Tensor) -> Tensor:
+def _halves(x: Tensor, interleaved: bool) -> Sequence[Tensor]:
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+
+
+def _back_through(activation: str, grad: Tensor, x: Tensor) -> Tensor:
     if activation not in GATED_ACTIVATIONS:
         return _SLOPES[activation](grad, x)
     name, interleaved = GATED_ACTIVATIONS[activation]
-    gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    gate, up = _halves(x, interleaved)
     grads = [_SLOPES[name](grad * up, gate), grad * getattr(aten, name)(gate)]
     return torch.stack(grads, -1).flatten(-2) if interleaved else torch.cat(grads, -1)
 
 
-def _check(ctx: Any, a: Tensor) -> None:
-    if ctx.scaled or a.dtype not in _DIFFERENTIABLE:
-        raise RuntimeError("only products of bf16, f16 or f32 with no scale_a or scale_b have gradients")
+def _forward_through(activation: str, tangent: Tensor, x: Tensor) -> Tensor:
+    if activation not in GATED_ACTIVATIONS:
+        return _SLOPES[activation](tangent, x)
+    name, interleaved = GATED_ACTIVATIONS[activation]
+    (gate, up), (of_gate, of_up) = _halves(x, interleaved), _halves(tangent, interleaved)
+    return _SLOPES[name](of_gate * up, gate) + of_up * getattr(aten, name)(gate)
 
 
-def _padded(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    return (*grads, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
+def _before_activation(
+    product: Product, operands: Sequence[Any], activation: str | None, grad: Tensor, as_f16: bool
+) -> Tensor:
+    """The gradient of `a @ b + bias`: in f32 if it is `as_f16` or is not of the operands' type."""
+    if as_f16 or grad.dtype != operands[0].dtype:
+        grad = grad.float()
+    if activation is None:
+        return grad
+    x = product(*operands, torch.float32 if as_f16 else None)
+    return _back_through(activation, grad, x.to(grad.dtype))
 
 
-def keep_matmul(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    a, b, bias, ctx.activation, scale_a, scale_b, *_ = inputs
-    ctx.scaled = scale_a is not None or scale_b is not None
-    ctx.again = ops.matmul
-    ctx.save_for_backward(a, b, bias)
+def _needs_f16_range(a: Tensor, grad: Tensor) -> bool:
+    return a.dtype == torch.float16 and grad.dtype != torch.float16
 
 
-def of_matmul(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b, bias = ctx.saved_tensors
-    _check(ctx, a)
-    grad, (wants_a, wants_b, wants_bias) = grad.to(a.dtype), (*ctx.needs_input_grad, False)[:3]
-    if ctx.activation:
-        grad = _through(ctx.activation, grad, ctx.again(a, b, bias))
+def _sum_to(grad: Tensor, like: Tensor) -> Tensor:
+    """In the wider of their types."""
+    return grad.to(torch.promote_types(grad.dtype, like.dtype)).sum_to_size(like.shape).to(like.dtype)
+
+
+def _tangent(
+    product: Product,
+    operands: Sequence[Any],
+    tangents: Sequence[Any],
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    (a, b, _), (of_a, of_b, of_bias) = operands, tangents
+    pairs = [] if of_b is None else [(a, of_b.to(b.dtype))]
+    if of_a is not None or not pairs:
+        pairs.append((torch.zeros_like(a) if of_a is None else of_a.to(a.dtype), b))
+    dtype = None if out_dtype in (None, a.dtype) else torch.float32
+    total = product(*pairs[0], of_bias, dtype or out_dtype)
+    if len(pairs) > 1:
+        total = total + product(*pairs[1], None, dtype or out_dtype)
+    if activation:
+        total = _forward_through(activation, total, product(*operands, dtype))
+    return total.to(out_dtype or a.dtype)
+
+
+def _matmul(as_f16: bool) -> Product:
+    def product(a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        return ops.matmul(a, b, bias, out_dtype=torch.float32 if as_f16 else dtype, as_f16=as_f16)
+
+    return product
+
+
+def of_matmul(
+    arguments: list[Any],
+    grad: Tensor,
+    wanted: list[Any],
+    product: Product | None = None,
+    shared: Callable[[Tensor], Tensor] = lambda grad: grad,
+) -> Sequence[Tensor | None]:
+    """For a sum over ranks, `product` is that sum, and `shared` passes its gradient to this rank."""
+    a, b, bias, activation = arguments[:4]
+    was_f16 = product is None and arguments[-1]
+    as_f16 = was_f16 or _needs_f16_range(a, grad)
+    grad = _before_activation(product or _matmul(was_f16), (a, b, bias), activation, grad, as_f16)
     grad, y = (grad, b) if b.ndim > 1 else (grad.unsqueeze(-1), b.unsqueeze(-1))
     grad, x = (grad, a) if a.ndim > 1 else (grad.unsqueeze(-2), a.unsqueeze(-2))
-    grad_bias = grad.sum_to_size(bias.shape).to(bias.dtype) if wants_bias else None
-    grad_a = ops.matmul(grad, y.mT).sum_to_size(x.shape).reshape(a.shape) if wants_a else None
-    if not wants_b:
-        return _padded(ctx, grad_a, None, grad_bias)
+    grad_bias = _sum_to(grad, bias) if wanted[2] else None
+    grad, times = shared(grad if as_f16 else grad.to(a.dtype)), _matmul(as_f16)
+    grad_a = _sum_to(times(grad, y.mT), x).reshape(a.shape) if wanted[0] else None
+    if not wanted[1]:
+        return grad_a, None, grad_bias
     if y.ndim == 2:  # the sum over the batch is then part of the product
         x, grad = x.flatten(0, -2), grad.flatten(0, -2)
-    grad_b = ops.matmul(grad.mT, x).mT if is_column_major(y) else ops.matmul(x.mT, grad)
-    return _padded(ctx, grad_a, grad_b.sum_to_size(y.shape).reshape(b.shape), grad_bias)
+    grad_b = times(grad.mT, x).mT if is_column_major(y) else times(x.mT, grad)
+    return grad_a, _sum_to(grad_b, y).reshape(b.shape), grad_bias
 
 
-def keep_grouped_matmul(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    a, b, offs, bias, ctx.activation, scale_a, scale_b, *_ = inputs
-    ctx.scaled = scale_a is not None or scale_b is not None
-    ctx.save_for_backward(a, b, offs, bias)
+def along_matmul(arguments: list[Any], tangents: list[Any], product: Product | None = None) -> Tensor:
+    return _tangent(
+        product or _matmul(arguments[-1]), arguments[:3], tangents[:3], arguments[3], arguments[6]
+    )
 
 
-def of_grouped_matmul(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _grouped_matmul(offs: Tensor, as_f16: bool) -> Product:
+    def product(a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = torch.float32 if as_f16 else dtype
+        return ops.grouped_matmul(a, b, offs, bias, out_dtype=dtype, zero_rest=b.ndim == 3, as_f16=as_f16)
+
+    return product
+
+
+def of_grouped_matmul(arguments: list[Any], grad: Tensor, wanted: list[Any]) -> Sequence[Tensor | None]:
     """What lies past the last group takes no part, and has a gradient of zero."""
-    a, b, offs, bias = ctx.saved_tensors
-    _check(ctx, a)
-    grad, (wants_a, wants_b, _, wants_bias) = grad.to(a.dtype), (*ctx.needs_input_grad, False)[:4]
-    if ctx.activation:
-        grad = _through(ctx.activation, grad, ops.grouped_matmul(a, b, offs, bias))
-
-    def grouped(x: Tensor, y: Tensor) -> Tensor:
-        return ops.grouped_matmul(x, y, offs, zero_rest=y.ndim == 3)
-
+    a, b, offs, bias, activation, *_, was_f16 = arguments
+    as_f16 = was_f16 or _needs_f16_range(a, grad)
+    grad = _before_activation(_grouped_matmul(offs, was_f16), (a, b, bias), activation, grad, as_f16)
+    grad, times = grad if as_f16 else grad.to(a.dtype), _grouped_matmul(offs, as_f16)
     grad_a = grad_b = grad_bias = None
-    if wants_a:
-        grad_a = grouped(grad, b.mT) if b.ndim == 3 else grouped(b, grad.mT).mT
-    if wants_b:
-        grad_b = grouped(grad.mT, a).mT if b.ndim == 3 and is_column_major(b) else grouped(a.mT, grad)
-    if wants_bias:
-        sums = grouped(grad.new_ones(1, grad.shape[0]), grad) if b.ndim == 3 else grad.sum(-2, keepdim=True)
-        grad_bias = (sums if bias.ndim == 3 else sums.squeeze(-2)).sum_to_size(bias.shape).to(bias.dtype)
-    return _padded(ctx, grad_a, grad_b, None, grad_bias)
+    if wanted[0]:
+        grad_a = (times(grad, b.mT) if b.ndim == 3 else times(b, grad.mT).mT).to(a.dtype)
+    if wanted[1]:
+        grad_b = (times(grad.mT, a).mT if b.ndim == 3 and is_column_major(b) else times(a.mT, grad)).to(
+            b.dtype
+        )
+    if wanted[3]:
+        dtype = torch.promote_types(grad.dtype, bias.dtype)
+        if b.ndim == 3:
+            sums = times(grad.new_ones(1, grad.shape[0]), grad, None, dtype)
+        else:
+            sums = grad.sum(-2, keepdim=True, dtype=dtype)
+        grad_bias = _sum_to(sums if bias.ndim == 3 else sums.squeeze(-2), bias)
+    return grad_a, grad_b, None, grad_bias
 
 
-def keep_list_matmul(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.scaled = False
-    ctx.save_for_backward(*inputs[0], *inputs[1])
+def along_grouped_matmul(arguments: list[Any], tangents: list[Any]) -> Tensor:
+    a, b, offs, bias, activation, _, _, out_dtype, *_, as_f16 = arguments
+    own = tangents[0], tangents[1], tangents[3]
+    return _tangent(_grouped_matmul(offs, as_f16), (a, b, bias), own, activation, out_dtype)
 
 
-def of_list_matmul(ctx: Any, grads: Sequence[Tensor]) -> tuple[Any, ...]:
-    a, b = ctx.saved_tensors[: len(grads)], ctx.saved_tensors[len(grads) :]
-    _check(ctx, a[0])
-    grads = [grad.to(a[0].dtype) for grad in grads]
-    return _padded(ctx, ops.list_matmul(grads, [y.mT for y in b]), ops.list_matmul([x.mT for x in a], grads))
+def of_list_matmul(arguments: list[Any], grads: list[Tensor], wanted: list[Any]) -> Sequence[Any]:
+    a, b, _ = arguments
+    as_f16 = _needs_f16_range(a[0], grads[0])
+
+    def times(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
+        if as_f16:
+            return [_matmul(True)(x, y).half() for x, y in zip(left, right, strict=True)]
+        return ops.list_matmul(left, right)
+
+    grads = [grad.to(torch.float32 if as_f16 else a[0].dtype) for grad in grads]
+    return (
+        times(grads, [y.mT for y in b]) if any(wanted[0]) else None,
+        times([x.mT for x in a], grads) if any(wanted[1]) else None,
+    )
+
+
+def along_list_matmul(arguments: list[Any], tangents: list[Any]) -> list[Tensor]:
+    a, b, out_dtype = arguments
+    return [
+        _tangent(_matmul(False), (x, y, None), (of_x, of_y, None), None, out_dtype)
+        for x, y, of_x, of_y in zip(a, b, tangents[0], tangents[1], strict=True)
+    ]

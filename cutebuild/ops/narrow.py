@@ -1,4 +1,7 @@
-"""The operators that take or give a `Quantized`, which crosses them as a list of tensors and a few facts."""
+"""The operators that take or give a `Quantized`, which crosses them as a list of tensors and a few facts.
+
+They have no derivative. Each takes its operands' origins, and a quantised result comes with one of its own.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutebuild.ops.library import present
+from cutebuild.derivatives import origins
+from cutebuild.derivatives.operators import define
+from cutebuild.ops.library import count_flops, flops, present
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options, problem_of, result_format
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import allocate
+from cutebuild.runtime import allocate, guards
 from cutebuild.runtime import quantize as quantizer
 from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.spec.formats import FORMATS
@@ -43,8 +48,12 @@ def _put_together(parts: Sequence[Tensor | None], format: str | None, facts: Seq
     return Quantized._of(**tensors, **axes, format=format, shape=torch.Size(facts[2:]))
 
 
-def _tensors_of(x: Operand) -> list[Tensor]:
-    return [x] if isinstance(x, Tensor) else [part for part in (x.data, x.scales) if part is not None]
+def _tensors_of(x: Operand, found: Tensor | None = None) -> list[Tensor]:
+    """A tensor alone, or the parts of a `Quantized` and then its origin, whose value is never read."""
+    if isinstance(x, Tensor):
+        return [x]
+    parts = [part for part in (x.data, x.scales, found) if part is not None]
+    return [*parts, x.data.new_empty((), dtype=torch.float32)]
 
 
 def blank(format: str, shape: Sequence[int], device: torch.device) -> Operand:
@@ -56,7 +65,6 @@ def blank(format: str, shape: Sequence[int], device: torch.device) -> Operand:
     return allocate.empty(Demand("out", "d", "MN", kind, "row", alignment, 1), tuple(shape), device)
 
 
-@torch.library.custom_op("cutebuild::quantized_matmul", mutates_args=())
 def _matmul(
     a: Sequence[Tensor | None],
     a_format: str | None,
@@ -64,7 +72,7 @@ def _matmul(
     b: Sequence[Tensor | None],
     b_format: str | None,
     b_facts: Sequence[int],
-    others: Sequence[Tensor | None],
+    others: Sequence[Tensor | None],  # as in `_NAMES`, and then the origins
     activation: str | None,
     d: str,
     fast_accum: bool,
@@ -72,21 +80,29 @@ def _matmul(
     zero_rest: bool,
 ) -> list[Tensor]:
     given = {"a": _put_together(a, a_format, a_facts), "b": _put_together(b, b_format, b_facts)}
-    given |= present(**dict(zip(_NAMES, others, strict=True)))
+    given |= present(**dict(zip(_NAMES, others, strict=False)))
     if zero_rest:
         given["out"] = zeros(given, Options(activation, d))
-    with torch.no_grad():
-        return _tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant)))
+    return _tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant)))
 
 
-@_matmul.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _fake_matmul(*arguments: Any) -> list[Tensor]:
     a, b, (others, activation, d) = (
         _put_together(*arguments[:3]),
         _put_together(*arguments[3:6]),
         arguments[6:9],
     )
     return _tensors_of(blank(d, problem_of(a, b, activation, others[_NAMES.index("offs")]).result, a.device))
+
+
+def _flops(*arguments: Any) -> int:
+    return flops(
+        _put_together(*arguments[:3]), _put_together(*arguments[3:6]), arguments[6][_NAMES.index("offs")]
+    )
+
+
+_matmul_operator = define("quantized_matmul", _matmul, _fake_matmul, lambda _: guards.NO_DERIVATIVE)
+count_flops(_matmul_operator, _flops)
 
 
 def zeros(given: dict[str, Any], options: Options) -> Operand:
@@ -100,31 +116,40 @@ def matmul(given: dict[str, Any], options: Options, zero_rest: bool) -> Operand:
     a, b = given["a"], given["b"]
     kind = FORMATS[result_format(given, options)]
     others = [given.get(name) for name in _NAMES]
+    others += [each for x in (a, b) if not isinstance(x, Tensor) for each in x._sources()]
     flags = options.fast_accum, options.batch_invariant, zero_rest
-    with torch.no_grad():
-        parts = _matmul(*_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags)
+    parts = _matmul_operator(
+        *_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags
+    )
     if not kind.scale and kind.bits >= 8:
         return parts[0]
     shape = torch.Size((*parts[0].shape[:-1], b.shape[-1] // (2 if options.is_gated else 1)))
-    return Quantized._along_rows(parts[0], parts[1] if kind.scale else None, others[-1], kind.name, shape)
+    return _quantized(parts, given.get("out_global_scale"), kind.name, shape)
 
 
-@torch.library.custom_op("cutebuild::quantize", mutates_args=())
+def _quantized(
+    parts: Sequence[Tensor], global_scale: Tensor | None, format: str, shape: torch.Size
+) -> Quantized:
+    """The inverse of `_tensors_of`."""
+    data, *rest, origin = parts
+    scales = rest.pop(0) if FORMATS[format].scale else None
+    overall = rest[0] if rest else None if global_scale is None else global_scale.detach()
+    return Quantized._along_rows(data, scales, overall, format, shape)._with(origins=(origin,))
+
+
 def _quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
     result = quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
-    found = result.global_scale if global_scale is None else None
-    return _tensors_of(result) + ([] if found is None else [found])
+    return _tensors_of(result, result.global_scale if global_scale is None else None)
 
 
-@_quantize.register_fake
-def _(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
+def _fake_quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
     kind = FORMATS[format]
-    found = [x.new_empty((), dtype=torch.float32)] * (kind.has_global_scale and global_scale is None)
-    return _tensors_of(Quantized._empty(kind, x.shape, x.device)) + found
+    found = x.new_empty((), dtype=torch.float32) if kind.has_global_scale and global_scale is None else None
+    return _tensors_of(Quantized._empty(kind, x.shape, x.device), found)
+
+
+_quantize_operator = define("quantize", _quantize, _fake_quantize, lambda _: origins.ROUNDING)
 
 
 def quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> Quantized:
-    kind, parts = FORMATS[format], _quantize(x.detach(), format, rounding, global_scale)
-    if kind.has_global_scale and global_scale is None:
-        global_scale = parts[2]
-    return Quantized._along_rows(parts[0], parts[1] if kind.scale else None, global_scale, format, x.shape)
+    return _quantized(_quantize_operator(x, format, rounding, global_scale), global_scale, format, x.shape)

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cutebuild.derivatives import origins
+from cutebuild.derivatives.operators import define
 from cutebuild.epilogue import evaluate
 from cutebuild.ops import choice, gradients, library, operands
 from cutebuild.ops.product import copiers, gpu_of, product, require_tf32, signature_of
@@ -144,8 +146,7 @@ def _with_global_scales(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-@torch.library.custom_op("cutebuild::row_parallel_matmul", mutates_args=())
-def operator(
+def _row_parallel_matmul(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
@@ -159,19 +160,26 @@ def operator(
 ) -> Tensor:
     given = library.present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
     options = library.options_of(activation, out_dtype, fast_accum, batch_invariant)
-    with torch.no_grad():
-        return row_parallel(given, options, dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
+    return row_parallel(given, options, dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
 
 
-@operator.register_fake
-def _(*arguments: Any) -> Tensor:
-    return library.matmul(*arguments[:-1])
+def _sum(arguments: list[Any]) -> gradients.Product:
+    return lambda a, b, bias, dtype: operator(a, b, bias, None, None, None, dtype, *arguments[-3:])
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    gradients.keep_matmul(ctx, inputs, output)
-    ctx.again = lambda a, b, bias: operator(a, b, bias, None, None, None, None, *inputs[-3:])
+def _once(grad: Tensor) -> Tensor:
+    """A second derivative with respect to the gradient would be this rank's term alone."""
+    why = "linear with a group has no second derivative: use DTensor operands, which have"
+    return origins.refuse(grad.detach().clone(), [grad], why) if torch.is_grad_enabled() else grad
 
 
 # Every rank has the whole result, and so all of its gradient: only an activation's input is summed again.
-operator.register_autograd(gradients.of_matmul, setup_context=_keep)
+operator = define(
+    "row_parallel_matmul",
+    _row_parallel_matmul,
+    library.fake_matmul,
+    library.matmul_refusal,
+    lambda arguments, grad, wanted: gradients.of_matmul(arguments, grad, wanted, _sum(arguments), _once),
+    lambda arguments, tangents: gradients.along_matmul(arguments, tangents, _sum(arguments)),
+)
+library.count_flops(operator, lambda a, b, *rest: library.flops(a, b))

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from cutebuild.quantization import elements
+from cutebuild.derivatives import origins as history
+from cutebuild.quantization import elements, tiles
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
@@ -49,6 +50,7 @@ class Quantized(Saved):
     shape: torch.Size  # in elements
     block_axis: int  # -1, or -2 in a transpose
     packed_axis: int  # the axis along which FP4 and FP6 elements share bytes
+    origins: tuple[history.Origin, ...] = ()  # of a derivative through it, which raises
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class Quantized(Saved):
                 f"{kind.name} has no block scales: pass scales=None, or name a block-scaled format"
             )
         self.global_scale = as_global_scale(global_scale, self.shape, data.device)
+        self.origins = history.of(data, scales, global_scale)
 
     @classmethod
     def _of(cls, **fields: Any) -> Quantized:
@@ -120,7 +123,7 @@ class Quantized(Saved):
             scale_layout="128x4" if tensor.is_swizzled_scales else "linear",
             global_scale=getattr(tensor, "per_tensor_scale", None),
             packed="fp6" not in format,
-        )
+        )._made_from(tensor)
 
     @classmethod
     def from_groups(
@@ -144,7 +147,9 @@ class Quantized(Saved):
             )
         shape = scale_shape(wrap_data(data, kind, True)[1], kind)
         linear = layouts.ungrouped(scales.view(torch.uint8), shape, offs, padding).view(scales.dtype)
-        return cls(data, linear, kind.name, scale_layout="linear", global_scale=global_scale)
+        return cls(data, linear, kind.name, scale_layout="linear", global_scale=global_scale)._made_from(
+            scales
+        )
 
     @classmethod
     def cat(cls, parts: Sequence[Quantized]) -> Quantized:
@@ -167,7 +172,10 @@ class Quantized(Saved):
         first, scales, overall = parts[0], None, None
         data = padded(combine([part.data.view(torch.uint8) for part in parts])).view(first.data.dtype)
         if FORMATS[first.format].is_blockwise:
-            scales = _by_blocks(combine([part._row_scales() for part in parts]), first.format)
+            scales = _by_blocks(
+                combine([_row_scales(x.scales_as("linear"), FORMATS[x.format], x.shape) for x in parts]),
+                first.format,
+            )
         elif first.scales is not None:
             linear = combine([part.scales_as("linear").view(torch.uint8) for part in parts])
             scales = layouts.arrange(linear, first.scale_layout).view(first.scales.dtype)
@@ -176,7 +184,7 @@ class Quantized(Saved):
             by_row = [(one if x.global_scale is None else x.global_scale).expand(x.shape[:-1]) for x in parts]
             overall = combine([each.unsqueeze(-1) for each in by_row]).squeeze(-1)
         shape = torch.Size((*data.shape[:-1], first.shape[-1]))
-        return cls._along_rows(data, scales, overall, first.format, shape)
+        return cls._along_rows(data, scales, overall, first.format, shape)._made_from(*parts)
 
     def __getitem__(self, index: int | slice) -> Quantized:
         """A view of some of a batch's matrices, or a copy of a slice of one matrix's rows."""
@@ -198,6 +206,39 @@ class Quantized(Saved):
 
     def _with(self, **changes: Any) -> Quantized:
         return self._of(**vars(self) | changes)
+
+    def _made_from(self, *sources: Any) -> Quantized:
+        """The same, with the history of these tensors and `Quantized`s too."""
+        found = history.of(*sources)
+        for x in sources:
+            if isinstance(x, Quantized):
+                found += x.origins + history.of(*x._tracked_parts())
+        return self._with(origins=self.origins + found) if found else self
+
+    def _tracked_parts(self) -> list[torch.Tensor]:
+        """A part has a history of its own only if it was given one afterwards."""
+        parts = self.data, self.scales, self.global_scale
+        return [x for x in parts if x is not None and (x.requires_grad or history.is_dual(x))]
+
+    def _sources(self) -> list[torch.Tensor]:
+        """The tensors that a derivative through this one would reach."""
+        return history.alive(self.origins) + self._tracked_parts()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it was made from a tensor that does. A backward pass that reaches it raises."""
+        scales, overall = self.scales, self.global_scale
+        return (
+            self.data.requires_grad
+            or (scales is not None and scales.requires_grad)
+            or (overall is not None and overall.requires_grad)
+            or (len(self.origins) > 0 and any(x.requires_grad for x in history.alive(self.origins)))
+        )
+
+    def detach(self) -> Quantized:
+        """The same values in the same memory, as a constant."""
+        parts = {"data": self.data, "scales": self.scales, "global_scale": self.global_scale}
+        return self._with(origins=(), **{name: x.detach() for name, x in parts.items() if x is not None})
 
     @property
     def scale_layout(self) -> str:
@@ -245,8 +286,12 @@ class Quantized(Saved):
 
     def contiguous(self) -> Quantized:
         """A copy whose last axis is the contiguous one, in rows that the kernels can load."""
-        data = elements.pack(self._codes(), FORMATS[self.format].bits)
-        return self._with(data=padded(data).view(self.data.dtype), packed_axis=-1)
+        bits = FORMATS[self.format].bits
+        size = (*self.shape[:-1], elements.packed_bytes(self.shape[-1], bits))
+        data = padded(self.data.new_zeros((), dtype=torch.uint8).expand(size))
+        for tile in tiles.tiles(self.shape, self.device):
+            data[tiles.scaled(tile, bits, 8)] = elements.pack(self._elements(tile)._codes(), bits)
+        return self._with(data=data.view(self.data.dtype), packed_axis=-1)._made_from(*self._tracked_parts())
 
     def scales_as(self, scale_layout: str) -> torch.Tensor:
         """The block scales in a layout: "linear" is [..., rows, blocks]."""
@@ -265,21 +310,32 @@ class Quantized(Saved):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if self.block_axis == -2:
             return self.T.dequantize(dtype).mT
+        plain = self.detach()
         kind, wide = FORMATS[self.format], torch.float64 if dtype == torch.float64 else torch.float32
-        values = elements.decode(self._codes(), kind.element).to(wide)
-        if kind.scale:
-            blocks = self._row_scales()
-            values = values * blocks.repeat_interleave(kind.block, -1)[..., : self.shape[-1]].view_as(values)
-        if self.global_scale is not None:
-            values = values * self.global_scale.unsqueeze(-1)
-        return values.to(dtype)
+        linear = plain.scales_as("linear") if kind.scale else None
+        result, parts = None, tiles.tiles(self.shape, self.device)
+        for tile in parts:
+            values = elements.decode(plain._elements(tile)._codes(), kind.element).to(wide)
+            if linear is not None:
+                rows = tiles.scaled(tile, 1, kind.block_rows, -2) if self.ndim > 1 else (slice(None), *tile)
+                blocks = _row_scales(linear[tiles.scaled(rows, 1, kind.block)], kind, values.shape)
+                values = values * blocks.repeat_interleave(kind.block, -1)[..., : values.shape[-1]].view_as(
+                    values
+                )
+            if plain.global_scale is not None:
+                values = values * plain.global_scale.expand(self.shape[:-1])[tile[:-1]].unsqueeze(-1)
+            if len(parts) == 1:
+                result = values.to(dtype)
+            else:
+                result = values.new_empty(self.shape, dtype=dtype) if result is None else result
+                result[tile] = values
+        assert result is not None
+        return history.refuse(result, self._sources(), history.ROUNDING)
 
-    def _row_scales(self) -> torch.Tensor:
-        """Each row's block scales, in f32."""
-        kind, linear = FORMATS[self.format], self.scales_as("linear")
-        if not kind.is_blockwise:
-            return elements.decode(linear, str(kind.scale))
-        return linear.repeat_interleave(kind.block_rows, -2)[..., : (1, *self.shape)[-2], :]
+    def _elements(self, tile: tiles.Tile) -> Quantized:
+        """A view of a tile's elements, for their codes alone."""
+        data = self.data[tiles.scaled(tile, FORMATS[self.format].bits, 8, self.packed_axis)]
+        return self._with(data=data, shape=tiles.shape_of(tile, self.shape))
 
     def _codes(self) -> torch.Tensor:
         """One code a byte, in the logical shape."""
@@ -289,6 +345,13 @@ class Quantized(Saved):
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
+
+
+def _row_scales(linear: torch.Tensor, kind: Format, shape: Sequence[int]) -> torch.Tensor:
+    """The block scales of each row of a tensor of that shape, in f32."""
+    if not kind.is_blockwise:
+        return elements.decode(linear, str(kind.scale))
+    return linear.repeat_interleave(kind.block_rows, -2)[..., : (1, *shape)[-2], :]
 
 
 def _by_blocks(by_row: torch.Tensor, format: str) -> torch.Tensor:

@@ -7,7 +7,13 @@ VERSION = 1
 
 class Saved:
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "version": VERSION}
+        """As with a tensor, a history is not stored."""
+        return {name: x for name, x in vars(self).items() if name != "origins"} | {"version": VERSION}
+
+    def __copy__(self) -> Any:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)

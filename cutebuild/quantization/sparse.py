@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from cutebuild.quantization import elements
+from cutebuild.derivatives import origins as history
+from cutebuild.quantization import elements, tiles
 from cutebuild.quantization.parts import is_column_major, padded
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.saved import Saved
@@ -35,6 +37,7 @@ class Compressed(Saved):
     pattern: str
     depth: int  # K
     transposed: bool = False
+    origins: tuple[history.Origin, ...] = ()  # as a `Quantized` has
 
     @property
     def shape(self) -> torch.Size:
@@ -84,6 +87,17 @@ class Compressed(Saved):
     def packed_axis(self) -> int:
         return -2 if is_column_major(self.data) else -1
 
+    def _sources(self) -> list[torch.Tensor]:
+        inner = self.values._sources() if isinstance(self.values, Quantized) else [self.values]
+        return history.alive(self.origins) + inner
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.values.requires_grad or any(x.requires_grad for x in history.alive(self.origins))
+
+    def detach(self) -> Compressed:
+        return replace(self, values=self.values.detach(), origins=())
+
     def to(self, device: torch.device | str | int) -> Compressed:
         if isinstance(device, torch.dtype):
             raise TypeError(
@@ -96,10 +110,19 @@ class Compressed(Saved):
 
     def decompress(self) -> Dense:
         """The tensor or `Quantized` that was compressed."""
-        kept = _slots(self.values, self.pattern, 2)
-        nibbles = _from_lines(self.metadata, FORMATS[self.format])[..., : kept.shape[-3], : kept.shape[-2]]
-        slots = kept.new_zeros((*kept.shape[:-1], 4)).scatter_(-1, _indices(nibbles), kept)
-        dense = _rebuilt(self.values, slots, self.pattern, self.format, self.depth)
+        format, values = FORMATS[self.format], self.values.detach()
+        dense = _zeros(values, (*values.shape[:-1], self.depth), self.format)
+        for tile in tiles.tiles(dense.shape, self.device):
+            half = _part(values, tiles.scaled(tile, 1, 2))
+            kept, depth = _slots(half, self.pattern, 2), tiles.shape_of(tile, dense.shape)[-1]
+            lines = self.metadata[_lines_of(tile, self.pattern)]
+            nibbles = _from_lines(lines, format)[..., : kept.shape[-3], : kept.shape[-2]]
+            slots = kept.new_zeros((*kept.shape[:-1], 4)).scatter_(-1, _indices(nibbles), kept)
+            _put(dense, tile, _rebuilt(half, slots, self.pattern, self.format, depth))
+        if isinstance(dense, Quantized):
+            dense = dense._made_from(self.values, *history.alive(self.origins))
+        else:
+            dense = history.refuse(dense, self._sources(), history.ROUNDING)
         return dense.mT if self.transposed else dense
 
     def __repr__(self) -> str:
@@ -114,17 +137,37 @@ def prune(w: Dense, pattern: str | None = None) -> Dense:
     """
     _check_dense(w, least_ndim=1)
     pattern = _pattern(w, pattern)
-    group, sizes = sparsity.GROUPS[pattern], _magnitudes(w)
-    parts = min(group, 4)
-    scores = _grouped(sizes, group).unflatten(-1, (parts, -1)).sum(-1)
-    smaller = scores.argsort(dim=-1, descending=True, stable=True)[..., parts // 2 :]
-    dropped = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, smaller, True)
-    dropped = dropped.repeat_interleave(group // parts, -1).flatten(-2)[..., : w.shape[-1]]
+    parts = tiles.tiles(w.shape, w.device)
     if isinstance(w, Quantized):
-        return _with_codes(w, w._codes().masked_fill(dropped, 0), w.format)
-    result = w.clone()
-    (result.view(torch.uint8) if w.itemsize == 1 else result).masked_fill_(dropped, 0)
-    return result
+        narrow = _zeros(w, w.shape, w.format)
+        for tile in parts:
+            part = w._elements(tile)
+            _put(
+                narrow,
+                tile,
+                _with_codes(part, part._codes().masked_fill(_dropped(part, pattern), 0), w.format),
+            )
+        return narrow
+    if w.itemsize == 1:  # torch fills only their bytes
+        result = w.detach().clone()
+        for tile in parts:
+            result[tile].view(torch.uint8).masked_fill_(_dropped(w[tile], pattern), 0)
+        return history.refuse(result, [w], history.ROUNDING)
+    dropped = torch.empty_like(w, dtype=torch.bool)
+    for tile in parts:
+        dropped[tile] = _dropped(w[tile], pattern)
+    return w.clone().masked_fill_(dropped, 0)
+
+
+def _dropped(w: Dense, pattern: str) -> torch.Tensor:
+    group = sparsity.GROUPS[pattern]
+    parts = min(group, 4)
+    scores = _grouped(_magnitudes(w), group).unflatten(-1, (parts, -1)).sum(-1).unbind(-1)
+    beaten: list[Any] = [
+        sum((y >= x if j < i else y > x).byte() for j, y in enumerate(scores) if j != i) >= parts // 2
+        for i, x in enumerate(scores)
+    ]
+    return torch.stack(beaten, -1).repeat_interleave(group // parts, -1).flatten(-2)[..., : w.shape[-1]]
 
 
 def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compressed:
@@ -146,11 +189,26 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
         select(**request)
         if is_column_major(w.data) and not explain(**request, layout_a="col").legal:
             w = w.contiguous()
-    depth = round_up(w.shape[-1], sparsity.padding(format.bits, pattern))
-    slots = _slots(w, pattern, 4, depth)
-    nibbles = _nibbles(w, pattern, depth, patterns)
-    values = _rebuilt(w, slots.gather(-1, _indices(nibbles)), pattern, _stored(format), depth // 2)
-    return Compressed(values, _to_lines(nibbles, format), format.name, pattern, w.shape[-1])
+    unit = sparsity.padding(format.bits, pattern)
+    *batch, rows, depth = *w.shape[:-1], round_up(w.shape[-1], unit)
+    values = _zeros(w, (*batch, rows, depth // 2), _stored(format))
+    size = (
+        ceil_div(depth, sparsity.atom_depth(pattern)),
+        round_up(rows, sparsity.ATOM_ROWS),
+        sparsity.LINE_BYTES,
+    )
+    metadata = torch.empty((*batch, *size), dtype=torch.uint8, device=w.device)
+    for tile in tiles.tiles(w.shape, w.device):
+        part = _part(w, tile)
+        depth = round_up(part.shape[-1], unit)
+        nibbles = _choices(_occupied(part, pattern, depth))
+        if not nibbles.all():
+            raise _not_sparse(w, pattern, patterns)
+        kept = _slots(part, pattern, 4, depth).gather(-1, _indices(nibbles))
+        _put(values, tiles.scaled(tile, 1, 2), _rebuilt(part, kept, pattern, _stored(format), depth // 2))
+        metadata[_lines_of(tile, pattern)] = _to_lines(nibbles, format)
+    origins = values.origins if isinstance(values, Quantized) else history.of(w)
+    return Compressed(values, metadata, format.name, pattern, w.shape[-1], origins=origins)
 
 
 def from_rows(values: Dense, metadata: torch.Tensor, format: str, pattern: str) -> Compressed:
@@ -214,6 +272,34 @@ def _pattern(w: Dense, pattern: str | None) -> str:
     return pattern
 
 
+def _part(w: Dense, tile: tiles.Tile) -> Dense:
+    return w._elements(tile) if isinstance(w, Quantized) else w[tile]
+
+
+def _zeros(like: Dense, shape: Sequence[int], format: str) -> Dense:
+    """For `_put` to fill, with the scales, the type and the layout of `like`."""
+    if isinstance(like, torch.Tensor):
+        return _laid_like(like, like.new_zeros(()).expand(shape))
+    axis, size = -2 if is_column_major(like.data) else -1, list(shape)
+    size[axis] = elements.packed_bytes(size[axis], FORMATS[format].bits)
+    data = _laid_like(like.data, like.data.new_zeros(()).expand(size))
+    facts = {"format": format, "shape": torch.Size(shape), "block_axis": -1, "packed_axis": axis}
+    return like._with(data=data, **facts)._made_from(*like._tracked_parts())
+
+
+def _put(whole: Dense, tile: tiles.Tile, part: Dense) -> None:
+    if isinstance(whole, Quantized):
+        whole._elements(tile).data.copy_(part.data)
+    else:
+        whole[tile] = part  # type: ignore[assignment]
+
+
+def _lines_of(tile: tiles.Tile, pattern: str) -> tiles.Tile:
+    """Where a tile's metadata is."""
+    *batch, rows, atoms = tiles.scaled(tile, 1, sparsity.atom_depth(pattern))
+    return (*batch, atoms, rows)
+
+
 def _magnitudes(w: Dense) -> torch.Tensor:
     """Within a group they share a scale, so the elements alone decide. NaN counts as the largest."""
     if isinstance(w, Quantized):
@@ -275,19 +361,28 @@ def _choices(occupied: torch.Tensor) -> torch.Tensor:
     return torch.tensor(table, dtype=torch.uint8, device=occupied.device)[occupied.int()]
 
 
-def _nibbles(w: Dense, pattern: str, depth: int, patterns: list[str]) -> torch.Tensor:
-    nibbles = _choices(_occupied(w, pattern, depth))
-    if nibbles.all():
-        return nibbles
-    *row, group = map(int, torch.unravel_index((nibbles == 0).flatten().byte().argmax(), nibbles.shape))
+def _first_dense_group(w: Dense, pattern: str) -> tuple[int, ...] | None:
+    """Its row, and its number in that row."""
+    found = []
+    for tile in tiles.tiles(w.shape, w.device):
+        dense = _choices(_occupied(_part(w, tile), pattern)) == 0
+        if dense.any():
+            place = torch.unravel_index(dense.flatten().byte().argmax(), dense.shape)
+            corner = tiles.scaled(tile, 1, sparsity.GROUPS[pattern])
+            found.append(tuple(cut.start + int(at) for cut, at in zip(corner, place, strict=True)))
+    return min(found, default=None)
+
+
+def _not_sparse(w: Dense, pattern: str, patterns: list[str]) -> ValueError:
+    *row, group = _first_dense_group(w, pattern) or ()
     size = sparsity.GROUPS[pattern]
     place = ", ".join([*map(str, row), f"{group * size}:{min((group + 1) * size, w.shape[-1])}"])
     allowed = "two of its four pairs" if pattern == "4:8" else f"{size // 2} of its {size} elements"
     advice = "call cutebuild.prune on it first"
-    if pattern != "2:4" and _choices(_occupied(w, "2:4")).all():
+    if pattern != "2:4" and not _first_dense_group(w, "2:4"):
         how = "pass pattern='2:4'" if "2:4" in patterns else "convert it to a 16- or 8-bit type"
         advice = f"it is 2:4, so {how}"
-    raise ValueError(
+    return ValueError(
         f"w is not {pattern} sparse along its last axis: w[{place}] uses more than {allowed}; {advice}"
     )
 

@@ -86,7 +86,8 @@ def prepare(
     absent = {name: ports.absent_value(port) for name, port in extras.items() if name not in (*flat, "c")}
     problem = checks.problem_of(plan, operands)
     device = flat["a"].device
-    call = Call(machine.current, gpu, device, any(tensor.requires_grad for tensor in flat.values()), None)
+    needs_grad = any(x.requires_grad or getattr(x, "origins", ()) for x in given.values())
+    call = Call(machine.current, gpu, device, needs_grad, None)
 
     output = Demand.of(plan, "d", "out")
     if "out" not in operands:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
@@ -190,10 +191,17 @@ class Gemm:
                     tensors.append(x)
                     key += name, type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad
                 else:
-                    key += name, x.format, x.shape, x.block_axis, x.packed_axis
+                    key += name, x.format, x.shape, x.block_axis, x.packed_axis, bool(x.origins)
                     for part, tensor in parts(name, x).items():
                         tensors.append(tensor)
-                        key += part, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+                        key += (
+                            part,
+                            tensor.shape,
+                            tensor.stride(),
+                            tensor.dtype,
+                            tensor.device,
+                            tensor.requires_grad,
+                        )
         except (AttributeError, RuntimeError):
             raise TypeError(f"{name} must be a dense torch.Tensor or a Quantized, not {_kind(x)}") from None
         signature = tuple(key)
@@ -214,8 +222,8 @@ class Gemm:
                 tensors.append(result)
         elif type(result) is Quantized and "out_global_scale" in given:
             result = result._with(global_scale=given["out_global_scale"])
-        if call.needs_grad and torch.is_grad_enabled():
-            result = guards.without_gradient(result, given)
+        if (call.needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+            guards.without_gradient(result, given, call)
         if not call.arguments:
             return call, tensors, [], result
 

@@ -8,9 +8,17 @@ from typing import Any
 
 import torch
 
+from cutebuild.derivatives import origins
+from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import overlap
 from cutebuild.runtime.call import Call
 from cutebuild.runtime.checks import label
+
+NO_DERIVATIVE = (
+    "this product has no gradient or tangent. Only the torch operators have them, for operands and a result "
+    "of bf16, f16 or f32 with no scale_a or scale_b: call it under torch.no_grad(), or detach its inputs "
+    "and whatever they were quantised from"
+)
 
 
 def misaligned(name: str, address: int, alignment: int) -> ValueError:
@@ -59,26 +67,37 @@ def protect_inputs(
         torch.autograd.graph.increment_version(tensors[i])
 
 
-def without_gradient(result: Any, given: Mapping[str, Any]) -> Any:
-    """The same result as under `no_grad`, and an error instead of a silently missing gradient."""
-    tracked = {name: x for name, x in given.items() if getattr(x, "requires_grad", False)}
-    if given.get("out") is not None:
-        raise ValueError(
-            f"{', '.join(tracked)} requires grad, and out= cannot be differentiated: call under "
-            "torch.no_grad(), or detach it"
-        )
-    if tracked and isinstance(result, torch.Tensor) and result.is_floating_point():
-        return _NoGradient.apply([result], *tracked.values())
+def tracked(given: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors behind these operands that autograd follows, in either mode."""
+    sources = [
+        each for x in given.values() for each in ([x] if isinstance(x, torch.Tensor) else x._sources())
+    ]
+    return [x for x in sources if origins.is_tracked(x)]
+
+
+def refused(result: Any, sources: Sequence[torch.Tensor]) -> Any:
+    """The same result, whose derivative raises instead of being silently missing."""
+    if not isinstance(result, Quantized):
+        return origins.refuse(result, sources, NO_DERIVATIVE)
+    result.origins = origins.of(*sources)
     return result
 
 
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        raise RuntimeError(
-            "this product has no gradient: only the torch operators have one, for bf16, f16 and f32"
-        )
+def without_gradient(result: Any, given: Mapping[str, Any], call: Call) -> None:
+    """A `Gemm` has no derivative, for its result or for any other tensor that it stores."""
+    stored = [name for i, name in enumerate(call.names) if call.written.get(i) == "store" and name in given]
+    read = {name: x for name, x in given.items() if name != "out" and name not in stored}
+    if "out" in given and torch.is_grad_enabled():
+        if names := [
+            name
+            for name, x in read.items()
+            if isinstance(x, torch.Tensor) and x.requires_grad and x is not result
+        ]:
+            raise ValueError(
+                f"{', '.join(names)} requires grad, and out= cannot be differentiated: call under "
+                "torch.no_grad(), or detach it"
+            )
+    sources = tracked(read)
+    for written in (result, *(given[name] for name in stored)):
+        # A tensor's history from before it was overwritten must not stand either.
+        refused(written, [*sources, written] if isinstance(written, torch.Tensor) else sources)

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
+from torch.autograd import forward_ad
 
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import machine
@@ -21,18 +23,22 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
     """A call's form, and its tensors. The form is empty if no shortcut may serve it."""
-    key, tensors, tracking = [options], [], torch.is_grad_enabled()
+    if forward_ad._current_level >= 0:  # any tensor may have a tangent
+        return (), []
+    key, tensors, tracking = [options], [], is_grad_enabled()
     for x in operands:
         if x is None:
             key.append(None)
         elif type(x) in PLAIN and not (tracking and x.requires_grad):
             key += x.shape, x.stride(), x.dtype, x.device
             tensors.append(x)
-        elif type(x) is Quantized:
+        elif type(x) is Quantized and not (tracking and x.origins and x.requires_grad):
             key += x.format, x.shape, x.block_axis, x.packed_axis
             for part in (x.data, x.scales, x.global_scale):
                 if part is None:
                     key.append(None)
+                elif tracking and part.requires_grad:
+                    return (), tensors
                 else:
                     key += part.shape, part.stride(), part.dtype, part.device
                     tensors.append(part)

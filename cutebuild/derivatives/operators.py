@@ -1,0 +1,231 @@
+"""Defining an operator in `torch.ops.cutebuild`.
+
+`torch.library.custom_op` has only reverse mode: it drops a tangent in silence, and `torch.func` refuses it.
+So these operators have an autograd kernel of their own, which serves every mode as ATen's kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._library.utils import fill_defaults
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.utils._pytree import tree_map
+
+# Each takes the operator's arguments. A gradient is also given the result's gradient and which arguments
+# want theirs, and a tangent the arguments' tangents. All of these are nested as the arguments are.
+Gradient = Callable[[list[Any], Any, list[Any]], Sequence[Any]]
+Tangent = Callable[[list[Any], list[Any]], Any]
+Refusal = Callable[[list[Any]], str | None]  # why a call with these arguments has no derivative
+
+_library = torch.library.Library("cutebuild", "FRAGMENT")
+
+
+def define(
+    name: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    refusal: Refusal,
+    gradient: Gradient | None = None,
+    tangent: Tangent | None = None,
+    batched: Callable[..., Any] | None = None,
+) -> Any:
+    """The operator, with the signature of `kernel`.
+
+    Where the derivative is refused, only the last of a list of results has a history. `batched` is a rule
+    for `torch.vmap`, which may return None to have each sample run on its own.
+    """
+    _library.define(
+        name + torch.library.infer_schema(kernel, mutates_args=()), tags=torch.Tag.pt2_compliant_tag
+    )
+    operator = getattr(torch.ops.cutebuild, name).default
+
+    def run(*arguments: Any) -> Any:
+        with untracked():
+            return kernel(*arguments)
+
+    def differentiate(keys: Any, *given: Any) -> Any:
+        call = _Call(operator, keys, given, refusal, gradient, tangent)
+        # Under torch.func this kernel is entered once for each transform, so the function is for one level.
+        with enable_single_level_autograd_function() if _is_transformed() else nullcontext():
+            result = _Derivative.apply(call, *call.take_tensors())  # type: ignore[attr-defined]
+        return list(result) if isinstance(result, tuple) else result
+
+    def map_over(info: Any, dims: Any, *given: Any) -> Any:
+        result = batched(dims, *given) if batched else None
+        return (_one_by_one(operator, info.batch_size, dims, given) if result is None else result), 0
+
+    _library.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
+    _library.impl(name, torch._disable_dynamo(differentiate), "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_vmap(operator, map_over, lib=_library)
+    return operator
+
+
+_is_transformed = torch._C._are_functorch_transforms_active
+
+
+@contextmanager
+def untracked() -> Iterator[None]:
+    """`torch.no_grad`, for both modes."""
+    with torch.no_grad(), _set_fwd_grad_enabled(False):
+        yield
+
+
+def _one_by_one(operator: Any, size: int, dims: Any, given: Sequence[Any]) -> Any:
+    def sample(x: Any, dim: Any, index: int) -> Any:
+        if isinstance(x, list | tuple):
+            return [sample(each, at, index) for each, at in zip(x, dim or [None] * len(x), strict=True)]
+        return x if dim is None else x.select(dim, index)
+
+    results = [operator(*sample(given, dims, index)) for index in range(size)]
+    return tree_map(lambda *samples: torch.stack(samples), *results)
+
+
+class _Call:
+    """One call, with its tensors taken out: autograd sees only those that are not inside lists."""
+
+    def __init__(
+        self,
+        operator: Any,
+        keys: Any,
+        given: Sequence[Any],
+        refusal: Refusal,
+        gradient: Gradient | None,
+        tangent: Tangent | None,
+    ) -> None:
+        self.operator, self.keys, self.gradient, self.tangent = operator, keys, gradient, tangent
+        self.arguments = list(fill_defaults(operator._schema, given, {})[0])
+        self.refusal = refusal(self.arguments)
+        self.modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def take_tensors(self) -> list[Tensor]:
+        tensors = []
+
+        def take(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                tensors.append(x)
+                return Tensor
+            return [take(each) for each in x] if isinstance(x, list | tuple) else x
+
+        self.arguments = take(self.arguments)
+        return tensors
+
+    def nested(self, values: Sequence[Any], with_constants: bool = False) -> list[Any]:
+        """One value for each tensor, in the arguments' places."""
+        rest = iter(values)
+
+        def put(x: Any) -> Any:
+            if isinstance(x, list):
+                return [put(each) for each in x]
+            return next(rest) if x is Tensor else x if with_constants else None
+
+        return put(self.arguments)
+
+    def flat(self, values: Sequence[Any]) -> list[Any]:
+        """The inverse of `nested`. Values at the end may be left out."""
+        found = []
+        for x, value in zip_longest(self.arguments, values):
+            if isinstance(x, list):
+                found += [each for y, each in zip(x, value or [None] * len(x), strict=True) if y is Tensor]
+            elif x is Tensor:
+                found.append(value)
+        return found
+
+
+class _Derivative(torch.autograd.function._SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Any:
+        reverse, forward = call.modes  # which an outer transform must find as they were
+        with (
+            torch.set_grad_enabled(reverse),
+            _set_fwd_grad_enabled(forward),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            keys = call.keys & torch._C._after_autograd_keyset
+            result = call.operator.redispatch(keys, *call.nested(tensors, with_constants=True))
+        results = result if isinstance(result, list) else [result]
+        ctx.call, ctx.is_list, ctx.result_forms = call, isinstance(result, list), list(map(form_of, results))
+        ctx.set_materialize_grads(False)
+        if call.refusal:
+            ctx.mark_non_differentiable(*results[:-1])
+            ctx.forms = list(map(form_of, tensors))
+        else:
+            ctx.save_for_backward(*tensors)
+            ctx.save_for_forward(*tensors)
+        return tuple(result) if ctx.is_list else result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        call, wanted = ctx.call, ctx.needs_input_grad[1:]
+        some = next((grad for grad in grads if grad is not None), None)
+        if some is None:
+            return None, *[None] * len(wanted)
+        if call.refusal:
+            return None, *refused_gradients(call.refusal, some, ctx.forms, wanted)
+        whole = [
+            some.new_zeros(form[0]) if x is None else x
+            for x, form in zip(grads, ctx.result_forms, strict=True)
+        ]
+        arguments = call.nested(ctx.saved_tensors, with_constants=True)
+        return None, *call.flat(call.gradient(arguments, whole if ctx.is_list else some, call.nested(wanted)))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        call = ctx.call
+        if call.refusal:
+            last = refused_tangent(call.refusal, tangents, ctx.result_forms[-1])
+            return (*[None] * (len(ctx.result_forms) - 1), last) if ctx.is_list else last
+        # Autograd turns forward mode off here, which would hide this formula from an outer `torch.func.jvp`.
+        with _set_fwd_grad_enabled(True):
+            primals = [torch._unpack_dual(x, 0).primal for x in ctx.saved_tensors]
+            found = call.tangent(call.nested(primals, with_constants=True), call.nested(tangents))
+        return tuple(found) if ctx.is_list else found
+
+
+Form = tuple[Sequence[int], torch.dtype, torch.device]
+
+
+def form_of(x: Tensor) -> Form:
+    return x.shape, x.dtype, x.device
+
+
+def refused_gradients(
+    why: str, grad: Tensor, forms: Sequence[Form], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    zero = _zero_or_raise(grad, why)
+    return [_spread(zero, form) if wants else None for form, wants in zip(forms, wanted, strict=True)]
+
+
+def refused_tangent(why: str, tangents: Sequence[Tensor | None], form: Form) -> Tensor | None:
+    zeros = [_zero_or_raise(x, why).to(form[2]) for x in tangents if x is not None and x.is_floating_point()]
+    return _spread(sum(zeros[1:], zeros[0]), form).contiguous() if form[1].is_floating_point else None
+
+
+def _spread(zero: Tensor, form: Form) -> Tensor:
+    shape, dtype, device = form
+    return zero.to(device, dtype).expand(shape)
+
+
+def _raise_unless_zero(x: Tensor, why: str) -> Tensor:
+    """Being an operator, it raises when a compiled backward pass runs, and not when that is traced.
+
+    Such a pass gives zeros to every result that the loss does not use. Any derivative leaves them zeros.
+    """
+    if (x.float() if x.itemsize == 1 else x).any():
+        raise RuntimeError(why)
+    return x.new_zeros((), dtype=torch.float32)
+
+
+_zero_or_raise = define(
+    "no_derivative",
+    _raise_unless_zero,
+    fake=lambda x, why: x.new_empty((), dtype=torch.float32),
+    refusal=lambda arguments: arguments[1],
+)

@@ -1,0 +1,101 @@
+"""Where a value with no derivative came from, so that asking for one raises.
+
+Packed bytes can have no `grad_fn`, so a quantised tensor carries origins beside them. An origin is a scalar
+whose history is that of a tensor that was quantised. For a leaf it is a weak reference, so that a weight
+can be freed, or frozen, after it was quantised.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from cutebuild.derivatives import operators
+
+Origin = Tensor | weakref.ref[Tensor]
+
+ROUNDING = (
+    "a quantised or compressed tensor has no gradient or tangent, and this one was made from a tensor that "
+    "needs one: detach that tensor or make it under torch.no_grad(), or give the step a derivative of your "
+    "own, such as a straight-through one, in a torch.autograd.Function"
+)
+
+
+def is_traced() -> bool:
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
+def is_dual(x: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Outside a trace, whether either mode follows `x`."""
+    return (x.requires_grad and torch.is_grad_enabled()) or is_dual(x)
+
+
+def of(*values: Any) -> tuple[Origin, ...]:
+    """The origins of what is made from these. A trace cannot tell which tensors will be followed."""
+    tensors = [x for x in values if isinstance(x, Tensor) and x.is_floating_point()]
+    if is_traced():
+        return tuple(tensors)
+    return tuple(_origin(x) for x in tensors if is_tracked(x))
+
+
+def _origin(x: Tensor) -> Origin:
+    if x.is_leaf and not is_dual(x):
+        return weakref.ref(x)
+    return refuse(torch.empty((), device=x.device), [x], ROUNDING)
+
+
+def alive(origins: Iterable[Origin]) -> list[Tensor]:
+    found = [x if isinstance(x, Tensor) else x() for x in origins]
+    return [x for x in found if x is not None]
+
+
+def refuse(result: Tensor, sources: Sequence[Tensor], why: str) -> Tensor:
+    """`result`, with a history that raises `why` on the way to any of `sources`."""
+    if not sources or not result.is_floating_point():
+        return result
+    if is_traced():
+        return _refused_copy(result, sources, why)
+    tracked = [x for x in sources if is_tracked(x)]
+    return _Refused.apply(why, result, *(x for x in tracked if x is not result)) if tracked else result
+
+
+class _Refused(torch.autograd.Function):
+    """In place, so it also serves a tensor that the caller gave to be written."""
+
+    @staticmethod
+    def forward(ctx: Any, why: str, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.why, ctx.forms = why, [operators.form_of(x) for x in (result, *sources)]
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, *operators.refused_gradients(ctx.why, grad, ctx.forms, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, own: Tensor, *tangents: Tensor) -> Any:
+        operators.refused_tangent(ctx.why, (own, *tangents), ctx.forms[0])
+        return own.zero_()
+
+
+def _copy(result: Tensor, sources: Sequence[Tensor], why: str) -> Tensor:
+    return result.clone()
+
+
+_refused_copy = operators.define("without_derivative", _copy, fake=_copy, refusal=lambda given: given[2])

@@ -1,0 +1,46 @@
+"""A large tensor a tile at a time, so that the temporaries of work in plain torch stay small."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from cutebuild.derivatives.origins import is_traced
+
+Tile = tuple[slice, ...]  # one for each axis; the last along an axis has no stop
+
+# A tile starts at multiples of these, which every block, group, packed word and line of metadata divides.
+_ROWS, _COLUMNS = 128, 256
+_ON_CPU, _ON_GPU = 1 << 18, 1 << 24  # elements
+
+
+def tiles(shape: Sequence[int], device: torch.device) -> list[Tile]:
+    """In the order of their first elements. There is always one, and in a trace no more."""
+    room = _ON_CPU if device.type == "cpu" else _ON_GPU
+    if is_traced() or device.type == "meta" or math.prod(shape) <= room:
+        return [(slice(0, None),) * len(shape)]
+    *outer, columns = shape
+    least_rows = min(outer[-1], _ROWS) if outer else 1
+    steps = [min(columns, room // least_rows // _COLUMNS * _COLUMNS)]
+    for axis, size in enumerate(reversed(outer)):
+        unit = 1 if axis else _ROWS
+        steps.insert(0, min(size, max(room // math.prod(steps) // unit, 1) * unit))
+    return list(itertools.product(*map(_cuts, shape, steps)))
+
+
+def _cuts(size: int, step: int) -> list[slice]:
+    return [slice(at, at + step if at + step < size else None) for at in range(0, size, step)]
+
+
+def shape_of(tile: Tile, shape: Sequence[int]) -> torch.Size:
+    return torch.Size([(cut.stop or size) - cut.start for cut, size in zip(tile, shape, strict=True)])
+
+
+def scaled(tile: Tile, numerator: int, denominator: int, axis: int = -1) -> Tile:
+    """The same tile of a tensor that has `numerator` places along `axis` for every `denominator` of these."""
+    cuts, start, stop = list(tile), tile[axis].start, tile[axis].stop
+    cuts[axis] = slice(start * numerator // denominator, stop and stop * numerator // denominator)
+    return tuple(cuts)
