@@ -11,7 +11,7 @@ from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import parse
 from cutebuild.schedules.select import select
 from cutebuild.spec.expression import Expr
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import KEYWORDS, Plan
 
 REQUEST_FORMAT = 1
 MOST_BYTES = 1 << 20
@@ -64,6 +64,8 @@ def from_json(text: str, source: object) -> dict[str, Any]:
         if not isinstance(stored, dict):
             raise ValueError("it must be an object of keywords")
         if isinstance(stored.get("plan"), dict):  # what `--json` prints
+            if beside := [key for key in stored if key in KEYWORDS]:
+                raise ValueError(f'{beside[0]} stands beside "plan": move it into the plan, or remove it')
             stored = stored["plan"]
         if "mainloop" in stored:
             return Plan.from_json(stored).keywords()

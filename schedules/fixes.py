@@ -62,7 +62,7 @@ def _complete(request: Mapping[str, Any], first: Fix, seen: set[frozenset]) -> t
 
 def _start_over(request: Mapping[str, Any]) -> tuple[Fix, Plan]:
     """Everything left to the builder, on the requested chip if that is a real one."""
-    fix: Fix = {key: None for key in request if key != "arch"}
+    fix: Fix = {key: None for key, value in request.items() if key != "arch" and value is not None}
     outcome = resolve({**request, **fix})
     if not isinstance(outcome, Plan):
         fix["arch"] = "sm100"
@@ -81,7 +81,7 @@ def _tidy(request: Mapping[str, Any], fix: Fix, plan: Plan) -> Fix:
     spelt = {key: getattr(plan, key) if key in KEYWORDS else None for key in fix}
     if keeps_types(spelt):
         fix = spelt
-    for key in list(fix):
+    for key in [key for key in fix if key in KEYWORDS]:  # an unknown keyword must always go
         without = {other: value for other, value in fix.items() if other != key}
         moved_here = request.get(key) is None and any(other not in KEYWORDS for other in fix)
         if not moved_here and keeps_types(without):

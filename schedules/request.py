@@ -22,6 +22,7 @@ from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 AUTO, EPILOGUE_AUTO = TAGS["KernelScheduleAuto"], TAGS["EpilogueScheduleAuto"]
 LARGEST_NUMBER = 2**31 - 1
+_MOST_MISSPELLINGS = 8  # each is looked up again at every step of the search for a fix
 
 
 @dataclass(frozen=True)
@@ -197,12 +198,21 @@ def _refuse_value(report: Report, key: str, error: Exception) -> None:
     report.refuse(rule, f"{key}: {error}", *nearest, {key: None})
 
 
+def _refuse_keywords(report: Report, strays: Mapping[str, Any]) -> None:
+    if len(strays) > _MOST_MISSPELLINGS:
+        names = ", ".join(f"{key!r:.{LONGEST_NAME}}" for key in strays)
+        message = f"{len(strays):,} names are not keywords: {names}. The keywords are {', '.join(KEYWORDS)}."
+        report.refuse("unknown_keyword", message, dict.fromkeys(strays))
+        return
+    for key, value in strays.items():
+        unknown = UnknownName("a keyword", key, KEYWORDS)
+        moved = [{key: None, unknown.match: value}] if unknown.match else []
+        report.refuse("unknown_keyword", str(unknown), *moved, {key: None})
+
+
 def parse(keywords: Mapping[str, Any], report: Report) -> Request:
     """The request. A keyword that cannot be read is reported, and its nearest match stands in for it."""
-    for key in [key for key in keywords if key not in _READERS and keywords[key] is not None]:
-        unknown = UnknownName("a keyword", key, KEYWORDS)
-        moved = [{key: None, unknown.match: keywords[key]}] if unknown.match else []
-        report.refuse("unknown_keyword", str(unknown), *moved, {key: None})
+    _refuse_keywords(report, {key: x for key, x in keywords.items() if key not in _READERS and x is not None})
     values: dict[str, Any] = {}
     for key in KEYWORDS:
         value = keywords.get(key)

@@ -1,6 +1,8 @@
 """Requests in JSON."""
 
+import functools
 import json
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -93,3 +95,29 @@ def test_an_expression_written_by_hand():
 def test_a_malformed_expression_is_refused(written, message):
     (violation,) = cb.explain(arch="sm90", epilogue=written).violations
     assert message in violation.message
+
+
+def test_a_keyword_beside_a_plan_is_not_lost(tmp_path):
+    printed = cb.explain(**REQUEST).to_dict()
+    (path := tmp_path / "plan.json").write_text(json.dumps(printed | {"d": "f32"}))
+    with pytest.raises(ValueError, match='d stands beside "plan"'):
+        cb.load_request(path)
+    path.write_text(json.dumps(printed | {"plan": printed["plan"] | {"d": "f16"}}))
+    assert cb.select(**cb.load_request(path)).d == "f16"
+
+
+@pytest.mark.parametrize("known", [REQUEST, REQUEST | {"tile": (7, 7, 7)}, {"arch": "sm1", "a": "?"}])
+def test_thousands_of_unknown_keys_are_refused_quickly_with_a_fix(tmp_path, known):
+    strays = {f"stage_{i}": i for i in range(4000)}
+    (path := tmp_path / "request.json").write_text(json.dumps(known | strays))
+    start = time.process_time()
+    for refuser in (cb.select, cb.explore, functools.partial(cb.save_request, path)):
+        with pytest.raises(cb.IllegalConfig, match=r"4,000 names are not keywords.*'stage_3999'") as refusal:
+            refuser(**cb.load_request(path))
+    assert time.process_time() - start < 10
+    assert cb.explain(**known | strays | refusal.value.fixes[0]).legal
+
+
+def test_a_few_misspelt_keys_each_get_their_nearest():
+    (fix, *_) = cb.explain(arch="sm90", stage=3, rastre="m", layout_aa="col").fixes
+    assert {key: x for key, x in fix.items() if x} == {"stages": 3, "raster": "m", "layout_a": "col"}
