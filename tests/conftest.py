@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--ground-truth", type=Path, metavar="DIR", help="folder with the C++'s answer tables")
+    parser.addoption("--gemm-header", type=Path, metavar="FILE", help="a flashinferMetaInfo.h of dense GEMMs")
     parser.addoption("--recording", type=Path, metavar="FILE", help="from examples/language_model.py")
     parser.addoption(
         "--build-only",

@@ -32,8 +32,11 @@ _ACTIVATIONS = {"None": None, "Gelu": "gelu_tanh", "Relu2": "relu2", "Silu": "si
 
 
 def completed(given: Values) -> Values:
-    """With the defaults, and what TensorRT-LLM's own check fills in."""
-    o = {name: option.default for name, option in OPTIONS.items()} | given
+    """With the defaults, and what TensorRT-LLM's own check fills in.
+
+    A size that is not given is None, and so is a valid size that cuts nothing off.
+    """
+    o: Values = {name: option.default for name, option in OPTIONS.items()} | given
     for name, source in (
         ("DtypeB", "DtypeA"),
         ("DtypeC", "DtypeA"),
@@ -42,11 +45,27 @@ def completed(given: Values) -> Values:
     ):
         o[f"m{name}"] = o[f"m{source}"] if o[f"m{name}"] == "Void" else o[f"m{name}"]
     for axis in "MNK":
-        size, valid = int(o[f"m{axis}"]), int(o[f"mValid{axis}"])
-        o[f"mValid{axis}"] = min(valid, size) if valid >= 0 and f"m{axis}" in given else valid
+        size, valid = given.get(f"m{axis}"), o[f"mValid{axis}"]
+        cuts = valid >= 0 and (size is None or valid < size)
+        o[f"m{axis}"], o[f"mValid{axis}"] = size, valid if cuts else None
+    if o["mSliceK"]:
+        o["mTileM"] = o["mEpilogueTileM"] = 32
     if o["mPerTokenSfDtype"] == "Void":
         o["mPerTokenSfDtype"] = "Fp32" if o["mUsePerTokenSfA"] and o["mUsePerTokenSfB"] else "Bfloat16"
     return o
+
+
+def _unknown_scales(o: Values) -> dict[str, str]:
+    """The options about block scales that the formats do not bear out."""
+    reasons, kinds = {}, {x: FORMATS.get(name) for x, name in formats(o).items()}
+    for x, kind in kinds.items():
+        size = o[f"mSfBlockSize{x}"]
+        if size > 0 and (kind is None or (kind.scale and kind.block != size)):
+            reasons[f"mSfBlockSize{x}"] = f"no block size that mDtype{x}={o[f'mDtype{x}']} has here"
+    own = {"E2m1": "E4m3", "MxE2m1": "UE8m0", "MxE4m3": "UE8m0"}.get(o["mDtypeC"])
+    if own and o["mDtypeSfC"] not in (own, "Void", "Fp32", "Bfloat16"):
+        reasons["mDtypeSfC"] = f"no type of scales for mDtypeC={o['mDtypeC']}, which takes {own} or Fp32"
+    return reasons
 
 
 def _refusals(o: Values) -> list[Violation]:
@@ -60,6 +79,7 @@ def _refusals(o: Values) -> list[Violation]:
     for name in ("mDtypeA", "mDtypeB", "mDtypeC", "mDtypeAcc", "mBiasDtype"):
         if o[name] not in _FORMATS and (name != "mBiasDtype" or o["mBiasType"] != "None"):
             reasons[name] = "no type of a matrix's elements"
+    reasons = reasons or _unknown_scales(o)
     return [Violation("gemm_option", f"{name}={o[name]} is {reason}") for name, reason in reasons.items()]
 
 
@@ -80,6 +100,11 @@ def formats(o: Values) -> dict[str, str]:
     if names["C"] in DOUBLED.keys() | DOUBLED.values() and o["mDtypeSfC"] in ("Fp32", "Bfloat16"):
         names["C"] = f"fp{FORMATS[names['C']].bits}_1x{FORMATS[names['C']].block}"
     return names
+
+
+def repeats_scales(o: Values) -> bool:
+    """A dense NVFP4 A may have a scale for each 32 elements. Given twice, each serves two of our blocks."""
+    return formats(o)["A"] == "nvfp4_32" and o["mSparsityA"] == "Dense"
 
 
 def weight(o: Values) -> str:
@@ -106,9 +131,11 @@ def _epilogue(o: Values) -> epilogue.Expr | None:
     return None if expression == epilogue.acc else expression
 
 
-def _result(o: Values, given: Values) -> Request:
+def _result(o: Values) -> Request:
     """The keywords that decide what is computed."""
     names, transposed = formats(o), bool(o["mTransposeMmaOutput"])
+    if repeats_scales(o):
+        names["A"] = "nvfp4"
     tokens, of_weight = ("B", "A") if transposed else ("A", "B")
     request = {
         "a": names[tokens],
@@ -127,8 +154,8 @@ def _result(o: Values, given: Values) -> Request:
             "all_reduce": o["mAllReduceAlgo"].lower().replace("shot", "_shot"),
             "ranks": o["mWorldSize"],
         }
-    if {"mM", "mN", "mK"} <= given.keys():
-        m, n, k = (o[f"mValid{axis}"] if o[f"mValid{axis}"] >= 0 else o[f"m{axis}"] for axis in "MNK")
+    m, n, k = (o[f"m{axis}"] if o[f"mValid{axis}"] is None else o[f"mValid{axis}"] for axis in "MNK")
+    if None not in (m, n, k):
         request["problem"] = (n, m, k) if transposed else (m, n, k)
     return request
 
@@ -199,5 +226,5 @@ def to_request(given: Values, arch: str | None) -> tuple[Request, list[str]]:
     if violations := _refusals(o):
         raise IllegalConfig(violations)
     arch = select(arch=arch or ("sm103" if o["mMmaK"] == 96 else "sm100")).arch
-    request, notes = _made_legal({"arch": arch, **_result(o, given), **_tuning(o, arch)})
+    request, notes = _made_legal({"arch": arch, **_result(o), **_tuning(o, arch)})
     return {key: value for key, value in request.items() if value is not None}, notes

@@ -85,6 +85,7 @@ OPTIONS = {
     **_mapped("BlockK", "int", -1, "the blocks that `arguments` undoes"),
     **_mapped("UseShuffledMatrix", "bool", 0, "`arguments` puts the weight's rows back in order"),
     **_mapped("EpilogueTileM", "int", 128, "the length of the shuffle: 32 rows, or 16"),
+    **_mapped("SliceK", "bool", 0, "the length of the shuffle: 32 rows, or 16"),
     **_mapped("FusedBiasShuffleMode", "FusedBiasShuffleMode", "None", "whether the bias comes shuffled too"),
     **_mapped("SfLayoutA SfLayoutB SfLayoutC", "SfLayout", "R128c4", "`scale_layout`, and `scales_as` for C"),
     **_mapped("TransposeMmaOutput", "bool", 0, "`swap_ab`: their A is the weight, and so our `b`"),
@@ -113,7 +114,8 @@ OPTIONS = {
     **_mapped("AllReduceAlgo", "AllReduceAlgo", "None", "`all_reduce` and `ranks`"),
     **_mapped("WorldSize", "int", 1, "`all_reduce` and `ranks`"),
     **_hints(
-        "MmaN MmaTileK UseCustomizedMma3xNvFp4 FallbackClusterDimZ KernelTraits", "follows from other options"
+        "MmaN MmaTileK UseCustomizedMma3xNvFp4 FallbackClusterDimZ NumSlicesForSliceK KernelTraits",
+        "follows from other options",
     ),
     **_hints(
         "EpilogueLdtmDps EpilogueLdtmBits EpilogueTileN NumEpilogueWarps UseMaxTmemOverlap",
@@ -121,7 +123,7 @@ OPTIONS = {
     ),
     **_hints(
         "NumStagesMma NumStagesMmaWithinWorkTile NumStagesMmaAcrossWorkTile NumStagesSmemSfA "
-        "NumStagesSmemSfB NumStagesTmemSfA NumStagesTmemSfB NumStagesWorkId",
+        "NumStagesSmemSfB NumStagesTmemA NumStagesTmemSfA NumStagesTmemSfB NumStagesWorkId",
         "the depth of a lesser pipeline",
     ),
     **_hints(
@@ -135,7 +137,7 @@ OPTIONS = {
     ),
     **_hints(
         "HoistLoadTaskInit HoistMmaTaskTryWaits UseCustomMmaSchedule UseHoistTryWaitForCustomMmaSchedule "
-        "UseUnrollLoop2xForMma PatchF2fp SfReshapeFactor",
+        "UseUnrollLoop2xForMma PatchF2fp SfReshapeFactor EnablesGlobalPtxKnobs",
         "the choice and order of instructions",
     ),
     **_hints(
@@ -153,3 +155,12 @@ OPTIONS = {
     ),
 }
 FORMER_NAMES = {"mNumStages": "mNumStagesA", "mUseShuffledMatrixA": "mUseShuffledMatrix"}
+
+# What the options of a batched or a gated GEMM add. These route tokens and pair columns, so none is a hint.
+_ADDED = (
+    "ActType ClampBeforeAct FusedAct BatchedM BatchedN BatchMode BatchStrideInTokens IsStaticBatch "
+    "IsUniformNumTokensPerBatch NumBatches NumTokens RouteImpl RouteSfsImpl GridWaitForPrimaryRouting "
+    "NumRegsPerThreadLoadA NumRegsPerThreadLoadB NumRegsPerThreadLoadSfA NumRegsPerThreadLoadSfB "
+    "NumWarpsLoadA NumWarpsLoadB NumWarpsLoadSfA NumWarpsLoadSfB PrefetchB UseTmaOobOpt"
+)
+BATCHED_NAMES = tuple(f"m{name}" for name in _ADDED.split())

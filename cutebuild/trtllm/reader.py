@@ -9,7 +9,7 @@ from typing import Any
 
 from cutebuild.schedules.files import MOST_BYTES, read_text
 from cutebuild.spec.errors import describe_fix
-from cutebuild.trtllm import dump, mapping
+from cutebuild.trtllm import dump, header, mapping
 from cutebuild.trtllm.options import OPTIONS
 
 
@@ -43,6 +43,9 @@ class GemmOptions:
         from cutebuild.trtllm import tensors
 
         o, found = self._values, {"output_scale": scale_c, "activation_scale": scale_act}
+        if sparsity_info_a is not None and (a is None or o["mSparsityA"] == "Dense"):
+            cause = "without a: pass them together" if a is None else "but mSparsityA is Dense: leave it out"
+            raise TypeError(f"sparsity_info_a was given {cause}")
         for name, data, scales, per_row in (("A", a, sf_a, per_token_sf_a), ("B", b, sf_b, per_token_sf_b)):
             is_weight = name == mapping.weight(o)
             if data is not None:
@@ -59,30 +62,33 @@ class GemmOptions:
     def __str__(self) -> str:
         request = {key: str(value) if key == "epilogue" else value for key, value in self.request.items()}
         lines = [f"The request: {describe_fix(request)}", *self.notes]
-        lines += [f"Ignored, as hints that cannot change the result: {', '.join(self.ignored)}"] * bool(
-            self.ignored
-        )
+        if self.ignored:
+            lines.append(f"Ignored, as hints that cannot change the result: {', '.join(self.ignored)}")
         return "\n".join(textwrap.fill(line, 110, subsequent_indent="  ") for line in lines)
 
 
-def from_text(text: str, source: object, arch: Any = None) -> GemmOptions:
+def from_text(text: str, source: object, arch: Any = None, kernel: str | None = None) -> GemmOptions:
     try:
-        given = dump.parse(text)
+        entry = header.entry(text, kernel)
+        given = dump.parse(entry.options, entry.first_line)
     except ValueError as error:
         raise ValueError(f"{source} is not a dump of GemmOptions: {error}") from None
-    request, notes = mapping.to_request(given, arch)
+    request, notes = mapping.to_request(given, arch or entry.chip)
     ignored = {name: OPTIONS[name].meaning for name in given if OPTIONS[name].fate == "ignored"}
     return GemmOptions(request, ignored, notes, mapping.completed(given))
 
 
-def read_gemm_options(source: str | os.PathLike[str], *, arch: Any = None) -> GemmOptions:
-    """Read what `dumpOptions` printed, from a file or from the text itself.
+def read_gemm_options(
+    source: str | os.PathLike[str], *, arch: Any = None, kernel: str | None = None
+) -> GemmOptions:
+    """Read what `dumpOptions` printed, or a generated header's entry, from a file or from the text itself.
 
+    `kernel` names one entry of a header that lists several. An entry names its chip.
     A dump names no chip, so `arch` is by default "sm100", or "sm103" for its K = 96 MMA. A debugging aid, a
     hook into TensorRT-LLM's runtime, or a product that has no kernel here raises `IllegalConfig`.
     """
     if isinstance(source, str) and ("=" in source or "/*" in source) and not os.path.exists(source):
         if len(source) > MOST_BYTES:
             raise ValueError(f"the text is longer than {MOST_BYTES:,} characters, which no dump is")
-        return from_text(source, "the text", arch)
-    return from_text(read_text(source), source, arch)
+        return from_text(source, "the text", arch, kernel)
+    return from_text(read_text(source), source, arch, kernel)

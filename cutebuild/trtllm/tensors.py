@@ -32,8 +32,16 @@ def _is_shuffled(o: Values, name: str) -> bool:
 
 
 def _valid(o: Values, axis: str, size: int) -> int:
-    valid = o[f"mValid{axis}"]
-    return size if valid < 0 or valid == o[f"m{axis}"] else min(valid, size)
+    """How much of a tensor's axis counts. A valid size holds only within its padded size."""
+    valid, padded = o[f"mValid{axis}"], o[f"m{axis}"]
+    if valid is None:
+        return size
+    if padded is not None and size > padded:
+        raise ValueError(
+            f"a tensor has {axis} = {size}, and the options take mValid{axis}={valid} of m{axis}={padded}: "
+            f"set both for this problem, or remove mValid{axis}"
+        )
+    return min(valid, size)
 
 
 def _rows_by_depth(o: Values, name: str, data: torch.Tensor, format: Format) -> torch.Tensor:
@@ -79,23 +87,40 @@ def _linear_scales(o: Values, name: str, scales: torch.Tensor, rows: int, blocks
     return _unshuffled(o, linear) if _is_shuffled(o, name) else linear
 
 
+def _blockwise_scales(name: str, scales: torch.Tensor, format: Format, rows: int, depth: int) -> torch.Tensor:
+    """[blocks of rows, blocks of K]. The tokens' scales are stored transposed."""
+    wanted = ceil_div(rows, format.block_rows), ceil_div(depth, format.block)
+    stored = wanted if format.block_rows > 1 else wanted[::-1]
+    if scales.shape != stored:
+        raise ValueError(
+            f"sf_{name.lower()} has shape {tuple(scales.shape)}, and with mUseDeepSeekFp8, {rows} rows of "
+            f"K = {depth} have {stored}"
+        )
+    return scales if format.block_rows > 1 else scales.mT
+
+
 def _dense(o: Values, name: str, format: Format, data: torch.Tensor, scales: Any, stored: int) -> Any:
     """`stored` is 2 if `data` holds every second element, as a sparse A's does."""
     all_rows, all_depth = data.shape[0], data.shape[1] * max(8, format.bits) // format.bits
     rows = _valid(o, "MN"["AB".index(name)], all_rows)
     depth = _valid(o, "K", all_depth * stored) // stored
     data = data[:rows, : packed_bytes(depth, min(format.bits, 8))]
+    has_unit_scales = (name, o["mDtypeB"], o["mDtypeMmaB"]) == ("B", "E4m3", "MxE4m3")
+    if scales is not None and (format.scale is None or has_unit_scales):
+        raise TypeError(
+            f"mDtype{name}={o[f'mDtype{name}']} has no block scales: leave out sf_{name.lower()}, or name "
+            "a block-scaled type in the options"
+        )
     if format.scale is None:
         return data if format.bits >= 8 else Quantized(data, None, format.name)
     blocks, is_whole = ceil_div(depth, format.block), (rows, depth) == (all_rows, all_depth)
-    if (name, o["mDtypeB"], o["mDtypeMmaB"]) == ("B", "E4m3", "MxE4m3"):
+    if has_unit_scales:
         linear = torch.full((rows, blocks), _UNIT_SCALE, dtype=torch.uint8, device=data.device)
     elif scales is None:
         raise TypeError(f"{name.lower()} is {format.name}: pass its scales as sf_{name.lower()}")
     elif format.is_blockwise:
-        linear = (scales if format.block_rows > 1 else scales.mT)[
-            : ceil_div(rows, format.block_rows), :blocks
-        ]
+        linear = _blockwise_scales(name, scales, format, all_rows, all_depth)
+        linear = linear[: ceil_div(rows, format.block_rows), :blocks]
     elif format.mma_scale and is_whole and o[f"mSfLayout{name}"] == "R128c4" and not _is_shuffled(o, name):
         return Quantized(data, scales, format.name, scale_layout="128x4")
     else:
@@ -107,6 +132,11 @@ def operand(o: Values, name: str, data: torch.Tensor, scales: Any, sparsity_info
     """Their A or B, as [rows, K]."""
     format = FORMATS[mapping.formats(o)[name]]
     data = _rows_by_depth(o, name, data, format)
+    if name == "A" and mapping.repeats_scales(o):
+        stored = _dense(o, name, format, data, scales, 1)
+        twice = stored.scales_as("linear").view(torch.uint8).repeat_interleave(2, -1)
+        blocks = ceil_div(stored.shape[-1], FORMATS["nvfp4"].block)
+        return Quantized(stored.data, twice[:, :blocks], "nvfp4", scale_layout="linear")
     if name == "B" or o["mSparsityA"] == "Dense":
         return _dense(o, name, format, data, scales, 1)
     if sparsity_info is None:

@@ -60,7 +60,8 @@ def test_an_all_reduce():
 @pytest.mark.parametrize(
     "change",
     [{name[1:]: 1} for name, option in OPTIONS.items() if option.fate == "refused"]
-    + [{"MmaK": 128}, {"SfLayoutB": "R128c16"}, {"DtypeA": "UE8m0"}],
+    + [{"MmaK": 128}, {"SfLayoutB": "R128c16"}, {"DtypeA": "UE8m0"}, {"SfBlockSizeB": 64}]
+    + [{"SfBlockSizeC": 16, "DtypeC": "MxE2m1"}, {"DtypeSfC": "UE8m0", "DtypeC": "E2m1"}],
     ids=lambda change: next(iter(change)),
 )
 def test_a_refusal_names_the_option(change):
@@ -79,6 +80,9 @@ def test_a_refusal_names_the_option(change):
         ("mBiasType=Row", "BiasType"),
         ("mTileM=128\nTraceback", "line 2: expected an option"),
         ("// mTileM=128", "no options"),
+        ("mTileM=128, mActType=gemmGatedAct::ActType(0)", "mActType: it belongs to a batched or gated"),
+        ("mUseShuffledMatrixA=1", "needs mTransposeMmaOutput=1"),
+        ("mTileM=std::nullopt", "not an integer"),
     ],
 )
 def test_a_mistake_is_located(text, message):
@@ -97,10 +101,43 @@ def test_tensors_that_do_not_fit_the_options():
         options.arguments(b=codes[:40], sf_b=codes)
 
 
+def test_tensors_that_the_options_have_no_use_for():
+    options, x = cb.read_gemm_options("mDtypeA=E4m3"), torch.zeros(128, 256, dtype=torch.uint8)
+    with pytest.raises(TypeError, match="mDtypeA=E4m3 has no block scales"):
+        options.arguments(a=x, sf_a=x)
+    with pytest.raises(TypeError, match="mSparsityA is Dense"):
+        options.arguments(a=x, sparsity_info_a=x)
+
+
+def test_blockwise_scales_of_another_shape_are_not_cut_to_fit():
+    options = cb.read_gemm_options("mDtypeA=E4m3, mUseDeepSeekFp8=1, mTransposeMmaOutput=1")
+    with pytest.raises(ValueError, match=r"sf_a has shape \(256, 2\).* have \(2, 2\)"):
+        options.arguments(a=torch.zeros(256, 256, dtype=torch.uint8), sf_a=torch.ones(256, 2))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "depth"),
+    [("mValidK=256", 256), ("mK=256, mValidK=256", 512), ("mK=512, mValidK=64", 64), ("mK=128", 512)],
+)
+def test_a_valid_size_cuts_only_where_it_is_less_than_the_size(sizes, depth):
+    assert cb.read_gemm_options(sizes).arguments(a=torch.zeros(8, 512).half())["a"].shape == (8, depth)
+
+
+def test_a_valid_size_does_not_cut_a_larger_problem():
+    with pytest.raises(ValueError, match="K = 512, and the options take mValidK=64 of mK=128"):
+        cb.read_gemm_options("mK=128, mValidK=64").arguments(a=torch.zeros(8, 512).half())
+
+
+def test_slice_k_has_the_shorter_shuffle():
+    options = cb.read_gemm_options("mSliceK=1, mUseShuffledMatrix=1, mTransposeMmaOutput=1, mDtypeA=E4m3")
+    weight = torch.arange(64, dtype=torch.uint8)[:, None].repeat(1, 128)
+    assert torch.equal(options.arguments(a=theirs.shuffled(weight, 16))["b"].view(torch.uint8), weight.T)
+
+
 @pytest.mark.ground_truth
 def test_every_option_of_the_header_is_known_with_its_default(ground_truth):
     header = (ground_truth.parent / "reference" / "trtllm_GemmOptions.h.txt").read_text()
-    assert set(re.findall(r'ss << "(m\w+)=', header)) == OPTIONS.keys()
+    assert set(re.findall(r'ss << "(m\w+)=', header)) <= OPTIONS.keys()
     for name, default in re.findall(r"^  [\w:]+ (m\w+)\{([\w:-]+)\};", header, re.MULTILINE):
         if name in OPTIONS and OPTIONS[name].fate != "ignored":
             default = default.rpartition("::")[2]
