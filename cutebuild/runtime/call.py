@@ -12,6 +12,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import (
     allocate,
+    backing,
     batches,
     checks,
     grid,
@@ -55,6 +56,7 @@ class Call:
     hazards: list[tuple[int, int, int, int]] = field(default_factory=list)  # a written tensor, another; spans
     later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # slots and byte offsets
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
+    short_tensors: list[backing.Need] = field(default_factory=list)  # for Blackwell's TMA
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
     allocates_tensor: bool = False  # rather than a Quantized, or nothing
@@ -117,7 +119,9 @@ def prepare(
     call.hazards = _hazards(flat, call.written, ("d", "d_scales") if call.allocate else ())
     call.resident = grid.resident_clusters(plan, kernel, gpu, max_sms)
     codes = {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
-    _fill_in(call, plan, problem, views, slots, codes)
+    batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
+    call.short_tensors = backing.needs(plan, problem, batching, flat, slots)
+    _fill_in(call, plan, problem, batching, slots, codes)
     return call
 
 
@@ -125,12 +129,11 @@ def _fill_in(
     call: Call,
     plan: Plan,
     problem: Problem,
-    views: dict[str, View],
+    batching: batches.Batching,
     slots: Mapping[str, int],
     known: Mapping[str, int],
 ) -> None:
     """The sizes and pitches of every launch."""
-    batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
     values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
     for name, view in batching.views.items():

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import files, guards, lists, machine
+from cutebuild.runtime import backing, files, guards, lists, machine
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, prepare
 from cutebuild.runtime.checks import parts
@@ -143,6 +143,9 @@ class Gemm:
                 lesson[0].remember(
                     lesson[1], lesson[2], (call, self._kernel, self._slots, arguments), tensors
                 )
+            copies_back = (
+                backing.provide(call.short_tensors, tensors, arguments) if call.short_tensors else ()
+            )
             if call.workspace:
                 call.add_workspace(tensors, arguments, self._slots)
             if peers:
@@ -157,10 +160,12 @@ class Gemm:
                     if moved[slot]:
                         moved[slot] += offset
                 call.machine.launch(self._kernel, call.gpu, moved, tensors)
+            for copy_back in copies_back:
+                copy_back()
         return result
 
     def _call_on_lists(self, keywords: Mapping[str, Any], max_sms: int | None) -> list[Any]:
-        problems, results = [], []
+        problems, results, copies_back = [], [], []
         for number, own in enumerate(lists.split(keywords)):
             given: dict[str, Any] = {name: own.pop(name) for name in "ab"}
             given |= {name: x for name in ("c", "bias", "out") if (x := own.pop(name, None)) is not None}
@@ -172,8 +177,11 @@ class Gemm:
                 raise type(error)(f"problem {number}: {error}") from None
             results.append(result)
             if arguments:
+                copies_back += backing.provide(call.short_tensors, tensors, arguments)
                 problems.append(lists.Bound(call, tensors, dict(zip(self._slots, arguments, strict=True))))
         lists.launch(self.plan, self._kernel, list(self._arguments), problems)
+        for copy_back in copies_back:
+            copy_back()
         return results
 
     def _bind(

@@ -65,7 +65,7 @@ class Shortcuts:
     ) -> None:
         """Only if the launch reads these very operands, and not copies of them."""
         (key, tensors), (call, _, _, arguments) = _describe(options, operands), launch
-        if not (key and call.allocates_tensor) or call.later_launches or call.hazards:
+        if not (key and call.allocates_tensor) or call.later_launches or call.hazards or call.short_tensors:
             return
         if call.constants and call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return  # they may be that graph's alone

@@ -19,7 +19,7 @@ from cutebuild.runtime import cache, machine
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime.kernel import Kernel, Program
 from cutebuild.runtime.machine import Gpu
-from ptxsim import host, program
+from ptxsim import host, program, tensor_map
 from ptxsim.errors import Forbidden, TooLarge
 from ptxsim.global_memory import Span
 from ptxsim.host import HostFunction
@@ -155,6 +155,10 @@ class Simulator:
     def execute(self, ptx: str, launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
         """Run one launch of any PTX, which may touch these tensors and no other memory."""
         code = program.load(ptx)
+        if self.arch != "sm90":
+            storages = [x.untyped_storage() for x in tensors]
+            for each in tensor_map.among(launch.parameters):
+                each.check_backing([range(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages])
         sms = max(min(self.sms, math.prod(launch.grid)), math.prod(launch.cluster))
         world = self._ranks.world if self._ranks else self._world(sms, 1)
         self.launches.append(launch)

@@ -6,13 +6,15 @@ simulator's own: it has nothing to do with the hardware's, which is opaque and i
 
 from __future__ import annotations
 
+import math
 import struct
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from ptxsim.errors import Forbidden, Unsupported
+from ptxsim.errors import BadAddress, Forbidden, Unsupported
 
 MAP_BYTES = 128
+TOUCHED_BYTES = 128 << 10
 # In the order of CUtensorMapDataType and of CUtensorMapSwizzle, with each swizzle as (span, atom) in bytes.
 ELEMENTS = (
     *("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32.ftz", "tf32", "tf32.ftz"),
@@ -62,6 +64,25 @@ class TensorMap:
             f"tensor map: {self.element + ', ' if self.bits < 8 or 'tf32' in self.element else ''}{swizzle}"
         )
 
+    @property
+    def apparent_bytes(self) -> int:
+        """The largest size that a driver could read from the extents and strides."""
+        axes = [(-(-self.shape[0] * self.bits // 8), 1), *zip(self.shape[1:], self.strides, strict=True)]
+        last = sum((extent - 1) * stride for extent, stride in axes)
+        return max(last + 1, math.prod(n for n, _ in axes), *(extent * stride for extent, stride in axes))
+
+    def check_backing(self, allocations: list[range]) -> None:
+        """Blackwell may touch the first 128 KiB of a tensor that looks so large, whatever the boxes are.
+
+        See the known issues of NVIDIA's driver 595.71.05, and flashinfer-ai/flashinfer#3427.
+        """
+        backing = max((each.stop - self.address for each in allocations if self.address in each), default=0)
+        if backing < TOUCHED_BYTES <= self.apparent_bytes:
+            raise BadAddress(
+                f"a tensor map looks like {self.apparent_bytes:,} bytes and has {backing:,} behind it, where "
+                f"Blackwell may touch {TOUCHED_BYTES:,}: {self}"
+            )
+
     def check(self) -> TensorMap:
         alignment = 32 if self.padded else 16
         rules = {
@@ -92,6 +113,10 @@ class TensorMap:
         sizes = *padded(self.shape, 5), *padded(self.strides, 4), *padded(self.box, 5)
         kinds = len(self.shape), ELEMENTS.index(self.element), self.span, self.atom
         return _LAYOUT.pack(_MARK, self.address, *sizes, *kinds)
+
+
+def among(parameters: tuple[bytes, ...]) -> list[TensorMap]:
+    return [from_bytes(each) for each in parameters if len(each) == MAP_BYTES and each.startswith(_MARK)]
 
 
 @lru_cache(1024)
