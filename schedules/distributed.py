@@ -4,8 +4,30 @@ from __future__ import annotations
 
 from cutebuild.schedules.report import Report
 from cutebuild.spec.exchange import MAX_RANKS
-from cutebuild.spec.fusion import gating, is_integral
+from cutebuild.spec.expression import Expr
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
+
+_WITH_NAN = ("f32", "tf32", "f16", "bf16", "e4m3", "e5m2")
+
+
+def _check_outputs(plan: Plan, alone: dict[str, None], report: Report) -> None:
+    """A block-scaled D has its NaN in the scales."""
+    why = "a rank that waits in vain marks its results with NaN"
+    d = FORMATS[plan.d]
+    if not d.scale and d.element not in _WITH_NAN:
+        message = f"all_reduce={plan.all_reduce!r} with d={plan.d!r}: {why}, and {plan.d} has none"
+        report.refuse("all_reduce", message, {"d": "f32" if d.bits == 32 else "bf16"}, alone)
+    if isinstance(plan.epilogue, Expr):
+        for node in plan.epilogue.find("cast", "store"):
+            if node.dtype not in _WITH_NAN:
+                what = f"stores {node.name} as" if node.op == "store" else "casts to"
+                message = (
+                    f"all_reduce={plan.all_reduce!r} with an epilogue that {what} {node.dtype}: {why}, and "
+                    f"{node.dtype} has none. Use a type that has, such as bf16, and convert after the call"
+                )
+                report.refuse("all_reduce", message, {"epilogue": None}, alone)
 
 
 def check_all_reduce(plan: Plan, report: Report) -> None:
@@ -27,7 +49,6 @@ def check_all_reduce(plan: Plan, report: Report) -> None:
         "grouped": plan.grouped and ("needs the same tiles on every rank", None),
         "valid_rows": plan.valid_rows and ("needs the same tiles on every rank", None),
         "epilogue": gating(plan.epilogue) and ("sums whole columns, which a gated epilogue would pair", None),
-        "d": is_integral(plan) and ("sums in f32, which would lose the low bits of integers", "f32"),
     }
     for key, conflict in conflicts.items():
         if isinstance(conflict, tuple):
@@ -35,3 +56,4 @@ def check_all_reduce(plan: Plan, report: Report) -> None:
                 f"all_reduce={plan.all_reduce!r} with {key}={getattr(plan, key)!s:.60}: it {conflict[0]}"
             )
             report.refuse("all_reduce", message, {key: conflict[1]}, alone)
+    _check_outputs(plan, alone, report)

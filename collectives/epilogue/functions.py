@@ -85,7 +85,16 @@ def table(plan: Plan) -> dict[str, Any]:
     """The functions by name. Users' come from the plan itself: an equal, stored expression has lost them."""
     own = plan.epilogue.find("function") if isinstance(plan.epilogue, Expr) else []
     quick = {"gelu_tanh": quick_gelu_tanh} if FORMATS[plan.d].bits <= 16 else {}
-    return FUNCTIONS | quick | {node.name: node.function for node in own}
+    users = {x.name: partial(_keeping_nan, x.function) if plan.all_reduce else x.function for x in own}
+    return FUNCTIONS | quick | users
+
+
+def _keeping_nan(function: Any, *args: Float32) -> Float32:
+    """After an all-reduce, NaN is also the mark of a rank that never came."""
+    result = Float32(function(*args))
+    for x in args:
+        result = ptx.select(convert.bits_of(Float32(x)) & 0x7FFFFFFF > 0x7F800000, x, result, Float32)
+    return result
 
 
 def apply(node: Expr, args: list[Any], functions: dict[str, Any]) -> Any:

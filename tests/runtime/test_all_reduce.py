@@ -5,6 +5,7 @@ import torch
 from ptxsim import simulating
 
 import cutebuild as cb
+from cutebuild import epilogue as e
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 SM90 = {"arch": "sm90", "tile": (64, 32, 64), "cluster": (1, 1), "bias": "f32", "epilogue": "relu"}
@@ -117,6 +118,31 @@ def test_a_rank_that_is_missing_or_disagrees_is_an_error(algorithm, rows, messag
             work(0)
 
 
+step = e.function(lambda x: x > 0)
+
+
+@pytest.mark.parametrize(
+    "d",
+    [
+        "nvfp4",
+        "e4m3",
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in ("mxfp4", "mxfp6_e2m3", "fp4_1x32")),
+    ],
+)
+def test_no_output_of_a_call_that_timed_out_looks_like_a_result(d):
+    epilogue = e.amax(e.store(step(e.cast(e.acc, "e5m2")), "steps", "e4m3"), "largest")
+    with simulating("sm100", sms=2) as simulator:
+        gemm = cb.build_gemm(**SM100 | {"epilogue": epilogue}, d=d, ranks=2, all_reduce="one_shot")
+        outputs = {"steps": torch.zeros(8, 32, dtype=E4M3), "largest": torch.zeros(())}
+        call = (
+            shard(gemm.plan, 0, 0, 8, 32)[0] | outputs | ({"out_global_scale": 1.0} if d == "nvfp4" else {})
+        )
+        peers = connect(gemm, 8, 32, timeout=0.01)[0]
+        result = simulator.ranks(2, lambda rank: rank or gemm(**call, peers=peers))[0]
+    values = result.dequantize() if isinstance(result, cb.Quantized) else result
+    assert all(x.float().isnan().all() for x in (values, *outputs.values()))
+
+
 def test_ranks_with_different_numbers_of_sms_take_tiles_in_one_order():
     with simulating("sm90", sms=8) as simulator:
         gemm = cb.build_gemm(**SM90, ranks=2, all_reduce="one_shot")
@@ -151,6 +177,11 @@ def test_peers_that_do_not_fit_are_refused():
         {"grouped": True},
         {"epilogue": "swiglu"},
         {"a": "s8"},
+        *({"d": d} for d in ("s8", "u8", "s32")),
+        *({"arch": "sm100", "d": d} for d in ("e2m1", "e2m3", "e3m2")),
+        {"epilogue": e.store(e.acc, "codes", "s8")},
+        {"epilogue": e.amax(e.cast(e.acc, "u8"), "largest")},
+        {"arch": "sm100", "epilogue": 2 * e.cast(e.acc, "e2m1")},
     ],
     ids=str,
 )
