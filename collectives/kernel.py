@@ -101,7 +101,7 @@ class Kernel:
             args,
             {name: Int64(map.get_ptr().toint()) for name, map in maps.items()},
             smem,
-            Barriers(smem + layout.barriers, layout.total - layout.barriers),
+            Barriers(smem + layout.barriers, layout.used - layout.barriers),
             cute.arch.make_warp_uniform(thread >> 5),
             thread & 31,
             rank,

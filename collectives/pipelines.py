@@ -87,6 +87,11 @@ class Ring:
         wraps = slot.stage == self.stages - 1
         return Slot(ptx.select(wraps, 0, slot.stage + 1), ptx.select(wraps, slot.lap ^ 1, slot.lap))
 
+    def before(self, slot: Slot, count: int) -> Slot:
+        """`count` is at most a lap."""
+        wraps = slot.stage < count
+        return Slot(slot.stage + ptx.select(wraps, self.stages - count, -count), slot.lap ^ Int32(wraps))
+
     def skip(self, slot: Slot, count: Int32) -> Slot:
         laps, stage = ptx.divide(slot.stage + count, self.stages)
         return Slot(stage, slot.lap ^ laps & 1)
@@ -103,6 +108,10 @@ class Ring:
     def wait_empty(self, slot: Slot) -> None:
         """Passes at once on the first lap: a new barrier counts the phase before its first as complete."""
         wait(self.empty(slot), slot.lap ^ 1)
+
+    def wait_released(self, slot: Slot) -> None:
+        """Until this lap's consumers are done with the stage. Its next lap must depend on the waiter."""
+        wait(self.empty(slot), slot.lap)
 
     def wait_until_idle(self, slot: Slot) -> None:
         """A producer whose consumers are in other CTAs must outlive their last signals."""

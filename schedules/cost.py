@@ -68,7 +68,8 @@ class Outline(NamedTuple):
 
 
 def outline(product: Product, tiling: Tiling) -> Outline:
-    (rows, columns, depth), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
+    (rows, columns, _), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
+    depth = product.stage_depth(tiling)
     multiply = max(_multiply(product, tiling), product.widening(tiling))
     load, rows = product.stage_bytes(tiling) / depth / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
@@ -115,7 +116,8 @@ def _mainloop(
     product: Product, tiling: Tiling, m: int, n: int, k: int, ctas_at_once: float
 ) -> tuple[float, float]:
     """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
-    (rows, columns, depth), (down, across, _), ctas = tiling[:3]
+    (rows, columns, _), (down, across, _), ctas = tiling[:3]
+    depth = product.stage_depth(tiling)
     rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
     multiply = _multiply(product, tiling)
     filled = read = rows * a_bytes + columns * b_bytes / ctas
@@ -168,7 +170,7 @@ def _tiles_in_group(rows: int, height: int) -> float:
 
 def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
     """For groups, `m` or `k` is their total and `batches` their number."""
-    figures, (rows, columns, depth), (down, across, _) = product.figures, tiling.tile, tiling.cluster
+    figures, (rows, columns, _), (down, across, _) = product.figures, tiling.tile, tiling.cluster
     height, split = rows // tiling.ctas * down, tiling.split_k or 1
     along_m: float = -(-m // height)
     if product.group_by == "m":
@@ -184,7 +186,7 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
 
     moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
     moved += n * product.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
-    moved *= k * (_SHORT_LINES if depth * product.b_bytes < 256 else 1)
+    moved *= k * (_SHORT_LINES if product.stage_depth(tiling) * product.b_bytes < 256 else 1)
     memory = (moved + _WRITES * m * n * product.d_bytes) * batches / pieces / figures.dram
     memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
     total = (mainloop**_BLEND + ((last + 1) * memory) ** _BLEND) ** (1 / _BLEND)

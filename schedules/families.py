@@ -11,13 +11,13 @@ from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2
 from cutebuild.schedules import widening
 from cutebuild.schedules.candidates import CANDIDATES, Candidate
 from cutebuild.schedules.cost import clocks
-from cutebuild.schedules.operands import ULTRA_TILE_K
+from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.product import Product, Tiling
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
-from cutebuild.spec.geometry import ULTRA_K
+from cutebuild.spec.geometry import ULTRA_K, WIDE_STAGES
 from cutebuild.spec.plan import Plan
 
 Extents = tuple[int, int, int]
@@ -103,7 +103,9 @@ def _deepening(product: Product, rows: int, columns: int, mma: str) -> int:
 def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     rows, columns, count, (down, across), split, swapped, mma = candidate
     product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
-    if any(product.widens):
+    if product.stage_k and columns < ULTRA_TILE_N[0]:
+        depth = product.stage_k  # so few columns take the MMA with K = 64
+    elif any(product.widens):
         depth *= _deepening(product, rows, columns, mma or product.mma)
     elif free.narrow_and_deep and depth == free.depths[0] and (rows + columns) * 256 * 5 <= product.smem:
         depth *= 2  # memory prefers lines of 256 bytes
@@ -124,7 +126,11 @@ def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     is_uneven = product.a_bytes != product.b_bytes and (mma or product.mma) == "wgmma"
     if is_uneven and product.stage_bytes(tiling) > _ROOMY_STAGE:
         tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
-    return tiling._replace(stages=product.variant(tiling.swap_ab, mma).stages(tiling))
+    stages = product.variant(tiling.swap_ab, mma).stages
+    if any(product.widens) and product.mma == "tcgen05":
+        deeper = tiling._replace(tile=(rows, columns, 2 * depth))  # fewer barriers, and longer lines
+        tiling = deeper if stages(deeper) > WIDE_STAGES else tiling
+    return tiling._replace(stages=stages(tiling))
 
 
 @lru_cache(maxsize=256)
@@ -153,6 +159,8 @@ def is_possible(free: Freedom, x: Candidate) -> bool:
         return False  # it is slow beside a second accumulator or metadata
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
+    if free.product.stage_k and x.columns < ULTRA_TILE_N[0] and not (x.swap_ab and free.swaps):
+        return False
     return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)
 
 

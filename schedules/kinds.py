@@ -15,6 +15,7 @@ from cutebuild.schedules.type_names import CPP_LAYOUTS, cpp_pair
 from cutebuild.spec.formats import Format
 
 _PLAIN_F8F6F4 = ("KernelScheduleF8f6f4Sm120", "KernelScheduleSparseF8f6f4Sm120")
+_UNIT_SCALES = "unit scales, reported to be faster here than the MMA without scales"
 
 
 def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> Tag:
@@ -78,21 +79,20 @@ def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Repor
 def choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> tuple[str, str]:
     """The kind of MMA, and why."""
     tag = _check_schedule(request, a, b, report)
+    on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ not in _PLAIN_F8F6F4
     if a.is_blockwise:
-        return "f8f6f4", f"plain FP8; each {a.block} of K is summed apart, and then scaled in f32"
+        scaling = f"each {a.block} of K is summed apart, and then scaled in f32"
+        if on_geforce:
+            return "mxf8f6f4", f"{_UNIT_SCALES}; {scaling}"
+        return "f8f6f4", f"plain FP8; {scaling}"
     if a.mma_scale:
         kind = _scaled_kind(request, tag, a, b, report)
         if kind != "mxf8f6f4":
             return kind, f"packed FP4 with one {a.scale} scale for {a.block} elements, at twice FP8's rate"
         return kind, f"FP8, FP6 and FP4 in any pairing, with one ue8m0 scale for {a.block} elements"
     kind = unscaled_kind(a) or "i8"
-    on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ not in _PLAIN_F8F6F4
-    if kind == "f8f6f4" and on_geforce and a.bits == b.bits == 8 and request.acc in (None, "f32"):
-        return (
-            "mxf8f6f4",
-            "unit scales, reported to be faster than plain FP8 here "
-            f"({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)",
-        )
+    if kind == "f8f6f4" and on_geforce and request.acc in (None, "f32"):
+        return "mxf8f6f4", f"{_UNIT_SCALES} ({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)"
     if "f32" in (a.name, b.name):
         return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"
     return kind, f"the MMA for {a.name} x {b.name}"

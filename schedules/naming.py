@@ -101,7 +101,10 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
     scheduling.note_scheduling(request, plan, chosen, report)
-    report.note("smem", f"{plan.smem_bytes:,} bytes", f"of {CHIPS[plan.arch].smem_bytes:,}")
+    capacity = f"of {CHIPS[plan.arch].smem_bytes:,}"
+    if (used := geometry.smem_map(plan).used) < plan.smem_bytes:
+        capacity += f"; {used:,} are used, and the rest keep out CTAs that would find no tensor memory"
+    report.note("smem", f"{plan.smem_bytes:,} bytes", capacity)
     if plan.tmem_columns:
         overlap = geometry.tmem_map(plan).overlap
         shared = f", which share {overlap} columns" * bool(overlap)

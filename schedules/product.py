@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cutebuild.rules.hardware import CHIPS
-from cutebuild.spec import swap
+from cutebuild.spec import geometry, swap
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -35,6 +35,7 @@ class Figures(NamedTuple):
     mma: int  # one SM's multiply-adds, times the bytes of an element
     dram: int  # bytes
     l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
+    f32_sums: int = 1  # how many times as long an unscaled MMA takes if it sums in f32
 
     def resident(self, ctas: int) -> int:
         """How many clusters of this size run at once."""
@@ -45,7 +46,7 @@ FIGURES = {
     "sm90": Figures(132, 120, 1700, 4096, 1860, 16000),
     "sm100": Figures(148, 132, 1700, 8192, 4300, 24000),
     "sm103": Figures(148, 132, 1700, 8192, 4300, 24000),
-    "sm120": Figures(170, 170, 2400, 1024, 690, 2600),
+    "sm120": Figures(170, 170, 2400, 1024, 690, 2600, f32_sums=2),
     "sm121": Figures(48, 48, 2400, 1024, 105, 700),
 }
 
@@ -72,6 +73,7 @@ class Product(NamedTuple):
     arithmetic: float  # the epilogue's time, against that of a plain store
     group_by: str | None
     widens: tuple[float, float]  # clocks for an element of A and of B
+    stage_k: int | None  # where a tile's K fills several stages, that of each
 
     @staticmethod
     def of(plan: Plan) -> Product:
@@ -79,7 +81,9 @@ class Product(NamedTuple):
         plan = swap.as_run(plan)
         a, b, d = (FORMATS[name] for name in (plan.a, plan.b, plan.d))
         a_bytes, b_bytes = (x.bits / 8 + (x.scale_bytes or bool(x.scale)) / x.block for x in (a, b))
-        is_slow = plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell
+        slowdown = 2 if plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell else 1
+        if plan.acc == "f32" and not plan.kind.startswith("mx"):
+            slowdown *= FIGURES[plan.arch].f32_sums
         return Product(
             FIGURES[plan.arch],
             CHIPS[plan.arch].smem_bytes,
@@ -87,7 +91,7 @@ class Product(NamedTuple):
             a_bytes * (9 / 16 if plan.sparse else 1),
             b_bytes,
             (a.bits / (16 if plan.sparse else 8), b.bits / 8),
-            32 / plan.instruction_k * (2 if is_slow else 1),
+            32 / plan.instruction_k * slowdown,
             d.bits / (16 if gating(plan.epilogue) else 8),
             a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
             plan.sparse,
@@ -95,6 +99,7 @@ class Product(NamedTuple):
             1.5 if plan.epilogue or plan.c or d.scale else 1,
             plan.group_by,
             (_WIDEN.get(a.element, 0), _WIDEN.get(b.element, 0)) if plan.widened else (0, 0),
+            geometry.ULTRA_STAGE_K if plan.instruction_k == geometry.ULTRA_K else None,
         )
 
     @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
@@ -110,9 +115,12 @@ class Product(NamedTuple):
         own = swapped if swap_ab else self
         return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
 
+    def stage_depth(self, tiling: Tiling) -> int:
+        return self.stage_k or tiling.tile[2]
+
     def stage_bytes(self, tiling: Tiling) -> float:
-        rows, columns, depth = tiling.tile
-        return (rows * self.a_bytes + columns * self.b_bytes) * depth / tiling.ctas
+        rows, columns, _ = tiling.tile
+        return (rows * self.a_bytes + columns * self.b_bytes) * self.stage_depth(tiling) / tiling.ctas
 
     def stages(self, tiling: Tiling) -> int:
         """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
@@ -124,8 +132,12 @@ class Product(NamedTuple):
             self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
         )
         inbox = 4 * values * tiling.teams * (split - 1) / split if tiling.reduction == "cluster" else 0
-        stage = self.stage_bytes(tiling) + self.wide_bytes(tiling) * tiling.tile[2]
-        return max(2, int((self.smem - 512 - staging - inbox) / stage))
+        room, stage = self.smem - 512 - staging - inbox, self.stage_bytes(tiling)
+        wide = self.wide_bytes(tiling) * self.stage_depth(tiling)
+        stages = room / (stage + wide)
+        if self.mma == "tcgen05":
+            stages = max(stages, (room - geometry.WIDE_STAGES * wide) / stage)
+        return max(2, int(stages))
 
     def wide_bytes(self, tiling: Tiling) -> float:
         """What a CTA widens into shared memory, for each element of K."""

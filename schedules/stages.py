@@ -30,7 +30,7 @@ def most_stages(plan: Plan) -> int:
     carveout = rules.compute_carveout_from_epi(tensors, geometry.control_bytes(plan))
     stages = rules.compute_stage_count(capacity, carveout, geometry.stage_bytes(plan))
     while stages and geometry.smem_map(amend(plan, stages=stages)).total > capacity:
-        stages -= 1  # the padding between regions
+        stages -= 1  # the padding between regions, and tcgen05's widened copies
     return stages
 
 
@@ -49,7 +49,7 @@ def _leanest_tma(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
 
 def _grow_staging(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
     """Spend what the stages leave: on the best patch first, and then on more buffers."""
-    room = CHIPS[plan.arch].smem_bytes - geometry.smem_map(plan).total + geometry.staging_bytes(plan)
+    room = CHIPS[plan.arch].smem_bytes - geometry.smem_map(plan).used + geometry.staging_bytes(plan)
     for patch in patches:
         grown = amend(plan, patch=patch)
         if buffers := room // geometry.staging_bytes(grown):
@@ -118,9 +118,12 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
     needed, capacity = geometry.smem_map(amend(plan, stages=stages)).total, CHIPS[plan.arch].smem_bytes
     fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
     inbox = geometry.inbox_bytes(plan)
-    others = f"{geometry.staging_bytes(plan):,} for the epilogue" + f", {inbox:,} for partial sums" * bool(
-        inbox
-    )
+    others = f"{geometry.staging_bytes(plan):,} for the epilogue"
+    if inbox:
+        others += f", {inbox:,} for partial sums"
+    if plan.widened and plan.mma == "tcgen05":
+        copies = geometry.wide_stages(amend(plan, stages=stages))
+        others += f", {copies * sum(geometry.wide_bytes(plan, x) for x in 'ab'):,} for widened copies"
     message = (
         f"{stages} stages of tile {by_x(plan.tile)} need {needed:,} bytes of shared memory "
         f"({geometry.stage_bytes(plan):,} a stage, {others}), and "

@@ -1,21 +1,20 @@
 """Our Blackwell kernels beside NVIDIA's and quack's at the same tile, as far as their machine code shows.
 
-    python scripts/compare_kernels.py sm100      # or sm120; one chip a run
+    PYTHONPATH=tests python scripts/compare_kernels.py sm100      # or sm120; one chip a run
 
-Prints the rows of the table in docs/blackwell.md. Needs the test extra, nvdisasm on the PATH (the package
-nvidia-cuda-nvdisasm has it), and no GPU. A second argument names a folder for the listings.
+Prints the rows of the table in docs/blackwell.md. Needs the test extra, and no GPU. A second argument names a
+folder for the listings.
 """
 
 import os
-import re
-import subprocess
 import sys
 import tempfile
 import warnings
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from sass import LOAD, MMA, Listing
 
 import cutebuild as cb
 from cutebuild.runtime.resources import Resources, measure
@@ -38,9 +37,6 @@ CASES = {
         ("nvfp4", "KernelTmaWarpSpecializedNvf4Sm120", (128, 128, 128), (1, 1)),
     ],
 }
-INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?);|^(\.L_x_\d+):", re.M)
-BRANCH = re.compile(r"\bBRA\b.*`\((\S+)\)")
-MMA, LOAD = r"\b(UTC[HQO]MMA|[HQO]MMA)\b", r"\bUTMALDG\b"
 
 
 @dataclass
@@ -49,47 +45,17 @@ class Built:
     resources: Resources
     cubin: bytes
 
-    def listing(self) -> str:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(self.cubin)
-            return subprocess.run(
-                ["nvdisasm", "-c", file.name], capture_output=True, text=True, check=True
-            ).stdout
 
-
-def paths(listing: str, marker: str) -> dict[int, int]:
-    """The shortest turn of the innermost loop with the marker, by how many of those it executes."""
-    code: list[str] = []
-    labels = {}
-    for text, label in INSTRUCTION.findall(listing):
-        if label:
-            labels[label] = len(code)
-        else:
-            code.append(text)
-    targets = [(found := BRANCH.search(text)) and labels[found[1]] for text in code]
-    loops = [range(to, at + 1) for at, to in enumerate(targets) if to is not None and to <= at]
-    loop = min((loop for loop in loops if any(re.search(marker, code[at]) for at in loop)), key=len)
-    best: dict[int, dict[int, int]] = defaultdict(dict, {loop.start: {0: 0}})
-    for at in loop:
-        marked, conditional = bool(re.search(marker, code[at])), re.search(r"^@|BRA\S* !?U?P\d", code[at])
-        onward = [(at + 1, 0)] * bool(conditional or at == loop[-1] or (targets[at] is None and not marked))
-        onward += [(at + 1, 1)] * marked + [(to, 0) for to in [targets[at]] if to and at < to < loop.stop]
-        for to, more in onward:
-            for count, length in best[at].items():
-                best[to][count + more] = min(length + 1, best[to].get(count + more, len(loop)))
-    return best[loop.stop]
-
-
-def cells(built: Built, listing: str, mmas: int, loads: int) -> list[str]:
+def cells(built: Built, listing: Listing, mmas: int, loads: int) -> list[str]:
     """An unrolled MMA loop is counted by the stage, and the loader on a tile that is not ragged."""
-    most, length = max(paths(listing, MMA).items())
-    used, total = built.resources, sum(bool(text) for text, _ in INSTRUCTION.findall(listing))
+    most, length = max(listing.paths(MMA).items())
+    used, total = built.resources, len(listing.code)
     figures = (
         built.stages,
         used.registers,
         used.spill_bytes,
         length * mmas / most,
-        min(length for count, length in paths(listing, LOAD).items() if count >= loads),
+        min(length for count, length in listing.paths(LOAD).items() if count >= loads),
         total,
     )
     return [f"{x:g}" for x in figures]
@@ -149,7 +115,6 @@ def theirs(arch: str, operands: str, schedule: str, tile: tuple[int, ...], clust
 
 def main(arch: str, folder: str | None = None) -> None:
     os.environ["CUTE_DSL_ARCH"] = f"sm_{arch[2:]}a"  # their kernels read it
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
     warnings.simplefilter("ignore")
     fixed = {"arch": arch, "d": "bf16", "scheduler": "persistent", "split_k": 1, "swap_ab": False}
     # All of ours come first, because importing quack patches the DSL.
@@ -161,11 +126,11 @@ def main(arch: str, folder: str | None = None) -> None:
             ("ours", Built(plan.stages, gemm.resources, gemm.cubin)),
             ("theirs", theirs(arch, *case)),
         ):
-            listing = built.listing()
+            listing = Listing(built.cubin)
             if folder:
-                Path(folder, f"{arch} {name} {side}.sass".replace(" ", "_")).write_text(listing)
+                Path(folder, f"{arch} {name} {side}.sass".replace(" ", "_")).write_text(listing.text)
             if side == "ours":  # our loops are not unrolled, so they show what a stage takes
-                mmas = max(paths(listing, MMA))
+                mmas = max(listing.paths(MMA))
             sides.append(cells(built, listing, mmas, 4 if case[0] == "nvfp4" else 2))
         print(
             f"| {arch.upper()} | {name} | {mmas} | {' | '.join(map(' / '.join, zip(*sides, strict=True)))} |"

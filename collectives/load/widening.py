@@ -25,11 +25,12 @@ class StageWidener:
     thread: Int32
     threads: int
 
-    def widen(self, work: Work, k: Int32, stage: Int32) -> None:
-        """The tensor cores may read the stage once every thread has run this and they have all met."""
+    def widen(self, work: Work, k: Int32, stage: Int32, copy: Int32) -> None:
+        """The tensor cores may read the copy once every thread has run this and they have all met."""
         for operand in "ab":
             if geometry.wide_tile(self.ctx.plan, operand):
-                self.widen_operand(partial(self.load, Widener(self.ctx, operand), work, k, stage), operand)
+                source = Widener(self.ctx, operand)
+                self.widen_operand(partial(self.load, source, work, k, stage, copy), operand)
         ptx.fence_async_shared()
 
     def widen_operand(self, load: Callable[[int], Callable[[], None]], operand: str) -> None:
@@ -41,7 +42,9 @@ class StageWidener:
         if rest := pieces % self.threads:
             flow.when(self.thread < rest, lambda: load(pieces - rest)())
 
-    def load(self, source: Widener, work: Work, k: Int32, stage: Int32, first: int) -> Callable[[], None]:
+    def load(
+        self, source: Widener, work: Work, k: Int32, stage: Int32, copy: Int32, first: int
+    ) -> Callable[[], None]:
         """Read the thread's piece of those from `first` on. The result widens it and stores it."""
         format, wide = source.format, geometry.wide_tile(self.ctx.plan, source.operand)
         assert wide
@@ -56,7 +59,7 @@ class StageWidener:
             each = [scales[i * len(scales) // 4] if scales else None for i in range(4)]
             pairs = [x for word, scale in zip(words, each, strict=True) for x in source.pairs(word, scale)]
             panel, byte = ptx.divide(2 * depth, wide.span)
-            start = self.ctx.start_of(f"{source.operand}_wide") + stage * wide.bytes
+            start = self.ctx.start_of(f"{source.operand}_wide") + copy * wide.bytes
             first = start + panel * wide.panel_bytes
             for i in range(0, len(pairs), 4):
                 ptx.store("shared", first + ptx.swizzled(row, byte + 4 * i, wide.span), 16, pairs[i : i + 4])

@@ -40,7 +40,7 @@ class TmemMainloop:
         plan = ctx.plan
         self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
         dense = UltraUmma if plan.instruction_k == geometry.ULTRA_K else umma.Umma
-        self.math = SparseUmma if plan.sparse else dense
+        self.math: type[umma.Umma] = SparseUmma if plan.sparse else dense
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
         self.ring = Ring.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
         self.ready = self.ring  # as the MMAs see it
@@ -73,7 +73,7 @@ class TmemMainloop:
             f"tcgen05.relinquish_alloc_permit.cta_group::{group}.sync.aligned;",
             self.allocation,
         )
-        return self.attach(Ring.start())
+        return self.attach(self.ready.start())
 
     def multiply(self, work: Work, turn: Turn) -> Turn:
         if self.leader is None:

@@ -12,6 +12,7 @@ from cutebuild.collectives.load.metadata import first_half
 from cutebuild.collectives.math import descriptors
 from cutebuild.collectives.math.metadata import steps_per_half
 from cutebuild.collectives.math.umma import UNSWIZZLED, Umma
+from cutebuild.collectives.pipelines import Slot
 from cutebuild.spec import geometry
 from cutebuild.spec.sparsity import ATOM_ROWS, LINE_BYTES
 
@@ -20,9 +21,9 @@ _SPARSE = 1 << 2  # in the instruction descriptor, above the selector
 
 @dataclass(frozen=True)
 class SparseUmma(Umma):
-    def multiply_stage(self, work: Work, k: Int32, stage: Int32, acc: Int32) -> None:
+    def multiply_stage(self, work: Work, k: Int32, slot: Slot, acc: Int32) -> None:
         """An atom of metadata is four columns. An MMA names two, and with wide elements selects one."""
-        plan = self.ctx.plan
+        plan, stage = self.ctx.plan, slot.stage
         columns = self.tmem + geometry.tmem_map(plan).a_metadata
         self.copy_metadata(stage, columns)
         for k_atom in range(geometry.scale_tile(plan, "a").k_atoms):

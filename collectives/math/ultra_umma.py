@@ -1,7 +1,8 @@
 """SM103's FP4 MMA with K = 96, which reads 48 bytes of each row.
 
 Eight such MMAs cover three stages of 128 bytes, and two of them straddle a pair of stages. What K has left
-after its last three goes through the MMA with K = 64, so a ragged K costs no more than on SM100.
+after its last three goes through the MMA with K = 64, so a ragged K costs no more than on SM100. Only MMAs of
+one shape run in order, so those wait until the last with K = 96 is complete.
 """
 
 from __future__ import annotations
@@ -48,7 +49,9 @@ class UltraUmma(Umma):
 
         count = ptx.divide(work.k_end - work.k_begin, ULTRA_STAGES)[0]
         slot = flow.repeat(0, count, slot, three_stages)
-        return self.multiply_from(work.k_begin + count * ULTRA_STAGES, work, ring, slot, acc, release)
+        rest = work.k_begin + count * ULTRA_STAGES
+        flow.when((count > 0) & (rest < work.k_end), lambda: ring.wait_released(ring.before(slot, 1)))
+        return self.multiply_from(rest, work, ring, slot, acc, release)
 
     def multiply_into_last(
         self, slots: list[Slot], work: Work, acc: Int32, keep: Boolean, release: Release

@@ -80,19 +80,22 @@ class Umma:
             ring.wait_full(slot)
             tensor_memory.fence_after_sync()
             with cute.arch.elect_one():
-                self.multiply_stage(work, k, slot.stage, acc)
+                self.multiply_stage(work, k, slot, acc)
                 release(slot)
             return ring.after(slot)
 
         return flow.repeat(first, work.k_end, slot, stage)
 
-    def multiply_stage(self, work: Work, k: Int32, stage: Int32, acc: Int32) -> None:
+    def multiply_stage(self, work: Work, k: Int32, slot: Slot, acc: Int32) -> None:
         """The tensor core runs copies and MMAs in order, so one set of scale columns serves every stage."""
         plan = self.ctx.plan
-        for k_atom in range(0 if plan.widened else geometry.scale_tile(plan, "a").k_atoms):
-            self.copy_scales(stage, k_atom, k_atom)
+        for k_atom in range(geometry.scale_tile(plan, "a").k_atoms):
+            self.copy_scales(slot.stage, k_atom, k_atom)
+        self.issue_stages(work, k, slot.stage, slot.stage, acc)
+
+    def issue_stages(self, work: Work, k: Int32, of_a: Int32, of_b: Int32, acc: Int32) -> None:
         for depth in range(0, self.a.tile.depth, STEP_BITS // self.a.tile.smem_bits):
-            operands = self.a.at(stage, depth), self.b.at(stage, depth)
+            operands = self.a.at(of_a, depth), self.b.at(of_b, depth)
             self.issue(work, acc, operands, depth, True if depth else k != work.k_begin)
 
     def copy_scales(self, stage: Int32, k_atom: int, place: int) -> None:

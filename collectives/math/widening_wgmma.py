@@ -27,6 +27,6 @@ class WideningWgmma(Wgmma):
 
     def await_stage(self, work: Work, k: Int32, ring: Ring, slot: Slot) -> None:
         ring.wait_full(slot)
-        self.widener.widen(work, k, slot.stage)
+        self.widener.widen(work, k, slot.stage, slot.stage)
         team = ptx.divide(self.ctx.warp, geometry.team_warps(self.ctx.plan))[0]
         ptx.asm(f"bar.sync $0, {self.widener.threads};", _FIRST_BARRIER + team)

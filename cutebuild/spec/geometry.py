@@ -16,13 +16,17 @@ from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
 TMEM_COLUMNS = 512
+TMEM_SM_SMEM_BYTES = 228 << 10  # the shared memory of an SM that has tensor memory
+SYSTEM_SMEM_BYTES = 1024  # what each CTA takes of that beside its own
 SCALE_ATOM_ROWS = 128  # scales travel in atoms of 128 rows by 4 scales
 SCALE_ATOM_BYTES = 512
 BARRIER_BYTES = 8
 CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
 STREAM_K_PIECES = 8  # stream-K gives a cluster no less than this part of a tile's K
+WIDE_STAGES = 3  # for tcgen05: one being widened, one being multiplied, and one between them
 ULTRA_K = 96  # SM103's FP4 MMA
-ULTRA_STAGES = 3  # of 128 bytes each, after which MMAs of 48 bytes end with a stage again
+ULTRA_STAGE_K = 256  # 128 bytes
+ULTRA_STAGES = 3  # after which MMAs of 48 bytes end with a stage again
 ULTRA_SCALE_ATOMS = 3  # likewise for scales, which these MMAs take in threes or sixes
 
 
@@ -137,6 +141,11 @@ def wide_tile(plan: Plan, operand: str) -> OperandTile | None:
 def wide_bytes(plan: Plan, operand: str) -> int:
     tile = wide_tile(plan, operand)
     return tile.bytes if tile else 0
+
+
+def wide_stages(plan: Plan) -> int:
+    """tcgen05's widened copies have a short ring of their own, which leaves the room to loads in flight."""
+    return min(plan.stages, WIDE_STAGES) if plan.mma == "tcgen05" else plan.stages
 
 
 def in_halves(plan: Plan, operand: str) -> bool:
@@ -309,7 +318,8 @@ class SmemMap(NamedTuple):
     a_metadata: int
     inbox: int
     barriers: int
-    total: int
+    used: int
+    total: int  # what a CTA asks for
 
 
 def stage_barrier_bytes(plan: Plan) -> int:
@@ -318,9 +328,10 @@ def stage_barrier_bytes(plan: Plan) -> int:
 
 
 def stage_bytes(plan: Plan) -> int:
-    """What one more stage costs."""
-    tiles = sum(operand_tile(plan, x).bytes + wide_bytes(plan, x) + scale_tile(plan, x).bytes for x in "ab")
-    return tiles + metadata_bytes(plan) + stage_barrier_bytes(plan)
+    """What one more stage costs, once the ring of widened copies is whole."""
+    tiles = sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab")
+    wide = 0 if plan.mma == "tcgen05" else sum(wide_bytes(plan, x) for x in "ab")
+    return tiles + wide + metadata_bytes(plan) + stage_barrier_bytes(plan)
 
 
 def staging_bytes(plan: Plan) -> int:
@@ -332,18 +343,30 @@ def control_bytes(plan: Plan) -> int:
     return CONTROL_BYTES * (1 + (plan.scheduler == "clc") + (plan.reduction == "cluster"))
 
 
+def least_smem_bytes(plan: Plan) -> int:
+    """As large a share of the SM's shared memory as the CTA takes of its tensor memory.
+
+    CTAs are placed, and occupancy is counted, with no regard for tensor memory. One that found none free
+    would wait for a neighbour, which may itself be waiting for that CTA's cluster or for its rank.
+    """
+    return TMEM_SM_SMEM_BYTES * min(plan.tmem_columns, TMEM_COLUMNS) // TMEM_COLUMNS - SYSTEM_SMEM_BYTES
+
+
 def smem_map(plan: Plan) -> SmemMap:
     b = round_up(plan.stages * operand_tile(plan, "a").bytes, 1024)
     a_wide = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
-    b_wide = a_wide + plan.stages * wide_bytes(plan, "a")
-    staging = b_wide + plan.stages * wide_bytes(plan, "b")
+    b_wide = a_wide + wide_stages(plan) * wide_bytes(plan, "a")
+    staging = b_wide + wide_stages(plan) * wide_bytes(plan, "b")
     a_scales = staging + staging_bytes(plan)
     b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
     a_metadata = b_scales + plan.stages * scale_tile(plan, "b").bytes
     inbox = a_metadata + plan.stages * metadata_bytes(plan)
     barriers = inbox + inbox_bytes(plan)
-    total = barriers + plan.stages * stage_barrier_bytes(plan) + control_bytes(plan)
-    return SmemMap(0, b, a_wide, b_wide, a_scales, b_scales, staging, a_metadata, inbox, barriers, total)
+    used = barriers + plan.stages * stage_barrier_bytes(plan) + control_bytes(plan)
+    total = max(used, least_smem_bytes(plan))
+    return SmemMap(
+        0, b, a_wide, b_wide, a_scales, b_scales, staging, a_metadata, inbox, barriers, used, total
+    )
 
 
 class TmemMap(NamedTuple):

@@ -47,12 +47,12 @@ def trail(plan: Plan) -> list[tuple[str, str, str]]:
 
 
 def shared_memory(plan: Plan) -> Bar:
-    stages = plan.stages
+    stages, wide = plan.stages, geometry.wide_stages(plan)
     scales = sum(geometry.scale_tile(plan, x).bytes for x in "ab")
     segments = [
         Segment("A", stages * geometry.operand_tile(plan, "a").bytes, "a", stages),
         Segment("B", stages * geometry.operand_tile(plan, "b").bytes, "b", stages),
-        Segment("wide", stages * sum(geometry.wide_bytes(plan, x) for x in "ab"), "d2", stages),
+        Segment("wide", wide * sum(geometry.wide_bytes(plan, x) for x in "ab"), "d2", wide),
         Segment("scales", stages * scales, "scales"),
         Segment("metadata", stages * geometry.metadata_bytes(plan), "metadata"),
         Segment("epilogue", geometry.staging_bytes(plan), "d"),

@@ -1,9 +1,11 @@
 """SM103's FP4 MMA with K = 96, against float64."""
 
 import pytest
-from problems import Size, label, prove
+from problems import Size, check, label, prove
+from ptxsim import Race, simulating
 
 import cutebuild as cb
+from cutebuild.spec import geometry
 
 ULTRA = "KernelTmaWarpSpecialized{}SmBlockScaledMxNvf4UltraVs{}Sm103"
 REQUESTS = [
@@ -24,6 +26,24 @@ def test_matches_float64(chip, request_):
 def test_whatever_is_left_of_k(chip, depth):
     request = {"schedule": ULTRA.format(1, 16), "a": "mxfp4_16", "tile": (128, 128, 768)}
     prove(chip, request, Size(130, 130, depth), seed=depth)
+
+
+def test_the_rest_of_k_would_race_without_its_wait(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUTEBUILD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("cutebuild.collectives.pipelines.Ring.wait_released", lambda ring, slot: None)
+    with simulating("sm103"), pytest.raises(Race, match="another shape"):
+        check(
+            cb.build_gemm(schedule=ULTRA.format(1, 32), tile=(128, 128, 768), stages=3),
+            "cpu",
+            Size(8, 8, 1024),
+        )
+
+
+@pytest.mark.parametrize("problem", [None, (1, 4096, 4096), (64, 4096, 4096), (4096, 4096, 4096)], ids=str)
+@pytest.mark.parametrize("a", ["nvfp4", "mxfp4"])
+def test_a_default_plan_has_stages_of_256_and_at_least_five(a, problem):
+    plan = cb.select(arch="sm103", a=a, problem=problem)
+    assert (geometry.stage_depth(plan), plan.stages >= 5) == (256, True)
 
 
 def test_the_automatic_choice_takes_it_where_it_pays():

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from problems import label, prove
+from problems import Size, label, prove
 
 import cutebuild as cb
 from cutebuild.quantization.elements import STORAGE
+from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 
 WARP = {"arch": "sm90", "mma": "warp"}
@@ -31,6 +32,7 @@ REQUESTS = [
         "epilogue": "swiglu",
     },
     {"arch": "sm100", "a": "int4_64", "b": "f16", "tile": (128, 16, 128), "grouped": True},
+    {"arch": "sm100", "a": "e4m3", "b": "int4", "tile": (128, 32, 64), "cluster": (2, 1), "stages": 4},
     {"arch": "sm120", "a": "e4m3", "b": "mxfp4", "tile": (64, 128, 64)},
 ]
 SLOW = [
@@ -46,6 +48,27 @@ SLOW = [
 def test_matches_float64(chip, request_):
     gemm = prove(chip, request_)
     assert (gemm.plan.operands, gemm.resources.spill_bytes) == ("weight_only", 0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stages_and_their_widened_copies_wrap_around_apart(chip, seed):
+    request = {
+        "arch": "sm100",
+        "a": "bf16",
+        "b": "int4",
+        "tile": (256, 32, 64),
+        "cluster": (2, 2),
+        "stages": 4,
+    }
+    prove(chip, request, Size(300, 150, 11 * 64), seed)
+
+
+@pytest.mark.parametrize("b", ["int4", "nvfp4", "mxfp4", "e4m3"])
+@pytest.mark.parametrize("problem", [(1, 28672, 4096), (16, 4096, 14336), (32, 4096, 4096)], ids=str)
+def test_decoding_on_sm100_keeps_many_weights_in_flight(b, problem):
+    plan = cb.select(arch="sm100", a="bf16", b=b, problem=problem)
+    stage = geometry.operand_tile(plan, "a" if plan.swap_ab else "b").bytes
+    assert stage >= 8 << 10 and plan.stages * stage >= 48 << 10
 
 
 @pytest.mark.parametrize(

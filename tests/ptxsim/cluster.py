@@ -53,6 +53,7 @@ class Cta:
         self.last_allocation = (0, TMEM_COLUMNS)
         self.may_allocate = True
         self.allocators: set[Warp] = set()
+        self.last_mmas: dict[int, tuple[tuple, Stamp]] = {}  # by accumulator: the shape, and who issued it
         self.cta_group: str | None = None
         self.resources = Signal(world, "registers or tensor memory to be freed")
         self.spare_registers = 0

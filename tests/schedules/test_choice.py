@@ -4,6 +4,7 @@ import pytest
 
 import cutebuild as cb
 from cutebuild.schedules import cost, menu
+from cutebuild.schedules.product import Product
 
 ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
 
@@ -38,8 +39,38 @@ def test_few_rows_get_a_small_tile_and_many_a_large_one(arch):
 @pytest.mark.parametrize("problem", [(1, 1, 1), (16, 28672, 4096), (777, 3000, 1000), (8192, 8192, 8192)])
 def test_no_estimate_beats_the_hardware(arch, problem):
     figures, (m, n, k) = cost.FIGURES[arch], problem
-    floor = max(2 * m * n * k / figures.mma / figures.sms, 2 * (m + n) * k / figures.dram) / figures.megahertz
+    floor = (
+        max(2 * m * n * k * figures.f32_sums / figures.mma / figures.sms, 2 * (m + n) * k / figures.dram)
+        / figures.megahertz
+    )
     assert floor < cost.estimate(cb.select(arch=arch, problem=problem), problem) < 3 * floor + 10
+
+
+@pytest.mark.parametrize(
+    ("request_", "teraflops"),
+    [
+        ({"a": "tf32"}, 104.8),
+        ({"a": "bf16"}, 209.5),
+        ({"a": "f16", "acc": "f16"}, 419),
+        ({"a": "e4m3", "schedule": "KernelScheduleF8f6f4Sm120"}, 419),
+        ({"a": "e4m3", "acc": "f16"}, 838),
+        ({"a": "s8"}, 838),
+        ({"a": "nvfp4"}, 1676),
+    ],
+    ids=str,
+)
+def test_the_model_has_the_rates_that_nvidia_states_for_an_rtx_5090(request_, teraflops):
+    product = Product.of(cb.select(arch="sm120", **request_))
+    figures = product.figures
+    rate = 2 * figures.mma / product.mma_bytes * figures.sms * figures.megahertz / 1e6
+    assert rate == pytest.approx(teraflops, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "pair", [("e4m3", "e5m2"), ("fp8_1x128", "fp8_128x128"), ("e2m1", "e4m3"), ("e2m3", "e2m3")], ids=str
+)
+def test_sm120_sums_narrow_floats_in_f32_with_the_block_scaled_instruction(pair):
+    assert "kind::mxf8f6f4.block_scale" in cb.select(arch="sm120", a=pair[0], b=pair[1]).instruction
 
 
 @pytest.mark.parametrize("a", ["bf16", "e4m3"])

@@ -4,7 +4,7 @@ import json
 import pickle
 from itertools import islice
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from strategies import legal_requests, requests
 
@@ -84,6 +84,8 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
     assert plan.patch in geometry.patches(plan)
     if plan.mma == "tcgen05":
         assert geometry.tmem_map(plan).used <= plan.tmem_columns == geometry.tmem_map(plan).allocated <= 512
+        # So no set of CTAs that fits an SM's 228 KiB, with 1 KiB more for each, lacks tensor memory.
+        assert (plan.smem_bytes + 1024) / (228 << 10) >= plan.tmem_columns / 512
     # With nothing automatic left, each rule judges what the builder chose.
     assert cb.select(**plan.keywords()) == plan
 
@@ -137,6 +139,22 @@ def test_the_default_stage_count_is_the_most_and_staging_never_adds_to_it(reques
     ]
     direct = epilogue_name(plan, "direct")
     assert cb.select(**keywords | {"epilogue_schedule": direct}).stages >= plan.stages
+
+
+@settings(max_examples=400)
+@given(legal_requests(), st.sampled_from([None, 1, 16, 64, 256, 4096]))
+def test_a_default_plan_has_its_stated_reason_for_no_more_stages(request, rows):
+    kept = ("arch", "a", "b", "d", "sparse", "group_by", "layout_a", "layout_b", "layout_d", "epilogue")
+    request = {key: request[key] for key in kept if key in request}
+    plan = cb.explain(**request, problem=rows and (rows, 4096, 7168)).plan
+    assume(plan)
+    reason = next(each.reason for each in plan.decisions if each.subject == "stages")
+    deeper = cb.explain(**plan.keywords() | {"stages": plan.stages + 1})
+    if reason.startswith("as many as fit"):
+        assert [each.rule for each in deeper.violations] == ["smem_capacity"]
+    else:
+        assert reason.startswith("one more would crowd the epilogue")
+        assert geometry.staging_bytes(deeper.plan) < min(geometry.staging_bytes(plan), 32 << 10)
 
 
 @given(legal_requests())

@@ -8,7 +8,7 @@ import numpy as np
 
 from ptxsim import numbers, ordering
 from ptxsim.cluster import Cta
-from ptxsim.errors import Unsupported, require
+from ptxsim.errors import Race, Unsupported, require
 from ptxsim.instructions import operands, tensor_memory
 from ptxsim.instructions.operands import Layout
 from ptxsim.instructions.table import DATACENTRE, Execute, any_of, instruction
@@ -72,6 +72,15 @@ class _Issue:
         require((copies == copies[:, :1]).all(), "each warp's lanes hold a copy of the scales")
         return numbers.decode(copies[:, 0].reshape(count, -1), shape.scale)
 
+    def follow(self, address: int, form: tuple) -> None:
+        """The ISA orders an accumulator's MMAs only if they have one shape and kind."""
+        before, earlier = self.cta.last_mmas.get(address, (form, self.stamp))
+        if self.w.strict and before != form and not earlier.known(self.w.tensor_clock):
+            raise Race(
+                f"an MMA meets one of another shape that nothing orders before it\n  that MMA: {earlier}"
+            )
+        self.cta.last_mmas[address] = form, self.stamp
+
     def accumulate(self, column: int, product: np.ndarray, keep: bool, shift: int) -> None:
         """`product` is [n, row]."""
         shape, lanes = self.shape, self.shape.lanes(self.first_lane)
@@ -133,6 +142,7 @@ def _(ins: Instruction, sparse: str | None, group: str, kind: str, modifiers: st
                 (a_at, b_at), (a_byte, b_byte) = (w.address(x, lane) for x in scales), shape.scale_bytes
                 left = operands.scaled(left, part.scales(a_at, shape.rows, a_byte, False))
                 right = operands.scaled(right, part.scales(b_at, shape.n, b_byte, shape.folded))
+            part.follow(at, (kind, shape.rows, *right.shape))
             part.accumulate(
                 at & 0xFFFF, right @ (-left if shape.negate else left).T, w.regs[keep] >> lane & 1, shift
             )
