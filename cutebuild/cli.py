@@ -268,8 +268,9 @@ def bench(
         text = f"{built['kernels']} kernels for {built['arch']} are in {built['cache']}."
         _print_json(built) if as_json else print(text)
         return
-    results = run.run(choice)
-    _print_json(results) if as_json else report.show(results)
+    results = run.run(choice, report.Printer(tables_to_stderr=as_json))
+    if as_json:
+        _print_json(results)
     if run.failed(results):
         raise typer.Exit(1)
 

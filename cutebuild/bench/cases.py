@@ -52,6 +52,7 @@ class Source:
 
     device: str
     blank: bool = False
+    for_peer: bool = True  # False: run none of the peer's code
 
     def normal(self, *shape: int, dtype: torch.dtype = BF16, scale: float = 1.0) -> torch.Tensor:
         if self.blank:
@@ -133,7 +134,7 @@ def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
         )
     w: Any = prune(make.normal(n, k, scale=k**-0.5))
     try:
-        theirs = torch._cslt_compress(w)
+        theirs = torch._cslt_compress(w) if make.for_peer else None
     except RuntimeError:  # the peer then refuses the shape, and is reported as doing so
         theirs = w[:0]
     return make.normal(m, k), compress(w), theirs
@@ -190,3 +191,8 @@ CASES = {
     "nvfp4": _block_scaled("nvfp4"),
     "mxfp8": _block_scaled("mxfp8"),
 }
+
+
+def case_named(name: str) -> Case:
+    """A case's functions cannot be pickled, so another process gets it by its name."""
+    return CASES[name]

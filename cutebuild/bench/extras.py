@@ -34,12 +34,16 @@ def host_calls(source: Source) -> dict[str, Callable[[], Any]]:
     }
 
 
+def host_us() -> dict[str, float]:
+    return timing.host_us(host_calls(Source("cuda")))
+
+
 def build_quantizers(source: Source) -> None:
     for options in _QUANTIZERS.values():
         quantize(source.normal(1, QUANTIZE_SHAPE[1]), **options)
 
 
-def quantizer_rows(copy_tb_per_s: float) -> list[dict[str, Any]]:
+def quantizer_table(copy_tb_per_s: float) -> dict[str, Any]:
     """Bytes read and written over the time, beside a copy's. Finding a global scale reads the input twice."""
     x = Source("cuda").normal(*QUANTIZE_SHAPE)
     rows: list[dict[str, Any]] = []
@@ -59,4 +63,4 @@ def quantizer_rows(copy_tb_per_s: float) -> list[dict[str, Any]]:
         us = times[row["format"]]
         rate = row["bytes"] / us / 1e6
         row |= {"us": us, "tb_per_s": rate, "share_of_ceiling": rate / copy_tb_per_s}
-    return rows
+    return {"shape": QUANTIZE_SHAPE, "rows": rows}

@@ -22,37 +22,56 @@ _COLUMNS = {
 }
 
 
-def show(results: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, width=200)
-    console.print(
-        f"{results['gpu']}, torch {results['torch']}. A copy moves {results['ceiling_tb_per_s']:.2f} TB/s. "
-        "A ratio is the peer's time over ours."
-    )
-    for name, case in results["cases"].items():
-        console.print(
-            f"\n{name} beside {case['peer']}; best rate seen {case['ceiling_tflop_per_s']:.0f} TFLOP/s"
+class Printer:
+    """Each measurement is a line on stderr as soon as it is made, and each table follows its last row."""
+
+    def __init__(self, tables_to_stderr: bool = False) -> None:
+        self._progress = Console(markup=False, highlight=False, width=200, stderr=True)
+        self._console = Console(markup=False, highlight=False, width=200, stderr=tables_to_stderr)
+
+    def heading(self, results: dict[str, Any]) -> None:
+        self._console.print(
+            f"{results['gpu']}, torch {results['torch']}. A copy moves {results['ceiling_tb_per_s']:.2f} "
+            "TB/s. A ratio is the peer's time over ours."
         )
-        console.print(_table([row | {"size": _size(row["shape"])} for row in case["rows"]]))
+
+    def row(self, name: str, row: dict[str, Any]) -> None:
+        facts = [f"{row['us']:.1f} µs"] if row["us"] else []
+        if row["ratio"]:
+            facts.append(f"ratio {row['ratio']:.3f}")
+        facts += [f"{who}: {failure}" for who, failure in _failures(row, "the peer")]
+        self._progress.print(f"{name} {_size(row['shape'])}: {', '.join(facts)}")
+
+    def case(self, name: str, case: dict[str, Any]) -> None:
+        show = self._console.print
+        show(f"\n{name} beside {case['peer']}; best rate seen {case['ceiling_tflop_per_s']:.0f} TFLOP/s")
+        show(_table([row | {"size": _size(row["shape"])} for row in case["rows"]]))
         for row in case["rows"]:
-            for who, failure in (("cutebuild", row["failure"]), (case["peer"], row["peer_failure"])):
-                if failure:
-                    console.print(f"Left out, {_size(row['shape'])}: {who}: {failure}")
+            for who, failure in _failures(row, case["peer"]):
+                show(f"Left out, {_size(row['shape'])}: {who}: {failure}")
         for title, key in (("Geometric means", "geometric_means"), ("Tuned", "tuned_geometric_means")):
             if case[key]:
-                console.print(
-                    f"{title}: {', '.join(f'{group} {mean:.3f}' for group, mean in case[key].items())}"
-                )
-    if quantize := results.get("quantize"):
-        console.print(
+                show(f"{title}: {', '.join(f'{group} {mean:.3f}' for group, mean in case[key].items())}")
+
+    def quantize(self, quantize: dict[str, Any]) -> None:
+        self._console.print(
             f"\nquantize, {_size(quantize['shape'])} of bf16, beside a copy", _table(quantize["rows"])
         )
         for row in quantize["rows"]:
             if row["failure"]:
-                console.print(f"WRONG, {row['format']}: {row['failure']}")
-    if host := results.get("host_us"):
-        console.print(
-            f"\nHost time for a call: {', '.join(f'{name} {us:.1f} µs' for name, us in host.items())}"
+                self._console.print(f"WRONG, {row['format']}: {row['failure']}")
+
+    def host(self, times: dict[str, float]) -> None:
+        self._console.print(
+            f"\nHost time for a call: {', '.join(f'{name} {us:.1f} µs' for name, us in times.items())}"
         )
+
+    def lost(self, name: str, reason: str) -> None:
+        self._console.print(f"\nLeft out, {name}: {reason}")
+
+
+def _failures(row: dict[str, Any], peer: str) -> list[tuple[str, str]]:
+    return [(who, x) for who, x in (("cutebuild", row["failure"]), (peer, row["peer_failure"])) if x]
 
 
 def _size(shape: list[int]) -> str:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from cutebuild.bench import extras, suite, timing
-from cutebuild.bench.cases import CASES, GROUPS, Shape, Source, drawn_shapes
+from cutebuild.bench.cases import CASES, GROUPS, Shape, Source, case_named, drawn_shapes
+from cutebuild.bench.report import Printer
 from cutebuild.bench.tune import tune
+from cutebuild.bench.worker import Lost, Worker
 from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import cache, machine
 from cutebuild.schedules.select import select
@@ -92,7 +95,7 @@ def build_only(choice: Choice, arch: str) -> dict[str, Any]:
     }
 
 
-def run(choice: Choice) -> dict[str, Any]:
+def run(choice: Choice, printer: Printer) -> dict[str, Any]:
     gpu = machine.current.local_gpu()
     if gpu is None:
         raise ValueError(
@@ -100,18 +103,31 @@ def run(choice: Choice) -> dict[str, Any]:
         )
     results: dict[str, Any] = {"version": REPORT_VERSION, "gpu": gpu.name, "torch": torch.__version__}
     products = choice.products(select(arch=gpu.arch).arch)
-    results["ceiling_tb_per_s"] = bandwidth = timing.copy_tb_per_s()
-    results["cases"] = {
-        name: suite.run_case(CASES[name], shapes, gpu, bandwidth, choice.candidates)
-        for name, shapes in products.items()
-    }
-    if QUANTIZE in choice.cases:
-        results["quantize"] = {"shape": extras.QUANTIZE_SHAPE, "rows": extras.quantizer_rows(bandwidth)}
-    if HOST in choice.cases:
-        results["host_us"] = timing.host_us(extras.host_calls(Source("cuda")))
+    with closing(Worker()) as worker:
+        results["ceiling_tb_per_s"] = bandwidth = worker.call(timing.copy_tb_per_s)
+        printer.heading(results)
+        results["cases"], results["lost"] = {}, {}
+        for name, shapes in products.items():
+            case, rows = partial(case_named, name), []
+            for group, shape in shapes:
+                rows.append(suite.measure_apart(worker, case, group, shape, gpu, choice.candidates))
+                printer.row(name, asdict(rows[-1]))
+            results["cases"][name] = suite.summarise(worker, case, rows, bandwidth)
+            printer.case(name, results["cases"][name])
+        for name, key, job, show in (
+            (QUANTIZE, "quantize", partial(extras.quantizer_table, bandwidth), printer.quantize),
+            (HOST, "host_us", extras.host_us, printer.host),
+        ):
+            if name in choice.cases:
+                try:
+                    results[key] = worker.call(job)
+                    show(results[key])
+                except Lost as error:
+                    results["lost"][name] = str(error)
+                    printer.lost(name, str(error))
     return results
 
 
 def failed(results: dict[str, Any]) -> bool:
     tables = [*results["cases"].values(), results.get("quantize", {"rows": []})]
-    return any(row["failure"] for table in tables for row in table["rows"])
+    return bool(results["lost"]) or any(row["failure"] for table in tables for row in table["rows"])

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from cutebuild.bench import check, timing, trial, tune
 from cutebuild.bench.cases import Case, Shape, Source
+from cutebuild.bench.worker import Lost, Worker
 from cutebuild.ops import choice, winners
 from cutebuild.runtime.machine import Gpu
 from cutebuild.spec.errors import IllegalConfig
@@ -36,23 +38,47 @@ class Row:
     peer_failure: str | None = None
 
 
-def run_case(
-    case: Case, shapes: Sequence[tuple[str, Shape]], gpu: Gpu, tb_per_s: float, candidates: int
+def measure_apart(
+    worker: Worker, case: Callable[[], Case], group: str, shape: Shape, *options: Any, **keywords: Any
+) -> Row:
+    """`measure` in the worker. If that fails, ours is measured again alone, which shows whose fault it was."""
+    try:
+        return worker.call(partial(_measure_made, case, group, shape, *options, **keywords))
+    except Lost as error:
+        with_peer = str(error)
+    try:
+        row = worker.call(partial(_measure_made, case, group, shape, *options, **keywords, with_peer=False))
+    except Lost as error:
+        return Row(group, shape, failure=str(error))
+    row.peer_failure = f"the run with it failed: {with_peer}"
+    return row
+
+
+def _measure_made(case: Callable[[], Case], *arguments: Any, **keywords: Any) -> Row:
+    return measure(case(), *arguments, **keywords)
+
+
+def _peer_us(made: Callable[[], Case], shape: Shape) -> float:
+    case = made()
+    return timing.device_us({"peer": lambda x: case.peer(*x)}, [case.operands(Source("cuda"), *shape)])[
+        "peer"
+    ]
+
+
+def summarise(
+    worker: Worker, case: Callable[[], Case], rows: Sequence[Row], tb_per_s: float
 ) -> dict[str, Any]:
     """The ceiling is the lower of memory's and the best rate of arithmetic that either side reached."""
-    rows = [measure(case, group, shape, gpu, candidates) for group, shape in shapes]
     rates = [_teraflops(row.shape, us) for row in rows for us in (row.us, row.peer_us) if us]
-    probe = next(filter(case.takes, (_CEILING_SHAPE, (1, *_CEILING_SHAPE))), None)
+    probe = next(filter(case().takes, (_CEILING_SHAPE, (1, *_CEILING_SHAPE))), None)
     if probe and any(row.peer_us for row in rows):
-        us = timing.device_us({"peer": lambda x: case.peer(*x)}, [case.operands(Source("cuda"), *probe)])[
-            "peer"
-        ]
-        rates.append(_teraflops(probe, us))
+        with suppress(Lost):  # then the rows' own rates must do
+            rates.append(_teraflops(probe, worker.call(_peer_us, case, probe)))
     for row in rows:
         if row.tflop_per_s and row.tb_per_s:
             row.share_of_ceiling = max(row.tflop_per_s / max(rates), row.tb_per_s / tb_per_s)
     return {
-        "peer": case.peer_name,
+        "peer": case().peer_name,
         "ceiling_tflop_per_s": max(rates, default=0.0),
         "rows": [asdict(row) for row in rows],
         "geometric_means": geometric_means(rows, "ratio"),
@@ -70,9 +96,17 @@ def geometric_means(rows: Sequence[Row], figure: str) -> dict[str, float]:
     return {name: statistics.geometric_mean(each) for name, each in ratios.items() if each}
 
 
-def measure(case: Case, group: str, shape: Shape, gpu: Gpu, candidates: int, device: str = "cuda") -> Row:
+def measure(
+    case: Case,
+    group: str,
+    shape: Shape,
+    gpu: Gpu,
+    candidates: int,
+    device: str = "cuda",
+    with_peer: bool = True,
+) -> Row:
     """With `candidates`, it tunes first. The tuned figures are there whenever a winner is stored."""
-    row, make = Row(group, shape), partial(case.operands, Source(device), *shape)
+    row, make = Row(group, shape), partial(case.operands, Source(device, for_peer=with_peer), *shape)
     torch.manual_seed(0)
     first = make()
 
@@ -93,12 +127,13 @@ def measure(case: Case, group: str, shape: Shape, gpu: Gpu, candidates: int, dev
     if row.failure:
         return row
     contenders: dict[str, Callable[[Any], Any]] = {"ours": partial(ours, True)}
-    try:
-        row.peer_failure = check.mismatch(gemm.plan, case.peer(*first), wanted, lenient=True)
-    except (RuntimeError, ValueError) as error:
-        row.peer_failure = f"refused: {str(error).partition(chr(10))[0]}"
-    if not row.peer_failure:
-        contenders["peer"] = lambda operands: case.peer(*operands)
+    if with_peer:
+        try:
+            row.peer_failure = check.mismatch(gemm.plan, case.peer(*first), wanted, lenient=True)
+        except (RuntimeError, ValueError) as error:
+            row.peer_failure = f"refused: {str(error).partition(chr(10))[0]}"
+        if not row.peer_failure:
+            contenders["peer"] = lambda operands: case.peer(*operands)
     if candidates:
         tune.tune(case.ours, *first, candidates=candidates)
     if winners.find(question.slot):

@@ -183,9 +183,7 @@ def test_a_case_of_the_benchmark_agrees_with_its_peer(gpu, name, capsys):
         f"{kind}geometric_means": suite.geometric_means([row], f"{kind}ratio") for kind in ("", "tuned_")
     }
     table = {"peer": case.peer_name, "ceiling_tflop_per_s": 1, "rows": [vars(row)], **means}
-    report.show(
-        json.loads(json.dumps({"gpu": "", "torch": "", "ceiling_tb_per_s": 1, "cases": {name: table}}))
-    )
+    report.Printer().case(name, json.loads(json.dumps(table)))
     assert "Tuned: given 2.000, all 2.000" in capsys.readouterr().out
 
 

@@ -1,0 +1,46 @@
+"""Cases of the benchmark whose peers misbehave. They are in a module of their own, for its worker to import."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from cutebuild.bench import timing
+from cutebuild.bench.cases import CASES
+from cutebuild.runtime import machine
+
+
+def reads_the_device(x, w):
+    """As torch's grouped GEMM does on SM120. It is right, and no graph can hold it."""
+    x[0, 0].item()
+    return x @ w.T
+
+
+def dies(x, w):
+    os._exit(1)
+
+
+def spoils_the_context(x, w):
+    return (x @ w.T)[torch.tensor([len(x)], device=x.device)]
+
+
+def case(peer=None):
+    bf16 = CASES["bf16"]
+    return replace(bf16, peer=peer or bf16.peer)
+
+
+def case_without_a_gpu(**functions):
+    """Run in the worker, where it puts stand-ins for the GPU, the compiler and the clock."""
+    from abi_machine import AbiMachine, uncompiled
+
+    from cutebuild.runtime import compile as compiler
+
+    def device_us(contenders, inputs):
+        if "peer" in contenders and functions.get("peer") is reads_the_device:
+            raise RuntimeError("operation not permitted when stream is capturing\nand advice")
+        return dict.fromkeys(contenders, 10.0)
+
+    machine.current = AbiMachine("sm90")
+    compiler.compile_program = lambda program: replace(uncompiled(arch="sm90")._kernel, program=program)
+    timing.device_us, timing.copies_to_defeat = device_us, lambda *sizes: 1
+    return case(**functions)
