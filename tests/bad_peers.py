@@ -1,4 +1,4 @@
-"""Cases of the benchmark whose peers misbehave. They are in a module of their own, for its worker to import."""
+"""Cases of the benchmark whose peers misbehave. They have a module of their own, for its worker to import."""
 
 import os
 from dataclasses import replace

@@ -41,7 +41,7 @@ class Row:
 def measure_apart(
     worker: Worker, case: Callable[[], Case], group: str, shape: Shape, *options: Any, **keywords: Any
 ) -> Row:
-    """`measure` in the worker. If that fails, ours is measured again alone, which shows whose fault it was."""
+    """`measure` in the worker. If that fails, ours is measured again alone, to see whose fault it was."""
     try:
         return worker.call(partial(_measure_made, case, group, shape, *options, **keywords))
     except Lost as error:

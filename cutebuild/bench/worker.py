@@ -1,7 +1,7 @@
 """The process in which the benchmark's measurements run.
 
-A peer can break a graph's capture, spoil the CUDA context or abort. Torch recovers from none of these, so after
-any failure the next measurement gets a new process.
+A peer can break a graph's capture, spoil the CUDA context or abort. Torch recovers from none of these, so
+after any failure the next measurement gets a new process.
 """
 
 from __future__ import annotations
