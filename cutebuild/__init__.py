@@ -34,7 +34,7 @@ _HOMES = {
     "export_bundle": "cutebuild.ops.bundles",
     "load_bundle": "cutebuild.ops.bundles",
     "Linear": "cutebuild.ops.modules",
-    "swap_linear_layers": "cutebuild.ops.modules",
+    "swap_linear_layers": "cutebuild.ops.swap",
     "Compressed": "cutebuild.quantization.sparse",
     "compress": "cutebuild.quantization.sparse",
     "prune": "cutebuild.quantization.sparse",

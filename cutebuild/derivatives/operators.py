@@ -199,33 +199,35 @@ def form_of(x: Tensor) -> Form:
 def refused_gradients(
     why: str, grad: Tensor, forms: Sequence[Form], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    zero = _zero_or_raise(grad, why)
-    return [_spread(zero, form) if wants else None for form, wants in zip(forms, wanted, strict=True)]
+    return [
+        _zeros_or_raise(grad, why, *form) if wants else None
+        for form, wants in zip(forms, wanted, strict=True)
+    ]
 
 
 def refused_tangent(why: str, tangents: Sequence[Tensor | None], form: Form) -> Tensor | None:
-    zeros = [_zero_or_raise(x, why).to(form[2]) for x in tangents if x is not None and x.is_floating_point()]
-    return _spread(sum(zeros[1:], zeros[0]), form).contiguous() if form[1].is_floating_point else None
-
-
-def _spread(zero: Tensor, form: Form) -> Tensor:
     shape, dtype, device = form
-    return zero.to(device, dtype).expand(shape)
+    given = [x for x in tangents if x is not None and x.is_floating_point()]
+    zeros = [_zeros_or_raise(x, why, shape, torch.float32, device) for x in given]
+    return sum(zeros[1:], zeros[0]).to(dtype) if zeros and dtype.is_floating_point else None
 
 
-def _raise_unless_zero(x: Tensor, why: str) -> Tensor:
+def _raise_unless_zero(
+    x: Tensor, why: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Being an operator, it raises when a compiled backward pass runs, and not when that is traced.
 
     Such a pass gives zeros to every result that the loss does not use. Any derivative leaves them zeros.
+    The zeros have their full shape: the gradient of a broadcast one would be a sum, which can cancel.
     """
     if (x.float() if x.itemsize == 1 else x).any():
         raise RuntimeError(why)
-    return x.new_zeros((), dtype=torch.float32)
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
-_zero_or_raise = define(
+_zeros_or_raise = define(
     "no_derivative",
     _raise_unless_zero,
-    fake=lambda x, why: x.new_empty((), dtype=torch.float32),
+    fake=lambda x, why, shape, dtype, device: x.new_empty(shape, dtype=dtype, device=device),
     refusal=lambda arguments: arguments[1],
 )

@@ -139,14 +139,19 @@ def is_eager() -> bool:
     return not (is_traced() or _is_any_autocast_enabled())
 
 
+def constant_in_a_trace(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the tracer: a trace runs it for real."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@constant_in_a_trace
 def expect_dtensors() -> None:
     """Register the sharding strategies if the program uses DTensor, which is slow to import."""
     if "torch.distributed.tensor" in sys.modules:
         importlib.import_module("cutebuild.ops.sharding")
 
 
-# What `torch.compiler.assume_constant_result` does, without importing the tracer: a trace runs it for real.
-expect_dtensors._dynamo_marked_constant = True  # type: ignore[attr-defined]
 expect_dtensors()
 
 

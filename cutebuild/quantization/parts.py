@@ -42,7 +42,7 @@ def padded(data: torch.Tensor) -> torch.Tensor:
     """A copy whose rows each start on a multiple of 16 bytes."""
     *outer, length = data.shape
     pitch = round_up(length * data.dtype.itemsize, 16) // data.dtype.itemsize
-    return torch.empty((*outer, pitch), dtype=data.dtype, device=data.device)[..., :length].copy_(data)
+    return data.new_empty((*outer, pitch))[..., :length].copy_(data)
 
 
 def is_column_major(x: torch.Tensor) -> bool:

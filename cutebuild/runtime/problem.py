@@ -70,7 +70,7 @@ class Problem:
 
 
 def check_extent(name: str, size: int) -> None:
-    if size > MAX_EXTENT:
+    if type(size) is int and size > MAX_EXTENT:  # comparing a traced size would bound it in an export
         raise ValueError(f"{name} is {size}, and the limit is 2**31 - 1: split the problem")
 
 

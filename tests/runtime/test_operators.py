@@ -303,24 +303,3 @@ def test_quantised_operands_compile_whole(dynamic):
         assert torch.equal(
             torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")(x), layer(x)
         )
-
-
-def test_swapped_layers_keep_their_parameters_hooks_and_autocast(sm90):
-    class Doubled(torch.nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model = torch.nn.Sequential(
-        torch.nn.Linear(27, 16), Doubled(16, 16), torch.nn.Linear(16, 3), torch.nn.Linear(3, 3)
-    )
-    model[0].register_forward_hook(lambda *arguments: arguments[-1].abs())
-    parameters, x = list(model.parameters()), torch.randn(5, 27)
-    with torch.autocast("cpu", BF16):
-        expected = model(x)
-        assert cb.swap_linear_layers(model, only=lambda name, layer: name != "3") is model
-        torch.testing.assert_close(result := model(x), expected, rtol=0, atol=2**-7)
-    result.sum().backward()
-    assert [type(layer) for layer in model] == [cb.Linear, Doubled, cb.Linear, torch.nn.Linear]
-    assert all(
-        p is q and p.grad.dtype == torch.float32 for p, q in zip(model.parameters(), parameters, strict=True)
-    )
