@@ -52,7 +52,7 @@ class Linear(torch.nn.Linear):
 
 def _unusual(x: Any, weight: Any, bias: Any) -> Tensor:
     if isinstance(x, torch.fx.Proxy):
-        return linear(x, weight, bias)
+        return linear(x, weight, bias)  # type: ignore[arg-type]
     if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():  # its file cannot hold a kernel
         return F.linear(x, weight, bias)
     for name, tensor in (("input", None if x.is_nested else x), ("weight", weight), ("bias", bias)):

@@ -85,13 +85,15 @@ def _why_not_called(owner: nn.Module, name: str) -> str | None:
             and attention.num_heads % 2 == 0
         ):
             return f"in inference, {kind} multiplies by its weight in a fused kernel of torch's"
-    return f"{kind} reads its weight, and never calls it" if name in _only_read(type(owner)) else None
+    only_read = _only_read(type(owner))  # type: ignore[arg-type]
+    return f"{kind} reads its weight, and never calls it" if name in only_read else None
 
 
 @cache
 def _only_read(kind: type) -> set[str]:
     """The attributes that a module's `forward` uses only as `.name.weight` or `.name.bias`."""
-    read, used = set(), set()
+    read: set[str] = set()
+    used: set[str] = set()
     for code in _reached(kind, "forward", set()):
         steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
         for step, following in itertools.pairwise(steps):

@@ -184,6 +184,7 @@ def gemm(**request):
     return uncompiled(arch="sm100", **request)
 
 
+WIDE_GEMM, MX_GEMM = gemm(a="bf16"), gemm(a="mxfp8", d="bf16")
 # Each takes an x of [8, 64].
 STEPS = {
     "r46": lambda x: cb.linear(mx(x), FROZEN),
@@ -212,11 +213,9 @@ EAGER_STEPS = {
     "compressed codes": lambda x: cb.compress(cb.prune(cb.quantize(x, "mxfp8_64"))).decompress().dequantize(),
     "copy": lambda x: copy.copy(mx(x)).dequantize(),
     "out": lambda x: cb.linear(mx(x), FROZEN, out=torch.empty(8, 8, dtype=BF16)),
-    "Gemm": lambda x, gemm=gemm(a="bf16"): gemm(x, X.T),
-    "quantised Gemm": lambda x, gemm=gemm(a="mxfp8", d="bf16"): gemm(mx(x), FROZEN.T),
-    "Gemm's out": lambda x, gemm=gemm(a="mxfp8", d="bf16"): gemm(
-        mx(x), FROZEN.T, out=torch.empty_like(X[:, :8])
-    ),
+    "Gemm": lambda x: WIDE_GEMM(x, X.T),
+    "quantised Gemm": lambda x: MX_GEMM(mx(x), FROZEN.T),
+    "Gemm's out": lambda x: MX_GEMM(mx(x), FROZEN.T, out=torch.empty_like(X[:, :8])),
 }
 REFUSAL = "has no gradient or tangent"
 
