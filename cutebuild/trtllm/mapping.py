@@ -79,6 +79,12 @@ def _refusals(o: Values) -> list[Violation]:
     for name in ("mDtypeA", "mDtypeB", "mDtypeC", "mDtypeAcc", "mBiasDtype"):
         if o[name] not in _FORMATS and (name != "mBiasDtype" or o["mBiasType"] != "None"):
             reasons[name] = "no type of a matrix's elements"
+    for x in "AB":
+        element = FORMATS.get(_FORMATS.get(o[f"mDtype{x}"], ""))
+        if element and element.bits < 8 and o[f"mLayout{x}"] == "MajorMn":
+            reasons[f"mLayout{x}"] = f"no layout of mDtype{x}={o[f'mDtype{x}']}, whose elements share bytes"
+    if o["mBiasType"] == "Mn" and o["mFusedBiasShuffleMode"] == "ReorderAndShuffle":
+        reasons["mFusedBiasShuffleMode"] = "an order of a gated GEMM's bias"
     reasons = reasons or _unknown_scales(o)
     return [Violation("gemm_option", f"{name}={o[name]} is {reason}") for name, reason in reasons.items()]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from cutebuild.trtllm.mapping import Values
 
 SCALE_LAYOUTS = {"Linear": "linear", "R8c4": "8x4", "R128c4": "128x4"}
 _UNIT_SCALE = 127  # in ue8m0
+_SPARSE_GROUPS = {"Dense": 1, "Any_1_2": 2, "Any_2_4": 4, "Pairwise_4_8": 8}
 
 
 def _unshuffled(o: Values, x: torch.Tensor, axis: int = 0) -> torch.Tensor:
@@ -79,6 +81,16 @@ def _linear_scales(o: Values, name: str, scales: torch.Tensor, rows: int, blocks
             f"sf_{name.lower()} has {scales.numel()} scales, and {rows} rows of {blocks} blocks in the "
             f"layout {layout} have {stored[0] * stored[1]}"
         )
+    if layout == "Linear" and scales.ndim > 1 and scales.shape[-1] != blocks:
+        raise ValueError(
+            f"sf_{name.lower()} has shape {tuple(scales.shape)}, and in the layout Linear it is {stored}, "
+            "or flat"
+        )
+    if layout != "Linear" and not scales.is_contiguous():
+        raise ValueError(
+            f"sf_{name.lower()} has strides {scales.stride()}, so the order of its bytes in the layout "
+            f"{layout} is ambiguous: pass the buffer as it was written, not a transpose or a slice"
+        )
     words = scales.contiguous().view(torch.uint8 if size == 1 else scales.dtype)
     if layout == "R8c16":
         linear = words.view(-1, stored[1] // 16, 8, 16).transpose(1, 2).reshape(stored)[:rows, :blocks]
@@ -103,7 +115,14 @@ def _dense(o: Values, name: str, format: Format, data: torch.Tensor, scales: Any
     """`stored` is 2 if `data` holds every second element, as a sparse A's does."""
     all_rows, all_depth = data.shape[0], data.shape[1] * max(8, format.bits) // format.bits
     rows = _valid(o, "MN"["AB".index(name)], all_rows)
-    depth = _valid(o, "K", all_depth * stored) // stored
+    valid_depth = _valid(o, "K", all_depth * stored)
+    depth = valid_depth // stored
+    unit = max(8 // math.gcd(format.bits, 8) * stored, _SPARSE_GROUPS[o["mSparsityA"]])
+    if o["mValidK"] == valid_depth and valid_depth % unit:
+        raise ValueError(
+            f"mValidK={valid_depth} ends inside a byte or a sparse group of {name.lower()}: make it a "
+            f"multiple of {unit}, such as {round_up(valid_depth, unit)}, with zeros in between"
+        )
     data = data[:rows, : packed_bytes(depth, min(format.bits, 8))]
     has_unit_scales = (name, o["mDtypeB"], o["mDtypeMmaB"]) == ("B", "E4m3", "MxE4m3")
     if scales is not None and (format.scale is None or has_unit_scales):
@@ -118,6 +137,11 @@ def _dense(o: Values, name: str, format: Format, data: torch.Tensor, scales: Any
         linear = torch.full((rows, blocks), _UNIT_SCALE, dtype=torch.uint8, device=data.device)
     elif scales is None:
         raise TypeError(f"{name.lower()} is {format.name}: pass its scales as sf_{name.lower()}")
+    elif format.mma_scale and scales.dtype not in (torch.uint8, STORAGE[format.mma_scale]):
+        raise TypeError(
+            f"sf_{name.lower()} is {scales.dtype}, and the scales of mDtype{name}={o[f'mDtype{name}']} are "
+            f"{STORAGE[format.mma_scale]}, or its bytes as torch.uint8"
+        )
     elif format.is_blockwise:
         linear = _blockwise_scales(name, scales, format, all_rows, all_depth)
         linear = linear[: ceil_div(rows, format.block_rows), :blocks]

@@ -61,7 +61,8 @@ def test_an_all_reduce():
     "change",
     [{name[1:]: 1} for name, option in OPTIONS.items() if option.fate == "refused"]
     + [{"MmaK": 128}, {"SfLayoutB": "R128c16"}, {"DtypeA": "UE8m0"}, {"SfBlockSizeB": 64}]
-    + [{"SfBlockSizeC": 16, "DtypeC": "MxE2m1"}, {"DtypeSfC": "UE8m0", "DtypeC": "E2m1"}],
+    + [{"SfBlockSizeC": 16, "DtypeC": "MxE2m1"}, {"DtypeSfC": "UE8m0", "DtypeC": "E2m1"}]
+    + [{"LayoutA": "MajorMn"}, {"FusedBiasShuffleMode": "ReorderAndShuffle", "BiasType": "Mn"}],
     ids=lambda change: next(iter(change)),
 )
 def test_a_refusal_names_the_option(change):
@@ -99,6 +100,26 @@ def test_tensors_that_do_not_fit_the_options():
         options.arguments(b=codes, sf_b=codes.flatten()[:100])
     with pytest.raises(ValueError, match="whole runs of 32 rows"):
         options.arguments(b=codes[:40], sf_b=codes)
+
+
+@pytest.mark.parametrize("layout", ["Linear", "R8c4", "R128c4"])
+def test_scales_of_another_type_or_order_are_not_read_as_bytes(layout):
+    options = cb.read_gemm_options(theirs.dump(**VALUES, UseShuffledMatrix=1, SfLayoutB=layout))
+    codes, scales = torch.zeros(256, 128, dtype=torch.uint8), torch.zeros(256, 16, dtype=torch.uint8)
+    with pytest.raises(TypeError, match=r"sf_b is torch\.float8_e8m0fnu.* are torch\.float8_e4m3fn"):
+        options.arguments(b=codes, sf_b=scales.view(torch.float8_e8m0fnu))
+    with pytest.raises(ValueError, match=r"sf_b has (shape|strides)"):
+        options.arguments(b=codes, sf_b=scales.T)
+    for right in (scales, scales.flatten(), scales.view(torch.float8_e4m3fn)):
+        assert options.arguments(b=codes, sf_b=right)["b"].shape == (256, 256)
+
+
+def test_a_valid_size_does_not_end_inside_a_byte():
+    tensors = {"a": torch.zeros(128, 128, dtype=torch.uint8), "sf_a": torch.zeros(2048, dtype=torch.uint8)}
+    with pytest.raises(ValueError, match=r"mValidK=127 ends inside a byte.* such as 128"):
+        cb.read_gemm_options(theirs.dump(**VALUES, K=256, ValidK=127)).arguments(**tensors)
+    options = cb.read_gemm_options(theirs.dump(**VALUES, K=256, ValidK=128))
+    assert options.arguments(**tensors)["a"].shape == (128, 128)
 
 
 def test_tensors_that_the_options_have_no_use_for():
