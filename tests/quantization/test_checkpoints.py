@@ -1,13 +1,17 @@
-"""Checkpoints as their producers write them."""
+"""Checkpoints with no configuration, in their producers' conventions; and their files."""
 
 import json
+import pickle
+from unittest import mock
 
 import pytest
+import safetensors
 import torch
 from abi_machine import following_the_abi
 from safetensors.torch import save_file
 
 import cutebuild as cb
+from cutebuild.spec import spelling
 
 E4M3 = torch.float8_e4m3fn
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -114,7 +118,15 @@ def test_a_missing_tensor_is_named(tmp_path, producer):
         ({"up.weight": torch.ones(8, 64)}, "torch.float32, not quantised"),
         ({"up.weight_zero_point": torch.ones(8, 4)}, "zero points"),
         ({"up.weight_g_idx": torch.arange(64) % 4}, "reordered groups"),
-        ({"up.weight": torch.ones(8, 64, dtype=torch.int8), "up.weight_scale": torch.ones(8, 1)}, "scale_b"),
+        ({"up.weight_g_idx": (torch.arange(64) // 8).clamp(max=3)}, "reordered groups"),
+        ({"up.weight_scale": torch.full((8, 4), 0x7F, dtype=torch.uint8).view(E4M3)}, "not finite"),
+        ({"up.weight_scale": torch.full((8, 4), -1.0).to(E4M3)}, "negative"),
+        ({"up.weight_shape": torch.tensor([8, 60])}, r"weight_shape is \[8, 60\]"),
+        ({"up.weight_global_scale": torch.ones(1)}, "'weight_global_scale'"),
+        ({"up.weight_scale_inv": random_bytes(8, 4, high=80).view(E4M3)}, "'weight_scale'"),
+        ({"up.lora_A.weight": torch.ones(2, 64)}, "'lora_A.weight'"),
+        ({"up.svdquant_lora_a": torch.ones(2, 64)}, "'svdquant_lora_a'"),
+        ({"up.weight": torch.ones(8, 64), "up.pre_quant_scale": torch.ones(64)}, "tensor.*pre_quant_scale"),
     ],
 )
 def test_what_is_not_understood_is_refused(tmp_path, changes, message):
@@ -151,3 +163,126 @@ def test_zero_points_and_groups_that_change_nothing_are_passed_over(tmp_path, gr
     tensors, values = nvfp4_layer("compressed-tensors", "up", 8, 1.0)
     tensors |= {"up.weight_zero_point": torch.zeros(8, 4).to(E4M3), "up.weight_g_idx": groups}
     assert torch.equal(saved(tmp_path, tensors).weight("up").dequantize(), values)
+
+
+def test_what_is_beside_the_product_is_passed_over(tmp_path):
+    tensors, values = nvfp4_layer("modelopt", "k_proj", 8, 1.0)
+    tensors |= {f"k_proj{x}": torch.ones(8) for x in (".bias", ".k_scale", "_norm.weight", "2.other")}
+    assert torch.equal(saved(tmp_path, tensors).weight("k_proj").dequantize(), values)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [None, {}, {"expert_dtype": "fp4"}],
+    ids=["no configuration", "the first release", "with expert_dtype"],
+)
+@pytest.mark.parametrize("pairs", [torch.int8, torch.float4_e2m1fn_x2], ids=str)
+def test_deepseek_v4(tmp_path, config, pairs):
+    if config is not None:
+        fp8 = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
+    dense, experts = torch.randn(130, 256).to(E4M3), random_bytes(24, 128)
+    blocks, groups = random_bytes(2, 2, low=115, high=130), random_bytes(24, 8, low=115, high=130)
+    powers = 2 ** (blocks - 127.0)
+    tensors = {
+        **{"shared_experts.w1.weight": dense, "shared_experts.w1.scale": blocks.view(torch.float8_e8m0fnu)},
+        **{"base.w1.weight": dense.clone(), "base.w1.scale": powers},
+        **{
+            "experts.0.w1.weight": experts.view(pairs),
+            "experts.0.w1.scale": groups.view(torch.float8_e8m0fnu),
+        },
+    }
+    checkpoint = saved(tmp_path, tensors)
+    for name in ("shared_experts.w1", "base.w1"):
+        weight = checkpoint.weight(name)
+        assert weight.format == "fp8_128x128"
+        assert torch.equal(weight.dequantize(), dense.float() * powers.kron(torch.ones(128, 128))[:130])
+    values = fp4_values(experts) * (2 ** (groups - 127.0)).repeat_interleave(32, -1)
+    assert checkpoint.weight("experts.0.w1").format == "mxfp4"
+    assert torch.equal(checkpoint.weight("experts.0.w1").dequantize(), values)
+
+
+def gate_and_up(folder, format, rows=176):
+    """A checkpoint, and the values of its two layers."""
+    tensors, values = {}, []
+    for name, size in (("gate", 0.05), ("up", 0.2)):
+        source = cb.quantize(size * torch.randn(rows, 256), format)
+        scales = source.scales_as("linear")
+        parts = {"weight": source.data, "weight_scale": scales, "weight_scale_2": source.global_scale}
+        tensors |= {f"{name}.{key}": x.contiguous() for key, x in parts.items() if x is not None}
+        values.append(source.dequantize())
+    return saved(folder, tensors), *values
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_128x128"])
+@pytest.mark.parametrize("rows", [176, 128])
+def test_halves_of_any_length_are_joined(tmp_path, format, rows):
+    checkpoint, gate, up = gate_and_up(tmp_path, format, rows)
+    weight = checkpoint.weight("gate", "up")
+    assert weight.format == ("fp8_1x128" if (format, rows) == ("fp8_128x128", 176) else format)
+    assert torch.equal(weight.dequantize(), torch.cat([gate, up]))
+
+
+def test_layers_with_inputs_of_their_own_are_not_joined(tmp_path):
+    tensors = {key: x for name in "qkv" for key, x in nvfp4_layer("modelopt", name, 8, 1.0)[0].items()}
+    factors = {
+        f"{name}.pre_quant_scale": torch.full((64,), x)
+        for name, x in zip("qkv", (2.0, 2.0, 3.0), strict=True)
+    }
+    checkpoint = saved(tmp_path, tensors | factors)
+    assert checkpoint.weight("q", "k", handled="pre_quant_scale").shape == (16, 64)
+    with pytest.raises(ValueError, match=r"k and v differ in pre_quant_scale.*read each alone"):
+        checkpoint.weight("k", "v", handled="pre_quant_scale")
+    assert checkpoint.weight("v", handled="pre_quant_scale").shape == (8, 64)
+
+
+def test_a_shard_with_a_part_of_a_layer_asks_for_the_folder(tmp_path):
+    tensors, values = nvfp4_layer("modelopt", "up", 8, 1.0)
+    save_file(tensors, tmp_path / "1.safetensors")
+    save_file({"up.weight_zero_point": torch.zeros(8, 4)}, tmp_path / "2.safetensors")
+    homes = dict.fromkeys(tensors, "1.safetensors") | {"up.weight_zero_point": "2.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    with pytest.raises(ValueError, match=r"up\.weight_zero_point' is in another shard") as refusal:
+        cb.Checkpoint(tmp_path / "1.safetensors").weight("up")
+    folder = str(refusal.value).split("open the folder, ")[1]
+    assert torch.equal(cb.Checkpoint(folder).weight("up").dequantize(), values)
+
+
+def test_a_tensor_is_the_callers_own(tmp_path):
+    tensors, values = nvfp4_layer("modelopt", "up", 8, 1.0)
+    checkpoint = saved(tmp_path, tensors)
+    checkpoint.tensor("up.weight").zero_()
+    checkpoint.weight("up").data.zero_()
+    for each in (checkpoint, pickle.loads(pickle.dumps(checkpoint))):
+        assert torch.equal(each.weight("up").dequantize(), values)
+
+
+def test_a_file_that_changes_asks_for_a_new_checkpoint(tmp_path):
+    checkpoint = saved(tmp_path, nvfp4_layer("modelopt", "up", 80, 1.0)[0])
+    tensors, values = nvfp4_layer("modelopt", "up", 8, 1.0)
+    again = saved(tmp_path, tensors)
+    with pytest.raises(ValueError, match="has changed since it was opened: make a new Checkpoint"):
+        checkpoint.weight("up")
+    assert torch.equal(again.weight("up").dequantize(), values)
+
+
+def test_a_thousand_layers_take_linear_work(tmp_path, monkeypatch):
+    """Opening a file reads every tensor's entry, and so may a search for a misspelt name."""
+    names = [f"model.layers.{i}.up" for i in range(1000)]
+    layers = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in names}
+    config = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
+    tensors = {key: x for name in names for key, x in nvfp4_layer("modelopt", name, 1, 1.0)[0].items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    counted = {}
+    for module, name in ((safetensors, "safe_open"), (json, "loads"), (spelling, "get_close_matches")):
+        counted[name] = mock.Mock(wraps=getattr(module, name))
+        monkeypatch.setattr(module, name, counted[name])
+    checkpoint = cb.Checkpoint(tmp_path)
+    for name in names:
+        assert checkpoint.weight(name).shape == (1, 64) and checkpoint.input_scale(name) == 4
+    for name in names[::50]:
+        with pytest.raises(ValueError, match=rf"the nearest is '{name}\.weight'"):
+            checkpoint.tensor(f"{name}.weigt")
+    assert counted["safe_open"].call_count == counted["loads"].call_count == 1
+    assert max(len(call.args[1]) for call in counted["get_close_matches"].call_args_list) <= 16
