@@ -18,6 +18,6 @@ def build_gemm(**request: Any) -> Gemm:
 def building_for(arch: Any) -> AbstractContextManager[None]:
     """Inside the block, calls on CPU tensors put their kernels for that chip in the cache, and run nothing.
 
-    Their results have the right shapes and types, and no meaning. It holds for every thread of the process.
+    Their results have the right shapes and types, and no meaning. Other threads go on computing.
     """
     return machine.using(machine.Absent.like(select(arch=arch).arch))

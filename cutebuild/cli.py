@@ -223,7 +223,7 @@ def _try_out(gemm: Any) -> dict[str, Any]:
     from cutebuild.bench.trial import trial
     from cutebuild.runtime import machine
 
-    gpu, plan = machine.current.local_gpu(), gemm.plan
+    gpu, plan = machine.current().local_gpu(), gemm.plan
     if gpu is None:
         return {"ran": False, "why": "this machine has no GPU"}
     if plan.all_reduce:

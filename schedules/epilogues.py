@@ -112,6 +112,8 @@ def check_epilogue(request: Request, arch: str, report: Report) -> Request:
         for rule, message in faults:
             report.refuse(rule, f"epilogue: {message}", {"epilogue": None})
         return replace(request, epilogue=None)
+    if isinstance(request.epilogue, Expr):
+        request = replace(request, epilogue=request.epilogue.as_of_now())
     if request.swap_ab and gating(request.epilogue):
         message = "swap_ab=True puts gate and up in different rows of the MMA, which different threads hold"
         report.refuse("swap_ab", message, {"swap_ab": False}, {"epilogue": None})

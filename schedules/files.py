@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import parse
 from cutebuild.schedules.select import select
+from cutebuild.spec import storage
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.plan import KEYWORDS, Plan
 
@@ -45,7 +45,7 @@ def save_request(path: PathLike, /, **request: Any) -> None:
         values["epilogue"] = parsed.epilogue.to_json()
     stored = {"format": REQUEST_FORMAT, **{key: value for key, value in values.items() if value is not None}}
     lines = (f"  {json.dumps(key)}: {json.dumps(value, default=str)}" for key, value in stored.items())
-    Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    storage.write(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

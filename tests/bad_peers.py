@@ -40,7 +40,7 @@ def case_without_a_gpu(**functions):
             raise RuntimeError("operation not permitted when stream is capturing\nand advice")
         return dict.fromkeys(contenders, 10.0)
 
-    machine.current = AbiMachine("sm90")
+    machine._current.set(AbiMachine("sm90"))
     compiler.compile_program = lambda program: replace(uncompiled(arch="sm90")._kernel, program=program)
     timing.device_us, timing.copies_to_defeat = device_us, lambda *sizes: 1
     return case(**functions)

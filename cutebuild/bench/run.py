@@ -96,7 +96,7 @@ def build_only(choice: Choice, arch: str) -> dict[str, Any]:
 
 
 def run(choice: Choice, printer: Printer) -> dict[str, Any]:
-    gpu = machine.current.local_gpu()
+    gpu = machine.current().local_gpu()
     if gpu is None:
         raise ValueError(
             "the benchmark needs a GPU, and torch sees none: --build-only ARCH works without one"

@@ -136,7 +136,7 @@ def measure(
             contenders["peer"] = lambda operands: case.peer(*operands)
     if candidates:
         tune.tune(case.ours, *first, candidates=candidates)
-    if winners.find(question.slot):
+    if winners.find(question.slot, question.request):
         winner = choice.gemm_for(question)
         row.tuned_kernel, row.failure = tune.describe(winner.plan), check.failure(winner, call, wanted)
         contenders["tuned"] = partial(ours, False)

@@ -14,6 +14,7 @@ from cutebuild.bench import check, timing, trial
 from cutebuild.ops import choice, winners
 from cutebuild.ops.choice import Question
 from cutebuild.ops.functional import matmul
+from cutebuild.ops.slots import Slot
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.program import GemmProgram
@@ -67,7 +68,7 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
     Winners are stored with the kernel cache, for this GPU model and nearby values of M. Under
     `building_for`, it only compiles the candidates.
     """
-    gpu = machine.current.local_gpu()
+    gpu = machine.current().local_gpu()
     if gpu is None:
         raise ValueError("tuning needs a GPU, and torch sees none")
     if type(candidates) is not int or candidates < 1:
@@ -82,7 +83,7 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
             products = products_of(partial(matmul, *arguments, **keywords))
         plans = [_candidates(question, fixed, candidates) for question, _ in products]
         parallel.fill_cache([GemmProgram(plan) for each in plans for plan in each])
-        if isinstance(machine.current, machine.Absent):
+        if isinstance(machine.current(), machine.Absent):
             return []
         with parallel.progress_bar() as bar:
             pairs = bar.track(list(zip(products, plans, strict=True)), description="Timing")
@@ -91,7 +92,7 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
 
 def products_of(function: Callable[[], object]) -> list[Product]:
     """One for each range of sizes that the function multiplies."""
-    found: dict[winners.Slot, Product] = {}
+    found: dict[Slot, Product] = {}
 
     def keep(question: Question, gemm: Gemm, call: dict[str, Any]) -> None:
         if 0 not in (*call["a"].shape, *call["b"].shape):
@@ -116,7 +117,9 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
         raise ValueError(
             f"the request is for {plan.arch}, and the local {gpu.name} is {gpu.arch}: leave out arch"
         )
-    call = trial.operands(plan, plan.problem, "cuda" if isinstance(machine.current, machine.Cuda) else "cpu")
+    call = trial.operands(
+        plan, plan.problem, "cuda" if isinstance(machine.current(), machine.Cuda) else "cpu"
+    )
     if (
         plan.c
         or plan.grouped
@@ -141,6 +144,8 @@ def _candidates(question: Question, fixed: Mapping[str, Any], count: int) -> lis
     }
     default = menu.choose(request, question.size)
     others = (plan for plan in ranked({**request, "problem": question.size}) if plan != default)
+    if default.batch_invariant:  # a winner for some values of M must give the bits of the others' kernels
+        others = (plan for plan in others if choice.sums_alike(plan, default))
     return [default, *itertools.islice(others, count - 1)]
 
 

@@ -42,7 +42,7 @@ def build_ahead(
     """
     if not 1 <= operator.index(max_rows) <= _MOST_ROWS:
         raise ValueError(f"max_rows is {max_rows}: it must be from 1 to {_MOST_ROWS}")
-    gpu = machine.Absent.like(select(arch=arch).arch).gpu if arch else machine.current.local_gpu()
+    gpu = machine.Absent.like(select(arch=arch).arch).gpu if arch else machine.current().local_gpu()
     if gpu is None:
         raise ValueError("torch sees no GPU: name the chip to build for, as in arch='sm100'")
     layers: list[tuple[Any, Any]] = [(w, bias)]

@@ -6,17 +6,17 @@ import io
 import json
 import os
 import zipfile
-from pathlib import Path
 from typing import Any
 
 from cutebuild.collectives.quantize.job import ARGUMENTS, Job
 from cutebuild.ops import choice
-from cutebuild.ops.winners import Slot
+from cutebuild.ops.slots import Slot, from_format_1
 from cutebuild.runtime import files, gemm, quantizer
-from cutebuild.runtime.kernel import MAX_FILE_BYTES, Kernel
+from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import QuantizeProgram
+from cutebuild.spec import storage
 
-VERSION = 1
+VERSION = 2
 _MANIFEST = "bundle.json"
 
 
@@ -36,7 +36,7 @@ def export_bundle(path: str | os.PathLike[str]) -> None:
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, member in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():
             archive.writestr(name, member)
-    files.write(Path(path), content.getvalue())
+    storage.write(path, content.getvalue())
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
@@ -52,16 +52,15 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
 
     with (
         open(path, "rb") as file,
-        files.opened(file, path, "bundle", _MANIFEST, VERSION) as (archive, manifest),
+        files.opened(file, path, "bundle", _MANIFEST, VERSION) as (read, manifest),
     ):
-
-        def member(name: str) -> tuple[bytes, str]:
-            with archive.open(name) as stream:
-                return stream.read(MAX_FILE_BYTES), f"{path}/{name}"
-
         entries = {Slot(*map(entry.get, Slot._fields)): entry["file"] for entry in manifest["gemms"]}
-        gemms = {name: gemm.from_bytes(*member(name)) for name in set(entries.values())}
-        kernels: list[Any] = [Kernel.from_bytes(*member(x), quantizer_of) for x in manifest["quantizers"]]
+        gemms = {name: gemm.from_bytes(read(name), f"{path}/{name}") for name in set(entries.values())}
+        if manifest["version"] == 1:
+            entries = {from_format_1(slot, gemms[name].plan): name for slot, name in entries.items()}
+        kernels: list[Any] = [
+            Kernel.from_bytes(read(name), f"{path}/{name}", quantizer_of) for name in manifest["quantizers"]
+        ]
     choice.bundled |= {slot: gemms[name] for slot, name in entries.items()}
     quantizer.kernels |= {kernel.program.job: kernel for kernel in kernels}
     choice.reconsider()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
+
 from cutebuild.ops import winners
-from cutebuild.ops.winners import Size, Slot
+from cutebuild.ops.slots import Size, Slot
 from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
@@ -16,6 +19,7 @@ from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.shortcut import Shortcuts
 from cutebuild.schedules import menu
 from cutebuild.schedules.select import select
+from cutebuild.spec import geometry
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
 
@@ -34,10 +38,10 @@ Watcher = Callable[[Question, Gemm, dict[str, Any]], None]
 
 edition = 0  # changes whenever an earlier choice may no longer be the best
 shortcuts = Shortcuts()
-watchers: list[Watcher] = []
+watchers: dict[int, Watcher] = {}  # by thread. While there is any, no call is remembered as a shortcut
 chosen: dict[Slot, Gemm] = {}  # by this process
 bundled: dict[Slot, Gemm] = {}
-_untuned = False
+_untuned = False  # the benchmark's, which has its process to itself
 
 
 def reconsider() -> None:
@@ -55,20 +59,37 @@ def ignore_tuning(ignore: bool) -> None:
 
 @contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
-    """In the block, `watcher` is shown each product: how its kernel was chosen, and its operands."""
-    watchers.append(watcher)
+    """In the block, `watcher` is shown each of this thread's products: its kernel, and its operands."""
+    thread = threading.get_ident()
+    outer, watchers[thread] = watchers.get(thread), watcher
     shortcuts.clear()
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # so that a backward pass is this thread's
+            yield
     finally:
-        watchers.pop()
+        if outer:
+            watchers[thread] = outer
+        else:
+            del watchers[thread]
+
+
+def sums_alike(plan: Plan, other: Plan) -> bool:
+    """Whether they add a row's products in the same order. FP8 on wgmma is promoted stage by stage."""
+    first, second = (
+        (x.mma, x.kind, x.instruction_k, x.split_k, bool(geometry.promotion_columns(x)) and x.tile[2])
+        for x in (plan, other)
+    )
+    return first == second
 
 
 def plan_for(question: Question) -> Plan:
-    if not _untuned and (keywords := winners.find(question.slot)):
+    request, size = question.request, question.size
+    if not _untuned and (keywords := winners.find(question.slot, request)):
         with suppress(IllegalConfig):  # another release's winner
-            return select(**{**question.request, **keywords})
-    return menu.choose(question.request, question.size)
+            winner = select(**{**request, **keywords})
+            if not winner.batch_invariant or sums_alike(winner, menu.choose(request, size)):
+                return winner
+    return menu.choose(request, size)
 
 
 def gemm_for(question: Question) -> Gemm:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,7 +40,7 @@ def product(given: dict[str, Any], options: Options, lesson: Lesson | None = Non
     """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
     signature = signature_of(given, options)
     route = _routes.get(signature)
-    if route is None or route.machine is not machine.current or route.edition != choice.edition:
+    if route is None or route.machine is not machine.current() or route.edition != choice.edition:
         route = _routes.keep(signature, _route(given, options))
     if route.gemm.plan.a == "f32":
         require_tf32()
@@ -47,7 +48,8 @@ def product(given: dict[str, Any], options: Options, lesson: Lesson | None = Non
     for name, copy in route.copiers.items():
         given[name] = copy(given[name])
     if choice.watchers:
-        choice.watchers[-1](route.question, route.gemm, given)
+        if watcher := choice.watchers.get(threading.get_ident()):
+            watcher(route.question, route.gemm, given)
         lesson = None
     if route.fills_out:
         return route.gemm._run(given, _SCALARS, lesson=lesson)
@@ -79,7 +81,9 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
         if tuple(out.shape) != problem.result:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
         fills_out = not problem.squeezed and operands.fits(Demand.of(gemm.plan, "d"), out)
-    return Route(machine.current, choice.edition, question, gemm, copiers(gemm, given, problem.k), fills_out)
+    return Route(
+        machine.current(), choice.edition, question, gemm, copiers(gemm, given, problem.k), fills_out
+    )
 
 
 def copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
@@ -113,7 +117,7 @@ def list_product(
 
 
 def gpu_of(a: Operand) -> Gpu:
-    gpu = machine.current.gpu_of(a if isinstance(a, torch.Tensor) else a.data)
+    gpu = machine.current().gpu_of(a if isinstance(a, torch.Tensor) else a.data)
     if gpu is None:
         raise ValueError(f"a is on {a.device}, and kernels run only on a GPU: use .to('cuda')")
     return gpu

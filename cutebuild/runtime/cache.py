@@ -2,13 +2,16 @@
 
 import hashlib
 import importlib.util
+import json
 import os
-from functools import cache
+import platform
+from contextlib import suppress
 from pathlib import Path
 
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime import files
 from cutebuild.runtime.kernel import FILE_VERSION, Kernel, Program
+from cutebuild.spec import storage
 
 
 def cache_folder() -> Path:
@@ -18,7 +21,8 @@ def cache_folder() -> Path:
 
 
 def entry_path(program: Program) -> Path:
-    identity = f"{FILE_VERSION}\n{compiler.DSL_VERSION}\n{compiler.OPTIONS}\n{program.target}\n{program.key}"
+    toolchain = FILE_VERSION, compiler.DSL_VERSION, compiler.OPTIONS, platform.machine()
+    identity = json.dumps([*toolchain, program.target, program.key])
     return cache_folder() / f"{program.target}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cbk"
 
 
@@ -55,13 +59,29 @@ def _build(path: Path, program: Program) -> Kernel:
         kernel = _read(path, program)  # whoever held the lock may have built it
         if kernel is None:
             kernel = compiler.compile_program(program)
-            files.write(path, kernel.to_bytes({"key": program.key}))
+            if all(_digest(*source) == digest for source, digest in [*_digests.items()]):  # none was edited
+                store(path, kernel.to_bytes({"key": program.key}))
     return kernel
 
 
-@cache
+def store(path: Path, content: bytes) -> None:
+    """Write a file of the cache, which may be deleted at any time."""
+    with suppress(FileNotFoundError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        storage.write(path, content)
+
+
+_digests: dict[tuple[tuple[str, ...], str | None], str] = {}
+
+
 def source_digest(*packages: str, without: str | None = None) -> str:
-    """A digest of the packages' source, less a sub-folder, wherever they are installed."""
+    """A digest of the packages' source, less a sub-folder, as this process first found it."""
+    if (source := (packages, without)) not in _digests:
+        _digests[source] = _digest(*source)
+    return _digests[source]
+
+
+def _digest(packages: tuple[str, ...], without: str | None) -> str:
     digest = hashlib.sha256()
     for package in packages:
         spec = importlib.util.find_spec(package)

@@ -89,7 +89,7 @@ def prepare(
     problem = checks.problem_of(plan, operands)
     device = flat["a"].device
     needs_grad = any(x.requires_grad or getattr(x, "origins", ()) for x in given.values())
-    call = Call(machine.current, gpu, device, needs_grad, None)
+    call = Call(machine.current(), gpu, device, needs_grad, None)
 
     output = Demand.of(plan, "d", "out")
     if "out" not in operands:

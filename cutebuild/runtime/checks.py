@@ -82,7 +82,7 @@ def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, t
 
 
 def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
-    gpus = {name: machine.current.gpu_of(tensor) for name, tensor in flat.items()}
+    gpus = {name: machine.current().gpu_of(tensor) for name, tensor in flat.items()}
     gpu = gpus["a"]
     for name, other in gpus.items():
         if other is None or gpu is None:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import shlex
 import tempfile
+import threading
 from pathlib import Path
 
 from cutebuild.runtime.kernel import ENTRY_POINT, Kernel, Program
@@ -35,7 +36,15 @@ def require_compiler(why: str) -> None:
         )
 
 
+_compiling = threading.Lock()  # the DSL's own lock does not cover importing it, or exporting what it made
+
+
 def compile_program(program: Program) -> Kernel:
+    with _compiling:
+        return _compile(program)
+
+
+def _compile(program: Program) -> Kernel:
     from cutlass import cute
     from cutlass.cute.runtime import make_fake_stream
 

@@ -1,47 +1,54 @@
-"""Stored files: written whole or not at all, and checked as they are read."""
+"""Kernels and bundles as zip files, which are checked as they are read."""
 
 from __future__ import annotations
 
 import json
 import os
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
+
+MAX_MEMBER_BYTES = 64 << 20  # a kernel takes well under one MB
+_MAX_RATIO = 64  # of unpacked bytes to the file's. PTX packs to about a twentieth
+_ALWAYS_ALLOWED = 1 << 20
 
 
 class DamagedKernel(ValueError):
-    """A file that does not hold kernels which this release can read."""
-
-
-def write(path: Path, content: bytes) -> None:
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        partial.write_bytes(content)
-        os.replace(partial, path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    """A file that does not hold kernels which this release can run."""
 
 
 @contextmanager
 def opened(
     content: IO[bytes], name: object, what: str, manifest_name: str, version: int
-) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    """A zip file and its manifest. What goes wrong in the block is put down to damage."""
+) -> Iterator[tuple[Callable[[str], bytes], dict[str, Any]]]:
+    """A function that reads a zip file's members, and its manifest. An error in the block means damage."""
+    allowed = _ALWAYS_ALLOWED + _MAX_RATIO * content.seek(0, os.SEEK_END)
+
+    def read(member: str) -> bytes:
+        nonlocal allowed
+        entry = archive.getinfo(member)
+        if entry.file_size > (limit := min(allowed, MAX_MEMBER_BYTES)):
+            raise DamagedKernel(
+                f"{name} is not a cutebuild {what}: its {member} unpacks to {entry.file_size:,} bytes, and "
+                f"the limit for a file of its size is {limit:,}"
+            )
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{member} is packed by another method than deflate")  # which unpack unbounded
+        allowed -= entry.file_size
+        with archive.open(entry) as stream:  # checks the CRC at the member's end
+            return stream.read(entry.file_size + 1)
+
     try:
-        with zipfile.ZipFile(content) as archive:  # checks each member's CRC as it reads
-            manifest = json.loads(archive.read(manifest_name))
+        with zipfile.ZipFile(content) as archive:
+            manifest = json.loads(read(manifest_name))
             if manifest["version"] > version:
                 raise DamagedKernel(
                     f"{name} has format version {manifest['version']}, and this release reads up to "
                     f"{version}: upgrade cutebuild"
                 )
-            yield archive, manifest
+            yield read, manifest
     except DamagedKernel:
         raise
     except (

@@ -6,7 +6,6 @@ import numbers
 import operator
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,14 +17,14 @@ from cutebuild.runtime import backing, files, guards, lists, machine
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, prepare
 from cutebuild.runtime.checks import parts
-from cutebuild.runtime.kernel import MAX_FILE_BYTES, Kernel
+from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.lasting import constant
 from cutebuild.runtime.memo import Memo
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.runtime.shortcut import Lesson, Shortcuts
-from cutebuild.spec import abi
+from cutebuild.spec import abi, storage
 from cutebuild.spec.fusion import fusion
 from cutebuild.spec.plan import Plan
 
@@ -65,7 +64,7 @@ class Gemm:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `cutebuild.load` runs with no compiler."""
-        files.write(Path(path), self._exported())
+        storage.write(path, self._exported())
 
     def _exported(self) -> bytes:
         arguments = list(self._arguments.items())
@@ -214,7 +213,7 @@ class Gemm:
             raise TypeError(f"{name} must be a dense torch.Tensor or a Quantized, not {_kind(x)}") from None
         signature = tuple(key)
         call = self._calls.get(signature)
-        if call is None or call.machine is not machine.current:
+        if call is None or call.machine is not machine.current():
             call = self._calls.keep(signature, prepare(self.plan, self._kernel, self._slots, given, max_sms))
 
         if call.zero_operands:
@@ -281,7 +280,7 @@ def build(plan: Plan) -> Gemm:
 def load(path: str | os.PathLike[str]) -> Gemm:
     """The kernel that `Gemm.export` wrote. The file holds machine code: load only what you trust."""
     with open(path, "rb") as file:
-        return from_bytes(file.read(MAX_FILE_BYTES), path)
+        return from_bytes(file.read(files.MAX_MEMBER_BYTES), path)
 
 
 def from_bytes(content: bytes, name: object) -> Gemm:

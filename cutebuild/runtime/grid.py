@@ -16,7 +16,9 @@ from cutebuild.spec.plan import Plan
 def resident_clusters(plan: Plan, kernel: Kernel, gpu: Gpu, max_sms: int | None) -> int:
     size = cluster_size(plan)
     resident = (
-        max(gpu.sms // size, 1) if plan.fallback_cluster else machine.current.max_clusters(kernel, gpu, size)
+        max(gpu.sms // size, 1)
+        if plan.fallback_cluster
+        else machine.current().max_clusters(kernel, gpu, size)
     )
     if max_sms is None:
         return resident

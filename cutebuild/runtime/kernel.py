@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import io
 import json
+import platform
 import sys
+import threading
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -13,13 +15,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from cutebuild.runtime.files import opened
+from cutebuild.runtime.files import DamagedKernel, opened
 from cutebuild.runtime.resources import Resources
 
 FILE_VERSION = 1
 ENTRY_POINT = "run"
-MAX_FILE_BYTES = 64 << 20  # a kernel takes well under one MB
 _RUNTIME_LIBRARY = "libcute_dsl_runtime.so"
+_PROCESSORS = {62: "x86_64", 183: "aarch64"}  # ELF's numbers, and Linux's names
+_loading = threading.Lock()
 
 
 class Program(Protocol):
@@ -55,10 +58,11 @@ class Kernel:
         """The launcher: takes the program's scalars, then a stream handle."""
         import tvm_ffi_orcjit
 
-        _load_runtime_library()
-        # Never unloaded: a captured CUDA graph may outlive every reference to this object.
-        module = tvm_ffi_orcjit.default_session().load_module(self.host_object, keep_module_alive=True)
-        return module[ENTRY_POINT]
+        with _loading:
+            _load_runtime_library()
+            # Never unloaded: a captured CUDA graph may outlive every reference to this object.
+            module = tvm_ffi_orcjit.default_session().load_module(self.host_object, keep_module_alive=True)
+            return module[ENTRY_POINT]
 
     def to_bytes(self, description: Mapping[str, Any]) -> bytes:
         """The kernel, with a JSON description of its program."""
@@ -76,14 +80,20 @@ class Kernel:
     ) -> Kernel:
         """`program_of` is given the stored description. Raises `DamagedKernel`, which gives the `name`."""
         stream = io.BytesIO(content)
-        with opened(stream, name, "kernel", "cutebuild.json", FILE_VERSION) as (archive, manifest):
-            return cls(
-                program_of(manifest["program"]),
-                Resources(**manifest["resources"]),
-                archive.read("kernel.ptx").decode(),
-                archive.read("kernel.cubin"),
-                archive.read("kernel.o"),
-            )
+        with opened(stream, name, "kernel", "cutebuild.json", FILE_VERSION) as (read, manifest):
+            program, resources = program_of(manifest["program"]), Resources(**manifest["resources"])
+            _check_processor(host_object := read("kernel.o"), name)
+            return cls(program, resources, read("kernel.ptx").decode(), read("kernel.cubin"), host_object)
+
+
+def _check_processor(host_object: bytes, name: object) -> None:
+    """A launcher is machine code for the processor that compiled it, which its ELF header names."""
+    number, own = int.from_bytes(host_object[18:20], "little"), platform.machine()
+    if host_object and (built := _PROCESSORS.get(number, f"processor {number}")) != own:
+        raise DamagedKernel(
+            f"{name} was built on {built}, and this host is {own}, which cannot run its launcher: build it "
+            f"again on any {own} machine, with or without a GPU"
+        )
 
 
 def runtime_library() -> str:

@@ -1,15 +1,17 @@
-"""Everything that the runtime asks of the hardware. Tests swap `current` for a simulated machine."""
+"""Everything that the runtime asks of the hardware. Tests put a simulated machine in its place."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from cutebuild.runtime import context
 from cutebuild.spec import local
 
 if TYPE_CHECKING:
@@ -70,10 +72,10 @@ class Cuda:
     def launch(
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
     ) -> None:
-        if torch._C._cuda_getDevice() == gpu.index:
+        if context.is_ready(gpu.index):
             kernel.function(*arguments, torch._C._cuda_getCurrentRawStream(gpu.index))
         else:
-            with torch.cuda.device(gpu.index):
+            with context.made_ready(gpu.index):
                 kernel.function(*arguments, self.stream(gpu))
 
 
@@ -113,11 +115,13 @@ def _gpu(index: int) -> Gpu:
     )
 
 
-current: Machine = Cuda()
+_current = ContextVar[Machine]("machine", default=Cuda())  # noqa: B039 - it has no state
+current = _current.get
+"""The machine of this thread, or of this asyncio task."""
 
 
 def _local_arch() -> str | None:
-    gpu = current.local_gpu()
+    gpu = current().local_gpu()
     return gpu.arch if gpu else None
 
 
@@ -126,9 +130,8 @@ local.probe = _local_arch
 
 @contextmanager
 def using(replacement: Machine) -> Iterator[None]:
-    global current
-    previous, current = current, replacement
+    token = _current.set(replacement)
     try:
         yield
     finally:
-        current = previous
+        _current.reset(token)

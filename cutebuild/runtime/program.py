@@ -33,6 +33,11 @@ class GemmProgram:
                     f"the epilogue calls {lost[0]}, whose code a saved plan does not hold: build from the "
                     "expression itself, or load an export"
                 )
+            if epilogue.as_of_now() != epilogue:
+                raise ValueError(
+                    "a function of the epilogue, or a value that it refers to, has changed since the plan "
+                    "was selected: select again"
+                )
         return entry(self.plan)
 
 

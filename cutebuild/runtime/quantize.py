@@ -42,13 +42,13 @@ def quantize(
             f"{kind.name} has no global scale: divide x by it, and multiply the GEMM's alpha by it"
         )
     global_scale = as_global_scale(global_scale, x.shape, x.device)
-    building_ahead = isinstance(machine.current, machine.Absent)
+    building_ahead = isinstance(machine.current(), machine.Absent)
     if (
         (x.is_cuda or building_ahead)
         and x.numel()
         and kind.block_rows == 1
         and kind.element != "s4"  # these two are for weights, which are quantised once
-        and (gpu := machine.current.gpu_of(x))
+        and (gpu := machine.current().gpu_of(x))
     ):
         result = quantizer.quantize(x, kind, mode, global_scale, gpu)
         if not building_ahead:

@@ -74,8 +74,8 @@ def quantize(
         values["global_scale"] = by_row.data_ptr()
         if search:
             arguments = list((values | {"ctas": form.search_ctas}).values())
-            machine.current.launch(_kernel(form.job._replace(format=None)), gpu, arguments, tensors)
-    machine.current.launch(_kernel(form.job), gpu, list(values.values()), tensors)
+            machine.current().launch(_kernel(form.job._replace(format=None)), gpu, arguments, tensors)
+    machine.current().launch(_kernel(form.job), gpu, list(values.values()), tensors)
     return Quantized._along_rows(
         data[..., : form.length] if form.length else data, scales, global_scale, kind.name, shape
     )

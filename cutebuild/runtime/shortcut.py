@@ -85,7 +85,7 @@ class Shortcuts:
         if known is None:
             return None
         call, kernel, slots, arguments, constants = known
-        if call.machine is not machine.current:
+        if call.machine is not machine.current():
             return None
         arguments = arguments.copy()
         for x, (slot, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time

@@ -7,10 +7,13 @@ new ones, zeroed inside the graph and never freed, so nothing that happens later
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
+from cuda.bindings import driver
 
+from cutebuild.runtime import context
 from cutebuild.runtime.lasting import own_pool
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.spec.abi import Workspace
@@ -31,7 +34,7 @@ _captured: list[torch.Tensor] = []
 def allocate(size: Workspace, machine: Machine, gpu: Gpu, device: torch.device) -> list[torch.Tensor]:
     """The partial sums and the counters for one launch on the current stream."""
     stream = machine.stream(gpu)
-    capture = _capture_id(stream) if device.type == "cuda" and stream else None
+    capture = _capture_id(gpu, stream) if device.type == "cuda" and stream else None
     key = gpu.index, stream, capture is None
     kept = _by_stream.get(key)
     if not (
@@ -45,10 +48,8 @@ def allocate(size: Workspace, machine: Machine, gpu: Gpu, device: torch.device) 
     return [torch.empty(size.partial_bytes, dtype=torch.uint8, device=device), kept.zeros]
 
 
-def _capture_id(stream: int) -> int | None:
-    from cuda.bindings import driver
-
-    error, status, capture, *_ = driver.cuStreamGetCaptureInfo(stream)
-    if error != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver gave {error.name} when asked whether a stream is being captured")
-    return None if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE else int(capture)
+def _capture_id(gpu: Gpu, stream: int) -> int | None:
+    with nullcontext() if context.is_ready(gpu.index) else context.made_ready(gpu.index):
+        answer = driver.cuStreamGetCaptureInfo(stream)
+    status = context.checked(answer, "whether a stream is being captured")
+    return None if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE else int(answer[2])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cutebuild.spec.fingerprint import name_of
 from cutebuild.spec.spelling import UnknownName
 
 ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
@@ -118,6 +119,23 @@ class Expr:
 
     def replace(self, old: Expr, new: Expr) -> Expr:
         return new if self == old else replace(self, args=tuple(arg.replace(old, new) for arg in self.args))
+
+    def as_of_now(self) -> Expr:
+        """The same, with each function named for what it computes now: a variable of its may have changed."""
+        names = {id(node.function): name_of(node.function) for node in self._nodes() if node.function}
+
+        def renamed(node: Expr) -> Expr:
+            return replace(
+                node, args=tuple(map(renamed, node.args)), name=names.get(id(node.function), node.name)
+            )
+
+        return renamed(self) if names else self
+
+    def _nodes(self) -> Iterator[Expr]:
+        """Equal nodes too, since they may hold different functions."""
+        yield self
+        for arg in self.args:
+            yield from arg._nodes()
 
     def to_json(self) -> dict[str, Any]:
         fields = {"name": self.name, "dtype": self.dtype, "axes": self.axes, "value": self.value}

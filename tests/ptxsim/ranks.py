@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +43,10 @@ class Ranks:
                 self._failure = self._failure or error
             self._back.release()
 
-        threads = [threading.Thread(target=host, args=(rank,), daemon=True) for rank in order]
+        threads = [  # each sees the machine that the caller is using
+            threading.Thread(target=contextvars.copy_context().run, args=(host, rank), daemon=True)
+            for rank in order
+        ]
         for thread in threads:
             thread.start()
         self.world.random.shuffle(order)

@@ -37,7 +37,7 @@ def poisoned_like(sample, device):
 
 
 def compare(x, format, rounding="floor", global_scale=None):
-    kind, gpu = FORMATS[format], machine.current.gpu_of(x)
+    kind, gpu = FORMATS[format], machine.current().gpu_of(x)
     with mock.patch.multiple(quantizer, like=poisoned_like, _form=quantizer._form.__wrapped__):
         ours = quantizer.quantize(x, kind, rounding, as_global_scale(global_scale, x.shape, x.device), gpu)
     expected = reference.quantize(x.cpu(), kind, rounding, as_global_scale(global_scale, x.shape, "cpu"))

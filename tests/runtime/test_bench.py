@@ -76,7 +76,7 @@ def test_peers_that_break_a_real_capture_or_context(chip, worker):
         if device != "cuda":
             run.build_only(run.Choice.of(["bf16"], [], ["256,512,1024"], 0), "sm90")
             return
-        gpu = machine.current.local_gpu()
+        gpu = machine.current().local_gpu()
         for peer in (bad_peers.reads_the_device, bad_peers.spoils_the_context, bad_peers.dies, None):
             row = suite.measure_apart(worker, partial(bad_peers.case, peer), "given", SHAPE, gpu, 0)
             assert row.us and not row.failure

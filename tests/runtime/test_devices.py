@@ -6,7 +6,7 @@ import pytest
 import torch
 from abi_machine import uncompiled
 
-from cutebuild.runtime import machine
+from cutebuild.runtime import context, machine
 
 
 class StandIns(machine.Cuda):
@@ -14,7 +14,7 @@ class StandIns(machine.Cuda):
 
     def __init__(self, monkeypatch):
         self.home, self.device, self.streams, self.launches = 0, 0, {0: 100, 1: 101}, []
-        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: self.device, raising=False)
+        monkeypatch.setattr(context, "_device_of_context", lambda: (0, self.device))
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", self.streams.get, raising=False)
         monkeypatch.setattr(torch.cuda, "device", self.switched)
 

@@ -212,7 +212,7 @@ def test_the_trial_of_the_build_command_passes_a_right_kernel_only(chip, request
         gemm = cb.build_gemm(**request_, problem=(64, 128, 128))
         call = trial.operands(gemm.plan, (64, 128, 128), device)
         wanted = check.exact(gemm.plan, call)
-        if not isinstance(machine.current, machine.Absent):
+        if not isinstance(machine.current(), machine.Absent):
             assert (
                 check.failure(gemm, trial.rotation(call, machine.Gpu(0, "", 1, "", 1 << 14))[-1], wanted)
                 is None

@@ -1,0 +1,61 @@
+"""The key of a tuning result or of a bundle's kernel: a GPU model, a request and a range of sizes."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from cutebuild.spec.expression import Expr
+from cutebuild.spec.geometry import round_up
+from cutebuild.spec.plan import Plan
+
+Size = tuple[int, ...]  # M, N, K, and perhaps the number of batches or groups
+
+
+class Slot(NamedTuple):
+    gpu: str
+    request: str  # as JSON with sorted keys, which holds every field of an expression
+    m: int  # the top of its range
+    n: int
+    k: int
+    batches: int = 1
+
+    @classmethod
+    def of(cls, gpu: str, request: Mapping[str, Any], size: Size) -> Slot:
+        return cls(gpu, _as_json(request), range_top(size[0]), *size[1:])
+
+    def distance(self, other: Slot) -> tuple[float, ...]:
+        """The same weight comes first: all its kernels for `batch_invariant` sum in one order."""
+        m, n, k, batches = (abs(math.log(x / y)) for x, y in zip(self[2:], other[2:], strict=True))
+        return n + k > 0, m + n + k + batches
+
+
+def range_top(m: int) -> int:
+    """Ranges of M end at 8, 16, 32, 64, 128, and from there at four places in each doubling."""
+    power = max(1 << (m - 1).bit_length(), 8)
+    step = power if power <= 128 else max(power // 8, 64)
+    return round_up(m, step)
+
+
+def _as_json(request: Mapping[str, Any]) -> str:
+    return json.dumps(request, sort_keys=True, default=lambda x: x.to_json() if type(x) is Expr else str(x))
+
+
+def format_1_text(request: Mapping[str, Any]) -> str:
+    """Format 1 keyed on how a request prints, which leaves out an expression's types and its gating."""
+    return ", ".join(f"{keyword}={value}" for keyword, value in sorted(request.items()))
+
+
+def from_format_1(slot: Slot, plan: Plan) -> Slot:
+    """The slot that a kernel of format 1 really serves. Its plan has what the text left out."""
+    pairs = (pair.partition("=") for pair in re.split(r", (?=\w+=)", slot.request))
+    request: dict[str, Any] = {
+        keyword: int(text) if text.isdigit() else {"True": True, "False": False}.get(text, text)
+        for keyword, _, text in pairs
+    }
+    if isinstance(plan.epilogue, Expr):
+        request["epilogue"] = plan.epilogue
+    return slot._replace(request=_as_json(request))
