@@ -39,6 +39,7 @@ class Work(NamedTuple):
     span: tuple[Int32, ...] = ()  # where its group begins and ends, along M or K
     share: Share | tuple[()] = ()
     followed: tuple[Boolean, ...] = ()  # by more work for this CTA, if the scheduler can tell
+    adopted: tuple[Int32, ...] = ()  # the block of the grid that this CTA has just cancelled, or -1
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Context:
         """The context in which a group looks like the whole problem."""
         if self.plan.group_by == "list":
             return replace(self, args=listed(self.args, work.batch), maps=listed(self.maps, work.batch))
-        if has_ragged_rows(self.plan):
+        if self.plan.has_ragged_rows:
             return replace(self, args={**self.args, "m": work.span[1]})
         return self
 
@@ -90,11 +91,6 @@ def row_of_b(ctx: Context, work: Work, column: ptx.Int) -> Int32:
     width = geometry.output_columns(ctx.plan)
     run, within = ptx.divide(column, width)
     return (run & 1) * (ctx.args["n"] >> 1) + (work.n >> 1) + (run >> 1) * width + within
-
-
-def has_ragged_rows(plan: Plan) -> bool:
-    """Whether the rows end at a place that only the device knows."""
-    return plan.group_by == "m" or plan.valid_rows
 
 
 def listed(values: dict[str, Any], problem: Int32 | int) -> dict[str, Any]:

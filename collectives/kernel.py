@@ -23,6 +23,7 @@ from cutebuild.collectives.contracts import (
     listed,
 )
 from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.epilogue.rest import Rest
 from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import feeds
 from cutebuild.collectives.pipelines import Barriers
@@ -143,15 +144,17 @@ def _dispatch(ctx: Context, roles: list[Role], scheduler: Scheduler, first_warp:
     def enter() -> None:
         if role.registers:
             ptx.asm(f"setmaxnreg.{'dec' if role.idle_warps else 'inc'}.sync.aligned.u32 {role.registers};")
+        rest = Rest(ctx) if ctx.plan.counts and first_warp == 0 else None  # the first role drains
         flow.when(
-            not role.idle_warps or ctx.warp < end, lambda: _work(role, scheduler, not ctx.plan.all_reduce)
+            not role.idle_warps or ctx.warp < end,
+            lambda: _work(role, scheduler, rest, not ctx.plan.all_reduce),
         )
 
     after = end + role.idle_warps
     flow.when(len(roles) == 1 or ctx.warp < after, enter, lambda: _dispatch(ctx, roles[1:], scheduler, after))
 
 
-def _work(role: Role, scheduler: Scheduler, lets_next_kernel_in: bool) -> None:
+def _work(role: Role, scheduler: Scheduler, rest: Rest | None, lets_next_kernel_in: bool) -> None:
     """The next kernel's CTAs take the free SMs to wait on, so it is let in late, and never where this one may
     be waiting for another stream."""
 
@@ -160,7 +163,10 @@ def _work(role: Role, scheduler: Scheduler, lets_next_kernel_in: bool) -> None:
         if role.leads:
             scheduler.look_ahead(position)
         state = role.step(work, state)
-        return *scheduler.next(position), state
+        work, position = scheduler.next(position)
+        if rest and work.adopted:
+            flow.when(work.adopted[0] >= 0, lambda: rest.fill(work.adopted[0]))
+        return work, position, state
 
     # All before the wait overlaps the end of the stream's previous kernel, and must not touch its memory.
     if scheduler.order.reads_device:
@@ -170,6 +176,8 @@ def _work(role: Role, scheduler: Scheduler, lets_next_kernel_in: bool) -> None:
         work, position = scheduler.first()
         role.warm_up(work)
         cute.arch.griddepcontrol_wait()
+    if rest:
+        rest.fill(cute.arch.block_idx()[0])
     _, position, state = flow.repeat_while(lambda loop: loop[0].valid, (work, position, role.begin()), step)
     if role.leads and lets_next_kernel_in:
         cute.arch.griddepcontrol_launch_dependents()

@@ -21,6 +21,7 @@ _HOMES = {
     "building_for": "cutebuild.api",
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
+    "check": "cutebuild.runtime.faults",
     "Peers": "cutebuild.runtime.peers",
     "team": "cutebuild.ops.team",
     "Quantized": "cutebuild.quantization.quantized",

@@ -21,7 +21,17 @@ _SUB_BYTE = ("e2m1", "e2m3", "e3m2")
 _AXES = {"load": ("", "m", "n", "mn"), "store": ("mn",), "amax": ("", "m")}
 _TAKEN = (
     *("a", "b", "c", "d", "m", "n", "k", "out", "alpha", "beta", "offs", "valid_rows", "max_sms"),
-    *("partials", "counters", "batches", "clusters", "band", "self"),
+    *(
+        "partials",
+        "counters",
+        "batches",
+        "clusters",
+        "band",
+        "self",
+        "zero_rest",
+        "up_scale_row",
+        "fault_word",
+    ),
     *("peers", "rank", "signature", "half_bytes", "timeout", "status", "multicast"),
     *(f"peer_{rank}" for rank in range(MAX_RANKS)),
     *(

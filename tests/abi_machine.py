@@ -28,6 +28,15 @@ def uncompiled(**request):
     return _without_kernel.__wrapped__(cb.select(**request))
 
 
+def without_arguments(prefixes, **request):
+    """As an older release built it, whose kernels did not take these."""
+    plan = cb.select(**request)
+    arguments = {name: kind for name, kind in abi.arguments(plan).items() if not name.startswith(prefixes)}
+    return Gemm(
+        plan, Kernel(GemmProgram(plan), Resources(0, 0, 0, 0, 0), " ".join(arguments), b"", b""), arguments
+    )
+
+
 @functools.cache
 def _without_kernel(plan):
     kernel = Kernel(GemmProgram(plan), Resources(0, 0, 0, 0, 0), "", b"", b"")
@@ -74,7 +83,8 @@ class AbiMachine:
 
     def launch(self, kernel, gpu, arguments, tensors):
         plan = kernel.program.plan
-        named = dict(zip(abi.arguments(plan), arguments, strict=True))
+        lacks = len(arguments) < len(abi.arguments(plan))  # see `without_arguments`
+        named = dict(zip(kernel.ptx.split() if lacks else abi.arguments(plan), arguments, strict=True))
         self.launches.append(named)
         self.plans.append(plan)
         assert min(named.get(name, 1) for name in ("m", "n", "k", "batches", "clusters", "band")) >= 1
@@ -154,13 +164,17 @@ class _Batch:
         plan, named = self.plan, self.named
         m, n, k = named["m"], named["n"], named["k"]
         a, b = self.scaled("a", self.matrix("a", m, k)), self.scaled("b", self.matrix("b", k, n).T)
-        inputs = named | {name: self.input(port, m, n) for name, port in ports(plan).items()}
+        inputs = named | {
+            name: self.input(port, m, n) if name in named else 1.0 for name, port in ports(plan).items()
+        }
         depth, rows = self.group("k"), self.group("m")
         result = evaluate(fusion(plan), a[:, depth] @ b[:, depth].T, **inputs)["d"]
         format, row_major, _, lines = self.storage("d", *result.shape)
         result = (result if row_major else result.T).to(elements.STORAGE[format.element])
         result = result.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
         lines[rows] = result.view(lines.shape)[rows]
+        if named.get("zero_rest") and self.index == named["batches"] - 1:
+            lines[rows.stop :] = 0
 
 
 def _as(lines, element):

@@ -54,7 +54,7 @@ def operand(name, shape, k_major, device, rich=True, pattern=None):
     values = grid_values(element, shape, device, rich)
     if element in DTYPES and not format.scale:
         return matrix(values, element, "row" if k_major else "col"), values
-    result = cb.quantize(values.float().cpu(), element)
+    result = cb.quantize(values.float().cpu(), element, global_scale=1)
     if format.is_blockwise:
         blocks = -(-shape[-2] // format.block_rows), -(-shape[-1] // format.block)
         scales = draw((0.375, 0.5, 1, 1.5), (*shape[:-2], *blocks), "cpu").float()

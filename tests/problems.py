@@ -38,7 +38,7 @@ def legal_size(plan, size):
         along = "n" if plan.layout_d == "row" else "m"
         steps[along] = max(steps[along], 4)
     if gating(plan.epilogue) == "halves":
-        steps["n"] = max(steps["n"], 128 if FORMATS[plan.b].scale else 16 if plan.layout_b == "row" else 1)
+        steps["n"] = max(steps["n"], FORMATS[plan.b].block_rows, 16 if plan.layout_b == "row" else 1)
     steps["n"] *= 2 if gating(plan.epilogue) else 1
     return replace(size, **{axis: round_up(getattr(size, axis), step) for axis, step in steps.items()})
 
@@ -75,7 +75,9 @@ class Trial:
         self.written = torch.ones((*size.batch, size.m, 1), dtype=torch.bool, device=device)
         self.linear = self.product()
         if plan.valid_rows:
-            counts = [random.randint(0, size.m + 9) for _ in range(size.batch[0] if size.batch else 1)]
+            counts = [
+                min(random.randint(0, size.m + 9), size.m) for _ in range(size.batch[0] if size.batch else 1)
+            ]
             counts = self.keywords["valid_rows"] = self.integers(counts).reshape(size.batch)
             self.written = torch.arange(size.m, device=device)[:, None] < counts[..., None, None]
         self.inputs = {port.name: self.input(port) for port in self.ports("load")}

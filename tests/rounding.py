@@ -17,7 +17,7 @@ def rounded(values, element):
     if element in DTYPES:
         return values.to(DTYPES[element]).double()
     return (
-        cb.quantize(F.pad(values.float().cpu(), (0, -values.shape[-1] % 4)), element)
+        cb.quantize(F.pad(values.float().cpu(), (0, -values.shape[-1] % 4)), element, global_scale=1)
         .dequantize(torch.float64)[..., : values.shape[-1]]
         .to(values.device)
     )

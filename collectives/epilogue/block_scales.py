@@ -6,19 +6,20 @@ from dataclasses import replace
 
 from cutlass import Float32, Int32, Int64
 
-from cutebuild.collectives import convert, ptx
+from cutebuild.collectives import convert, faults, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.epilogue.functions import maximum, minimum
+from cutebuild.collectives.epilogue.functions import maximum
 from cutebuild.collectives.epilogue.patch import Pair, Patch
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 from cutebuild.spec.geometry import SCALE_ATOM_BYTES, place_in_scale_atom
-from cutebuild.spec.scaling import LARGEST_F32, LEAST_F32_SCALE, LEAST_UE4M3_SCALE, top_exponent
+from cutebuild.spec.scaling import LEAST_F32_SCALE, LEAST_UE4M3_SCALE, top_exponent
 
 
 def _scale(largest: Float32, format: Format) -> tuple[Int32, Float32]:
     """The scale's bits and its reciprocal, by the rules that `quantize` follows by default."""
+    largest = faults.nan_if_infinite(largest)
     if format.is_blockwise:
-        scale = ptx.f32("div.rn", minimum(largest, LARGEST_F32), LARGEST[format.element])
+        scale = ptx.f32("div.rn", largest, LARGEST[format.element])
         scale = maximum(scale, LEAST_F32_SCALE)
         return convert.bits_of(scale), ptx.f32("rcp.rn", scale)
     if format.scale == "ue4m3":
@@ -30,7 +31,7 @@ def _scale(largest: Float32, format: Format) -> tuple[Int32, Float32]:
     return ptx.select(exponent == 0xFF, 0xFF, byte), (254 - byte << 23).bitcast(Float32)
 
 
-def _offset(ctx: Context, line: Int32, block: Int32, blocks: Int32) -> Int64:
+def scale_offset(ctx: Context, line: Int32, block: Int32, blocks: Int32) -> Int64:
     if FORMATS[ctx.plan.d].is_blockwise:
         return Int64(line) * ctx.args["d_scales_pitch"] + Int64(block) * ctx.args["d_scales_block_pitch"]
     atom = Int64(line >> 7) * Int64(blocks + 3 >> 2) + Int64(block >> 2)
@@ -44,18 +45,14 @@ def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
 
     def one_block(offset: int, place: int, pairs: list[Pair]) -> list[Pair]:
         line = patch.line + offset + (lane >> 2)
-        values = [  # what lies past the end of a line must not count towards its last block's scale
-            ptx.select(patch.holds(lane, offset, place + 8 * j + i), pair[i], 0.0, Float32)
-            for j, pair in enumerate(pairs)
-            for i in (0, 1)
-        ]
+        values = [value for pair in pairs for value in pair]
         bits, reciprocal = _scale(ptx.largest_magnitude(values, 4), format)
-        address = scales + _offset(ctx, line, ptx.divide(patch.place + place, format.block)[0], blocks)
+        address = scales + scale_offset(ctx, line, ptx.divide(patch.place + place, format.block)[0], blocks)
         size = 4 if format.is_blockwise else 1
         ptx.store("global", address, size, (bits,), (lane & 3 == 0) & patch.holds(lane, offset, place))
         return [(values[i] * reciprocal, values[i + 1] * reciprocal) for i in range(0, len(values), 2)]
 
-    count = format.block // 8
+    count, patch = format.block // 8, patch.zeroed_outside(lane)  # or it would count towards a last block
     squares = [
         [pair for j in range(0, len(row), count) for pair in one_block(8 * i, 8 * j, row[j : j + count])]
         for i, row in enumerate(patch.squares)

@@ -14,6 +14,7 @@ from cutebuild.collectives.epilogue.direct import DirectStore
 from cutebuild.collectives.epilogue.gating import read_sides
 from cutebuild.collectives.epilogue.inputs import Input, open_input
 from cutebuild.collectives.epilogue.outputs import open_output
+from cutebuild.collectives.epilogue.overflow import kept_visible
 from cutebuild.collectives.epilogue.patch import Patch
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.tma_store import TmaStore
@@ -66,6 +67,8 @@ class Epilogue:
 
     def write(self, region: Region, patch: Patch, state: State) -> State:
         plan = self.ctx.plan
+        if not FORMATS[plan.d].scale:
+            patch = kept_visible(region.ctx, patch, FORMATS[plan.d])
         if plan.layout_d == "col":
             patch = patch.transposed(lazily=self.store.transposes(plan))
         if FORMATS[plan.d].scale:

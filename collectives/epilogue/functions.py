@@ -77,8 +77,9 @@ def tanh(x: Float32) -> Float32:
 
 
 def cast(x: Float32, element: str) -> Float32:
-    """Rounded as if it had been stored and loaded again."""
-    return Float32(convert.decode(convert.encode_pair(x, Float32(0), element)[0], element))
+    """Rounded as if it had been stored and loaded again. A saturating type makes NaN of an infinity."""
+    rounded = Float32(convert.decode(convert.encode_pair(x, Float32(0), element)[0], element))
+    return rounded if element in ("f32", "f16", "bf16") else _fma(x, 0.0, rounded)
 
 
 def table(plan: Plan) -> dict[str, Any]:

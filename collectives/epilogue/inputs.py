@@ -6,14 +6,16 @@ registers. They use no shared memory and need no more than their element's align
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from cutlass import Int32, Int64
+from cutlass import Float32, Int32, Int64
 
-from cutebuild.collectives import convert, ptx
+from cutebuild.collectives import convert, faults, ptx
 from cutebuild.collectives.epilogue.region import Region, Window
+from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import Port
 
@@ -125,7 +127,28 @@ class Matrix(_Tensor):
         return [both[0] | alone, both[1] if size == 4 else both[0] >> 8 * size]
 
 
+@dataclass
+class OutputScale:
+    """`out_global_scale`. One that is not positive and finite is reported, and reads as NaN."""
+
+    vector: Input
+    fault_word: Int64
+    values: dict[int, Float32] = field(default_factory=dict)
+    by_row: bool = True
+
+    def at(self, row: int, column: int) -> Float32:
+        if (line := row if self.by_row else column) not in self.values:
+            scale = self.vector.at(row, column)
+            is_usable = faults.is_usable_scale(scale)
+            faults.report(self.fault_word, Fault.OUT_GLOBAL_SCALE, ~is_usable, scale)
+            self.values[line] = ptx.select(is_usable, scale, math.nan, Float32)
+        return self.values[line]
+
+
 def open_input(region: Region, name: str, side: int | None) -> Input:
     port = region.port(name)
     kinds: dict[str, Callable[..., Input]] = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
-    return kinds[port.axes](region, port, region.window(port, side))
+    opened = kinds[port.axes](region, port, region.window(port, side))
+    if name == "out_global_scale":
+        return OutputScale(opened, region.ctx.args["fault_word"], by_row=port.axes == "m")
+    return opened

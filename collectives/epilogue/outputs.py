@@ -10,6 +10,7 @@ from cutlass import Int32, Int64
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.collectives.epilogue.direct import store_patch
+from cutebuild.collectives.epilogue.overflow import kept_visible
 from cutebuild.collectives.epilogue.patch import Patch
 from cutebuild.collectives.epilogue.region import Region, Window
 from cutebuild.spec.formats import FORMATS
@@ -30,6 +31,7 @@ class Stored:
     window: Window
 
     def take(self, patch: Patch, row: int, column: int) -> None:
+        patch = kept_visible(self.region.ctx, patch, FORMATS[self.port.dtype])
         lined_up = patch if self.port.layout == "row" else patch.transposed()
         store_patch(self.region.ctx.lane, self.window, FORMATS[self.port.dtype], lined_up)
 

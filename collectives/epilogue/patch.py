@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32
@@ -38,6 +38,19 @@ class Patch:
         mine = self.line + (lane >> 2)
         inside = (self.lines - mine > line) & (self.places - self.place - 2 * (lane & 3) > place)
         return inside if self.first_line is None else inside & (self.first_line - mine <= line)
+
+    def zeroed_outside(self, lane: Int32) -> Patch:
+        def kept(line: int, place: int, value: Any) -> Float32:
+            return ptx.select(self.holds(lane, line, place), value, 0.0, Float32)
+
+        squares = [
+            [
+                (kept(8 * i, 8 * j, first), kept(8 * i, 8 * j + 1, second))
+                for j, (first, second) in enumerate(row)
+            ]
+            for i, row in enumerate(self.squares)
+        ]
+        return replace(self, squares=squares)
 
     def transposed(self, lazily: bool = False) -> Patch:
         """`lazily` moves the squares to their places, and leaves it to the store to transpose each."""

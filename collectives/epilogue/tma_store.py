@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import convert, flow, ptx, tensor_maps
-from cutebuild.collectives.contracts import Arguments, Context, has_ragged_rows
+from cutebuild.collectives.contracts import Arguments, Context
 from cutebuild.collectives.epilogue.patch import Patch, pieces
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.spec import geometry
@@ -95,6 +95,8 @@ class TmaStore:
     def send(self, ctx: Context, at: tuple[Int32, ...], buffer: Int32, only_if: Boolean) -> Int32:
         """Gives the next buffer."""
         ptx.fence_async_shared()
+        if ctx.plan.c:  # which may be D itself, and was read by ordinary loads
+            ptx.asm("fence.proxy.async.global;")
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             tensor_maps.store(ctx.maps["d"], at, self.address(buffer), only_if)
@@ -111,7 +113,7 @@ class TmaStore:
 
 
 def suits_tma(plan: Plan, patch: Patch) -> Boolean:
-    (height, width), ragged = shape(plan), has_ragged_rows(plan)
+    (height, width), ragged = shape(plan), plan.has_ragged_rows
     suits = patch.places - patch.place >= width
     if ragged and plan.layout_d == "col":
         return suits

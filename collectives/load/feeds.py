@@ -162,10 +162,13 @@ class ScaleFeed:
     def tensor_map(self, args: Arguments) -> Any:
         atom = geometry.SCALE_ATOM_BYTES
         k_atoms = ptx.ceil_divide(args["k"], self.atom_depth)
+        rows = rows_of(args, self.operand)
+        if geometry.in_halves(self.plan, self.operand):
+            rows = args["up_scale_row"] + (rows >> 1)
         return tensor_maps.batched_map(
             args[self.name],
             "u32",
-            (atom // 4, k_atoms, ptx.ceil_divide(rows_of(args, self.operand), geometry.SCALE_ATOM_ROWS)),
+            (atom // 4, k_atoms, ptx.ceil_divide(rows, geometry.SCALE_ATOM_ROWS)),
             (atom, Int64(k_atoms) * atom),
             (atom // 4, self.tile.k_atoms // self.slices, 1),
             (args["batches"], args[f"{self.name}_batch_pitch"]),
@@ -175,7 +178,7 @@ class ScaleFeed:
         tile = self.tile
         starts = [work.m if self.operand == "a" else work.n]
         if geometry.in_halves(self.plan, self.operand):
-            starts = [work.n >> 1, work.n + ctx.args["n"] >> 1]
+            starts = [work.n >> 1, (work.n >> 1) + ctx.args["up_scale_row"]]
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
         k_atom = slice * (tile.k_atoms // self.slices)
         stages_per_atom = geometry.ceil_div(self.atom_depth, geometry.stage_depth(self.plan))

@@ -2,73 +2,127 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
-from cutebuild.collectives import convert, ptx
+from cutebuild.collectives import convert, faults, ptx
 from cutebuild.collectives.ptx import f32
 from cutebuild.collectives.quantize import narrow
-from cutebuild.collectives.quantize.job import RUN
+from cutebuild.collectives.quantize.job import RUN, Job
 from cutebuild.collectives.quantize.share import Share
 from cutebuild.spec import scaling
+from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 from cutebuild.spec.geometry import SCALE_ATOM_BYTES
 
 INFINITY = 0x7F800000
 
 
-def quantize(share: Share) -> None:
-    format = FORMATS[str(share.job.format)]
+def quantize(job: Job, args: dict[str, Any], warp: Int32, lane: Int32) -> None:
+    share, format = Share.of(job, args, warp, lane), FORMATS[job.format]
     runs, scale_bytes = share.load(), Int32(0)
-    overall = _global_scales(share) if format.has_global_scale else [None] * len(runs)
-    starts = share.addresses("data", Int64(share.column >> 3) * format.bits)
-    for i, (row, run, start) in enumerate(zip(share.rows, runs, starts, strict=True)):
+    given: list[Any] = _global_scales(share) if job.has_global_scale else [None] * len(runs)
+    for i, (row, run) in enumerate(zip(share.rows, runs, strict=True)):
         values = share.values(run)
-        if format.scale:
-            byte, words = _scaled(share, format, values, overall[i])
-            if format.is_blockwise:
-                _store_f32_scale(share, format, row, byte)
-            else:
-                scale_bytes |= ptx.select(share.has(row, share.column & -format.block), byte, 0) << 8 * i
+        largest = ptx.largest_magnitude(values, max(format.block // RUN, 1))
+        overall = None if given[i] is None else _checked(share, row, given[i], largest)
+        if not format.has_nan:
+            _report(
+                share, row, Fault.INPUT_NOT_FINITE, convert.bits_of(largest) & 0x7FFFFFFF >= INFINITY, largest
+            )
+        if not format.scale:
+            words = unscaled(share, values, None if overall is None else f32("rcp.rn", overall))
+        elif format.is_blockwise:
+            bits, words = _scaled(share, format, values, largest, overall)
+            _store_f32_scale(share, format, row, bits)
         else:
-            if format.bits < 8:  # these have no NaN: it becomes the largest value, whatever its sign
-                values = [f32("min", value, LARGEST[format.element]) for value in values]
-            words = narrow.pack(values, format.element, share.job.target)
-        step = 1 if format.bits == 6 else len(words)
-        for at in range(0, len(words), step):
-            ptx.store("global", start + 4 * at, 4 * step, words[at : at + step], share.has(row, share.column))
+            byte, words = _scaled(share, format, values, largest, overall)
+            scale_bytes |= ptx.select(share.has(row, share.column & -format.block), byte, 0) << 8 * i
+        store_run(share, i, words)
     if format.mma_scale:
         _store_scales(share, format, scale_bytes)
+    if job.has_global_scale:
+        _keep(share, given)
+
+
+def store_run(share: Share, index: int, words: list[Int32]) -> None:
+    """In one of the thread's rows."""
+    bits, inside = FORMATS[share.job.format].bits, share.has(share.rows[index], share.column)
+    start, step = (
+        share.addresses("data", Int64(share.column >> 3) * bits)[index],
+        1 if bits == 6 else len(words),
+    )
+    for at in range(0, len(words), step):
+        ptx.store("global", start + 4 * at, 4 * step, words[at : at + step], inside)
+
+
+def unscaled(share: Share, values: list[Float32], factor: Float32 | None) -> list[Int32]:
+    """The run's words, in a format with no block scales."""
+    format = FORMATS[share.job.format]
+    if format.has_nan:
+        values = [faults.nan_if_infinite(value) for value in values]
+    if factor is not None:
+        values = [f32("mul.rn", value, factor) for value in values]
+    if format.bits < 8:  # NaN becomes the largest value, whatever its sign
+        values = [f32("min", value, LARGEST[format.element]) for value in values]
+    return narrow.pack(values, format.element, share.job.target)
 
 
 def _global_scales(share: Share) -> list[Any]:
-    places = zip(share.rows, share.addresses("global_scale"), strict=True)
-    return [ptx.load_global(at, 4, share.has(row, share.column))[0].bitcast(Float32) for row, at in places]
+    in_memory = share.args["global_scale"] != 0
+    words = [
+        ptx.load_global(at, 4, share.has(row, Int32(0)) & in_memory)[0]
+        for row, at in zip(share.rows, share.addresses("global_scale"), strict=True)
+    ]
+    return [ptx.select(in_memory, word.bitcast(Float32), share.args["number"], Float32) for word in words]
+
+
+def _checked(share: Share, row: Int32, scale: Float32, largest: Float32) -> Float32:
+    """The scale to divide by, or NaN for a bad one. A scale of zero is right for zeros."""
+    is_good = faults.is_usable_scale(scale) | ((scale >= 0.0) & (scale <= 1.0) & (largest == 0.0))
+    _report(share, row, Fault.GLOBAL_SCALE, ~is_good, scale)
+    return ptx.select(is_good, f32("max", scale, scaling.LEAST_GLOBAL_SCALE), math.nan, Float32)
+
+
+def _report(share: Share, row: Int32, fault: Fault, only_if: Boolean, value: Float32) -> None:
+    word = share.args["fault_word"]
+    faults.report(word, fault, only_if & share.has(row, share.column) & (word != 0), value)
+
+
+def _keep(share: Share, scales: list[Any]) -> None:
+    """The result gets a copy, so that it stays right when the caller changes the scale."""
+    args = share.args
+    by_row = args["global_scale_pitch"] | args["global_scale_batch_pitch"] != 0
+    for row, scale in zip(share.rows, scales, strict=True):
+        line = Int64(share.batch) * Int64(args["rows"]) + Int64(row)
+        writes = share.has(row, share.column) & (share.column == 0) & (args["kept"] != 0)
+        ptx.store(
+            "global", args["kept"] + 4 * line, 4, (convert.bits_of(scale),), writes & (by_row | (line == 0))
+        )
 
 
 def _scaled(
-    share: Share, format: Format, values: list[Float32], overall: Float32 | None
+    share: Share, format: Format, values: list[Float32], largest: Float32, overall: Float32 | None
 ) -> tuple[Int32, list[Int32]]:
-    """The block's scale and the run's words. A block with a NaN has a NaN scale and zero elements."""
-    largest = ptx.largest_magnitude(values, format.block // RUN)
+    """The block's scale and the run's words. A block that is not finite has a NaN scale and zero elements."""
+    spoilt = convert.bits_of(largest) & 0x7FFFFFFF >= INFINITY
     if format.is_blockwise:
-        scale = f32("div.rn", f32("min", largest, scaling.LARGEST_F32), LARGEST[format.element])
-        scale = f32("max", scale, scaling.LEAST_F32_SCALE)
+        scale = f32("max", f32("div.rn", largest, LARGEST[format.element]), scaling.LEAST_F32_SCALE)
         byte, factor, nan = convert.bits_of(scale), f32("rcp.rn", scale), 0x7FC00000
     elif overall is None:
         exponent = (ptx.minimum(convert.bits_of(largest), INFINITY) + share.args["carry"]) >> 23
         byte = exponent - ptx.minimum(exponent, scaling.top_exponent(format.element))
         factor, nan = ((254 - byte) << 23).bitcast(Float32), 0xFF
     else:
-        overall = f32("max.NaN", overall, scaling.LEAST_GLOBAL_SCALE)
         wanted = f32("div.rn", f32("div.rn", largest, LARGEST[format.element]), overall)
         wanted = f32("max.NaN", wanted, scaling.LEAST_UE4M3_SCALE)
         byte = convert.encode_pair(wanted, wanted, "e4m3")[0] & 0xFF
         factor, nan = f32("div.rn", f32("rcp.rn", overall), convert.decode(byte, "e4m3")), 0x7F
+        spoilt |= faults.is_nan(overall)
     words = narrow.pack([f32("mul.rn", value, factor) for value in values], format.element, share.job.target)
-    is_nan = convert.bits_of(largest) & 0x7FFFFFFF > INFINITY
-    return ptx.select(is_nan, nan, byte), [ptx.select(is_nan, 0, word) for word in words]
+    return ptx.select(spoilt, nan, byte), [ptx.select(spoilt, 0, word) for word in words]
 
 
 def _store_f32_scale(share: Share, format: Format, row: Int32, bits: Int32) -> None:

@@ -36,7 +36,7 @@ class ClcScheduler:
 
     def first(self) -> tuple[Work, State]:
         work, cursor = self.order.tile(*locate(self.ctx, cute.arch.block_idx()[0]), self.order.begin())
-        return work, (Ring.start(), cursor)
+        return work._replace(adopted=(Int32(-1),)), (Ring.start(), cursor)
 
     def look_ahead(self, position: State) -> None:
         ctx, slot = self.ctx, position[0]
@@ -60,7 +60,11 @@ class ClcScheduler:
         pipelines.arrive(self.ring.empty(slot), ctx.lane == 0, Int32(0) if ctx.cluster_size > 1 else None)
         cancelled: Boolean = block >= 0
         work, cursor = self.order.tile(*locate(ctx, ptx.maximum(block, 0)), cursor)
-        return work._replace(valid=work.valid & cancelled), (self.ring.after(slot), cursor)
+        adopted = ptx.select(cancelled, block + ctx.rank, -1)
+        return work._replace(valid=work.valid & cancelled, adopted=(adopted,)), (
+            self.ring.after(slot),
+            cursor,
+        )
 
     def end(self, position: State) -> None:
         slot: Slot = position[0]

@@ -1,4 +1,4 @@
-"""The orders of problems that differ in size. Offsets on the device may hold anything: they are clamped."""
+"""The orders of problems that differ in size. With bad offsets on the device they have no tiles."""
 
 from __future__ import annotations
 
@@ -9,21 +9,15 @@ from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Arguments, Context, Cta, State, Work, listed
+from cutebuild.collectives.scheduler import counts
 from cutebuild.collectives.scheduler.order import Bands, Batches, tile_counts
 from cutebuild.spec import abi, geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
-
-
-def _read(ctx: Context, name: str, group: Int32, limit: Int32) -> Int32:
-    """A group's entry, or 0 if there is no such group."""
-    exists: Boolean = (group >= 0) & (group < ctx.args["batches"])
-    entry = ptx.load_global(ctx.args[name] + Int64(group) * ctx.args[f"{name}_pitch"], 4, exists)[0]
-    return ptx.minimum(ptx.maximum(entry, 0), limit)
 
 
 def _scan(ctx: Context, value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
@@ -49,15 +43,16 @@ class RowGroups:
     """Groups of rows that follow each other, or batches that each have their own count of valid rows."""
 
     ctx: Context
-    counts: tuple[Int32, Int32, Int32]
+    tiles: tuple[Int32, Int32, Int32]
     reads_device = True
     parameters = staticmethod(tile_counts)
 
     def begin(self) -> Cursor:
-        return Cursor(*[Int32(0)] * len(Cursor._fields))
+        start = Cursor(*[Int32(0)] * len(Cursor._fields))
+        return start._replace(next_group=ptx.select(counts.are_bad(self.ctx), self.ctx.args["batches"], 0))
 
     def tile(self, index: Int32, cta: Cta, cursor: Cursor) -> tuple[Work, Cursor]:
-        ctx, (_, columns, depth) = self.ctx, self.counts
+        ctx, (_, columns, depth) = self.ctx, self.tiles
         if ctx.plan.scheduler == "clc":  # which does not promise rising numbers
             cursor = Cursor(*(ptx.select(index < cursor.first_tile, 0, each) for each in cursor))
         cursor = flow.repeat_while(
@@ -85,12 +80,12 @@ class RowGroups:
     def read_on(self, after: Cursor) -> Cursor:
         ctx, group = self.ctx, after.next_group + self.ctx.lane
         if ctx.plan.valid_rows:
-            first, end = Int32(0), _read(ctx, "valid_rows", group, ctx.args["m"])
+            first, end = Int32(0), counts.read(ctx, group)
         else:
-            start, given = ptx.shuffle(after.own_end_row, 31), _read(ctx, "offs", group, ctx.args["m"])
+            start, given = ptx.shuffle(after.own_end_row, 31), counts.read(ctx, group)
             end = ptx.maximum(start, _scan(ctx, given, ptx.maximum))
             first = ptx.select(ctx.lane == 0, start, ptx.shuffle(end, 1, "up"))
-        end_tile = after.next_tile + _scan(ctx, self.rows(first, end)[1] * self.counts[1], operator.add)
+        end_tile = after.next_tile + _scan(ctx, self.rows(first, end)[1] * self.tiles[1], operator.add)
         return Cursor(after.next_group + 32, after.next_tile, ptx.shuffle(end_tile, 31), end_tile, first, end)
 
 
@@ -100,11 +95,14 @@ class DepthGroups(Batches):
 
     reads_device = True
 
+    def begin(self) -> Int32:
+        return Int32(counts.are_bad(self.ctx))
+
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
         ctx, (work, cursor) = self.ctx, super().tile(index, cta, cursor)
-        first, end = (_read(ctx, "offs", work.batch + i, ctx.args["k"]) for i in (-1, 0))
+        first, end = (counts.read(ctx, work.batch + i) for i in (-1, 0))
         depth = ptx.ceil_divide(ptx.maximum(end - first, 1), geometry.stage_depth(ctx.plan))
-        return work._replace(k_end=depth, span=(first, end)), cursor
+        return work._replace(k_end=depth, span=(first, end), valid=work.valid & (cursor == 0)), cursor
 
 
 @dataclass(frozen=True)

@@ -63,11 +63,10 @@ class Source:
         return torch.rand(shape, device=self.device) / 8 + 1 / 16
 
     def quantized(self, rows: int, k: int, format: str) -> Quantized:
-        overall = 1.0 if FORMATS[format].has_global_scale else None  # the peer takes none
         if self.blank:
-            quantize(self.normal(1, k), format, global_scale=overall)
+            quantize(self.normal(1, k), format, global_scale=1)
             return Quantized._empty(FORMATS[format], torch.Size((rows, k)), torch.device(self.device))
-        return quantize(self.normal(rows, k), format, global_scale=overall)._with(global_scale=None)
+        return quantize(self.normal(rows, k), format, global_scale=1)._with(global_scale=None)  # as the peer
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,6 @@ def failure(gemm: Gemm, call: Mapping[str, Any], wanted: torch.Tensor) -> str | 
         storage.view(torch.uint8).fill_(0x7F)
     else:
         storage.fill_(torch.nan if storage.is_floating_point() else 0x7F7F7F7F)
-    if isinstance(out, Quantized):
-        out = out._with(global_scale=None)
     result = run(gemm, call | {"out": out})
     return mismatch(gemm.plan, result, wanted)
 

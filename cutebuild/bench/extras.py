@@ -17,6 +17,7 @@ _CHECKED_ROWS = 128
 _QUANTIZERS: dict[str, dict[str, Any]] = {
     "nvfp4": {"format": "nvfp4", "global_scale": 2.0**-9},
     "nvfp4, finding its global scale": {"format": "nvfp4"},
+    "e4m3, finding a scale for each row": {"format": "e4m3", "per": "row"},
     **{name: {"format": name} for name in ("mxfp4", "mxfp6_e2m3", "mxfp8", "fp8_1x128")},
 }
 
@@ -44,13 +45,14 @@ def build_quantizers(source: Source) -> None:
 
 
 def quantizer_table(copy_tb_per_s: float) -> dict[str, Any]:
-    """Bytes read and written over the time, beside a copy's. Finding a global scale reads the input twice."""
+    """Bytes read and written over the time, beside a copy's. Finding a tensor's scale reads it twice."""
     x = Source("cuda").normal(*QUANTIZE_SHAPE)
     rows: list[dict[str, Any]] = []
     contenders: dict[str, Callable[[torch.Tensor], Any]] = {}
     for name, options in _QUANTIZERS.items():
         ours = quantize(x, **options)
-        overall: dict[str, Any] = {"global_scale": ours.global_scale} if ours.global_scale is not None else {}
+        has_one_scale = ours.global_scale is not None and not ours.global_scale.ndim
+        overall: dict[str, Any] = {"global_scale": ours.global_scale} if has_one_scale else {}
         contenders[name] = partial(quantize, **options | (overall if "global_scale" in options else {}))
         expected = quantize(x[-_CHECKED_ROWS:].cpu(), **options | overall)
         same = torch.equal(ours[-_CHECKED_ROWS:].to("cpu").dequantize(), expected.dequantize())

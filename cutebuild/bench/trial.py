@@ -12,6 +12,7 @@ from cutebuild.ops import operands as views
 from cutebuild.quantization import reference
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import compress, prune
 from cutebuild.runtime import allocate, overlap
 from cutebuild.runtime.gemm import Gemm
@@ -59,6 +60,8 @@ def operands(plan: Plan, shape: tuple[int, ...], device: str) -> dict[str, Any]:
         elif not name.endswith("_global_scale"):
             extents = {"": [], "m": [*batch, m], "n": [columns]}[port.axes]
             call[name] = _values(FORMATS[port.dtype], tuple(extents), device)
+    if FORMATS[plan.d].has_global_scale:
+        call["out_global_scale"] = torch.ones((), device=device)
     if plan.group_by in ("m", "k"):
         extent = m if plan.group_by == "m" else k
         call["offs"] = (torch.arange(1, count + 1, device=device) * extent // count).int()
@@ -93,7 +96,8 @@ def _random(demand: Demand, shape: tuple[int, ...], device: str) -> Operand:
         blank: Any = allocate.empty(demand, shape, torch.device(device))
         return blank.copy_(_values(kind, shape, device))
     values = torch.randn(shape, device=device)
-    x = reference.quantize(values if demand.block_axis == -1 else values.mT, kind, "rceil", None)
+    recipe = Recipe(kind, "rceil", per="tensor" if kind.has_global_scale else None)
+    x = reference.quantize(values if demand.block_axis == -1 else values.mT, recipe)
     x = x if demand.block_axis == -1 else x.T
     copy = views.copier(demand, x, shape[demand.block_axis])
     return copy(x) if copy else x

@@ -77,16 +77,16 @@ def _output(value: torch.Tensor, node: Expr, acc: torch.Tensor) -> torch.Tensor:
 
 
 def _rounded(x: torch.Tensor, element: str) -> torch.Tensor:
-    """To the nearest value of the type, with ties to even. What has no infinity saturates."""
+    """To the nearest value of the type, with ties to even. Narrow types make NaN of an infinity."""
     import torch
 
     if element in ("s8", "u8", "s32"):
         limits = torch.iinfo({"s8": torch.int8, "u8": torch.uint8, "s32": torch.int32}[element])
-        return x.nan_to_num(0.0).round().clamp(limits.min, limits.max)
+        return x.round().clamp(limits.min, limits.max) + 0 * x
     if element in ("f32", "tf32", "f16", "bf16"):
         return x.to({"f16": torch.float16, "bf16": torch.bfloat16}.get(element, torch.float32)).to(x.dtype)
     exponent_bits, mantissa_bits = int(element[1]), int(element[3])
-    x = x.clamp(-LARGEST[element], LARGEST[element])
+    x = x.clamp(-LARGEST[element], LARGEST[element]) + 0 * x
     exponent = (torch.frexp(x).exponent - 1).clamp(min=2 - 2 ** (exponent_bits - 1))
     unit = torch.exp2((exponent - mantissa_bits).to(x.dtype))
     return (x / unit).round() * unit

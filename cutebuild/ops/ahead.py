@@ -16,6 +16,7 @@ from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.tensors import Operand
 from cutebuild.schedules.select import select
 from cutebuild.schedules.type_names import format_name
+from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
 _MOST_ROWS = 1 << 20
@@ -65,12 +66,15 @@ def _questions(
     gpu: Gpu, w: Operand, x: Any, extras: dict[str, Any], options: Options, max_rows: int
 ) -> Iterator[choice.Question]:
     functional.check_weight(w)
-    a = narrow.blank(
-        format_name(x) if x else operands.format_name("w", w), (2, w.shape[-1]), torch.device("meta")
-    )
-    given, _ = dispatch.operands_of({"a": a, "b": w.t(), **extras})
-    problem = problem_of(a, given["b"], options.activation, None)
-    request, rows = infer(gpu.arch, given, problem, options), 0
-    while rows < max_rows:
-        rows = rounded_rows(rows + 1)
-        yield choice.Question(gpu, request, (rows, max(problem.n, 1), max(problem.k, 1)))
+    format = format_name(x) if x else operands.format_name("w", w)
+    a = narrow.blank(format, (2, w.shape[-1]), torch.device("meta"))
+    scales = [extras["scale_a"]]
+    if FORMATS[format].is_unscaled_narrow and scales[0] is None and options.d != "s32":
+        scales.append(1.0)  # an input from `quantize` has one
+    for scale in scales:
+        given, _ = dispatch.operands_of({"a": a, "b": w.t(), **extras, "scale_a": scale}, options.activation)
+        problem = problem_of(a, given["b"], options.activation, None)
+        request, rows = infer(gpu.arch, given, problem, options), 0
+        while rows < max_rows:
+            rows = rounded_rows(rows + 1)
+            yield choice.Question(gpu, request, (rows, max(problem.n, 1), max(problem.k, 1)))

@@ -8,13 +8,14 @@ import os
 import zipfile
 from typing import Any
 
-from cutebuild.collectives.quantize.job import ARGUMENTS, Job
+from cutebuild.collectives.quantize.job import ARGUMENTS, SCALE_ARGUMENTS, Job
 from cutebuild.ops import choice
 from cutebuild.ops.slots import Slot, from_format_1
 from cutebuild.runtime import files, gemm, quantizer
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import QuantizeProgram
 from cutebuild.spec import storage
+from cutebuild.spec.formats import FORMATS
 
 VERSION = 2
 _MANIFEST = "bundle.json"
@@ -31,7 +32,7 @@ def export_bundle(path: str | os.PathLike[str]) -> None:
     for i, (job, kernel) in enumerate(quantizer.kernels.items()):
         manifest["quantizers"].append(name := f"quantizer{i}.cbk")
         members[name] = kernel.to_bytes(
-            {"kind": "quantizer", "job": job._asdict(), "arguments": list(ARGUMENTS)}
+            {"kind": "quantizer", "job": job._asdict(), "arguments": kernel.program.arguments}  # type: ignore[attr-defined]
         )
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, member in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():
@@ -46,9 +47,13 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
     """
 
     def quantizer_of(description: dict[str, Any]) -> QuantizeProgram:
-        if description["arguments"] != list(ARGUMENTS):
-            raise files.DamagedKernel(f"{path} holds another release's quantiser: export it again")
-        return QuantizeProgram(Job(**description["job"]))
+        job, arguments = description["job"], tuple(description["arguments"])
+        if unknown := set(arguments) - {*ARGUMENTS, *SCALE_ARGUMENTS, "fault_word", "row_warps"}:
+            raise files.DamagedKernel(
+                f"{path} has a quantiser that takes {', '.join(sorted(unknown))}, which this release lacks: "
+                "upgrade cutebuild"
+            )
+        return QuantizeProgram(Job(**job) if "step" in job else _job_of_format_1(**job), arguments)
 
     with (
         open(path, "rb") as file,
@@ -64,3 +69,9 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
     choice.bundled |= {slot: gemms[name] for slot, name in entries.items()}
     quantizer.kernels |= {kernel.program.job: kernel for kernel in kernels}
     choice.reconsider()
+
+
+def _job_of_format_1(target: str, source: str, aligned: bool, format: str | None) -> Job:
+    """There a job with no format found NVFP4's global scale, and no other format had one."""
+    name, step = format or "nvfp4", "convert" if format else "find_scale"
+    return Job(target, source, aligned, name, step, FORMATS[name].has_global_scale)

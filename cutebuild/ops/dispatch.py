@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import numbers
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,13 +25,16 @@ from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import guards
+from cutebuild.runtime import global_scales, guards, halves
 from cutebuild.runtime.shortcut import PLAIN, Lesson
 from cutebuild.runtime.tensors import FORMAT_OF
 from cutebuild.schedules.type_names import format_name
+from cutebuild.spec.expression import GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import gating
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+_GATED_HALVES = [name for name in GATED_ACTIVATIONS if gating(name) == "halves"]
 
 
 def run(
@@ -39,40 +43,40 @@ def run(
     out_dtype: Any,
     fast_accum: bool,
     batch_invariant: bool,
-    zero_rest: bool = False,
+    zero_rest: bool = True,
     group: Any = None,
     lesson: Lesson | None = None,
 ) -> Any:
-    given, direct = operands_of(keywords)
-    if any(given.get(name) is not keywords.get(name) for name in ("scale_a", "scale_b")):
-        lesson = None  # they were made for this call
+    given, direct = operands_of(keywords, activation)
     if (out := given.get("out")) is not None:
         if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
         out_dtype = out.dtype
     if _is_any_autocast_enabled():
         given = _autocast(given)
-    options = options_of(activation, out_dtype, fast_accum, batch_invariant)
+    options = options_of(activation, out_dtype, fast_accum, batch_invariant, zero_rest)
+    if options.d == "s32":
+        _refuse_global_scales(keywords)
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
-        return product(given | {"out": narrow.zeros(given, options)} if zero_rest else given, options, lesson)
+        return product(given, options, lesson)
     if _is_narrow(given, options) and not is_traced() and (sources := guards.tracked(given)):
         with untracked():
             result = run(keywords, activation, out_dtype, fast_accum, batch_invariant, zero_rest, group)
         return guards.refused(result, sources)
-    result = _dispatch(given, options, zero_rest, group)
+    result = _dispatch(given, options, group)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
     return result if out is None else out.copy_(result)
 
 
-def options_of(activation: Any, out_dtype: Any, fast_accum: Any, batch_invariant: Any) -> Options:
+def options_of(activation: Any, out_dtype: Any, *flags: Any) -> Options:
     activation = activation.lower() if isinstance(activation, str) else activation
-    return Options(activation, out_dtype and format_of(out_dtype), bool(fast_accum), bool(batch_invariant))
+    return Options(activation, out_dtype and format_of(out_dtype), *map(bool, flags))
 
 
-def operands_of(keywords: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def operands_of(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, Any], bool]:
     """The operands as a kernel is chosen for them, and whether they can do without torch's dispatcher."""
     given: dict[str, Any] = {}
     direct, tracking = not is_traced(), torch.is_grad_enabled()
@@ -85,6 +89,7 @@ def operands_of(keywords: dict[str, Any]) -> tuple[dict[str, Any], bool]:
                 or x.layout != torch.strided
                 or x.is_meta
                 or x.is_nested
+                or (direct and x.is_neg())
                 or name == "out_global_scale"
             ):
                 x = _unusual(name, x, given)
@@ -95,8 +100,10 @@ def operands_of(keywords: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     if direct and forward_ad._current_level >= 0:
         direct = not guards.tracked(given)
     for name in ("a", "b"):
-        if type(x := given[name]) is Quantized and x.global_scale is not None:
+        if type(x := given[name]) in (Quantized, Compressed) and x.global_scale is not None:
             _move_global_scale(name, x, given)
+    if isinstance(activation, str) and activation.lower() in _GATED_HALVES:
+        given["b"] = halves.with_row_scales(given["b"])
     return given, direct
 
 
@@ -111,12 +118,12 @@ def _is_narrow(given: dict[str, Any], options: Options) -> bool:
     )
 
 
-def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: Any) -> Any:
+def _dispatch(given: dict[str, Any], options: Options, group: Any) -> Any:
     a, b = given["a"], given["b"]
     if _is_narrow(given, options):
         if group is not None:
             raise TypeError("with a group, quantised or sparse tensors run only eagerly")
-        return narrow.matmul(given, options, zero_rest)
+        return narrow.matmul(given, options)
     if "out_global_scale" in given:
         raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
     rest = (
@@ -131,7 +138,7 @@ def _dispatch(given: dict[str, Any], options: Options, zero_rest: bool, group: A
             a, b, *rest, options.fast_accum, options.batch_invariant, group.group_name
         )
     if "offs" in given:
-        return library.grouped_matmul(a, b, given["offs"], *rest, options.fast_accum, zero_rest)
+        return library.grouped_matmul(a, b, given["offs"], *rest, options.fast_accum, options.zero_rest)
     return library.matmul(a, b, *rest, options.fast_accum, options.batch_invariant)
 
 
@@ -167,17 +174,30 @@ def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
     expect_dtensors()
     if name == "out_global_scale":
         return x.reshape(()) if x.numel() == 1 else x.squeeze(-1)
-    return x
+    return x if is_traced() else x.resolve_neg()
 
 
-def _move_global_scale(name: str, x: Quantized, given: dict[str, Any]) -> None:
-    """Only NVFP4 kernels take one as part of the operand. For any other format it is scale_a or scale_b."""
-    along_k = x.block_axis == (-2 if name == "b" and x.ndim > 1 else -1)
-    if x.global_scale is not None and along_k and not FORMATS[x.format].has_global_scale:
-        scale = x.global_scale.unsqueeze(-1 if name == "a" else -2) if x.global_scale.ndim else x.global_scale
-        if (other := given.get(f"scale_{name}")) is not None:
-            scale = scale * (other[:, None] if name == "a" and other.ndim == 1 else other)
-        given.update({name: x._with(global_scale=None), f"scale_{name}": scale})
+def _move_global_scale(name: str, x: Any, given: dict[str, Any]) -> None:
+    """Only NVFP4 kernels take any as part of the operand. For other formats it is scale_a or scale_b."""
+    if FORMATS[x.format].has_global_scale or global_scales.runs_along_k(name, x):
+        return
+    scale = x.global_scale.unsqueeze(-1 if name == "a" else -2) if x.global_scale.ndim else x.global_scale
+    if (other := given.get(f"scale_{name}")) is not None:
+        scale = scale * (other[:, None] if name == "a" and other.ndim == 1 else other)
+    if isinstance(x, Quantized):
+        x = x._with(global_scale=None)
+    else:
+        x = replace(x, values=x.values._with(global_scale=None))
+    given.update({name: x, f"scale_{name}": scale})
+
+
+def _refuse_global_scales(keywords: dict[str, Any]) -> None:
+    for name in ("a", "b"):
+        if getattr(keywords[name], "global_scale", None) is not None:
+            raise ValueError(
+                f"{name} has a global scale, which an s32 result cannot hold: ask for a float out_dtype, or "
+                "quantise with global_scale=1"
+            )
 
 
 def _autocast(given: dict[str, Any]) -> dict[str, Any]:

@@ -13,9 +13,8 @@ from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import library, narrow
 from cutebuild.ops.choice import shortcuts
 from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
-from cutebuild.quantization.names import narrow_format
-from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import quantize as quantizer
 from cutebuild.runtime.shortcut import PLAIN
@@ -121,13 +120,14 @@ def grouped_matmul(
     out_dtype: torch.dtype | str | None = None,
     out_global_scale: Scale = None,
     fast_accum: bool = False,
-    zero_rest: bool = False,
+    zero_rest: bool = True,
 ) -> Any:
     """Many products in one launch, as `torch._grouped_mm`, with no host synchronisation.
 
     `offs` is int32 and holds where each group ends. It divides the rows of a [M, K] against b [G, K, N], the
-    K of two matrices, or the columns of b [K, N] against a [G, M, K]. What lies past the last group is not
-    written, unless `zero_rest`. `bias` and `scale_b` may have a row for each group. Two lists give a list.
+    K of two matrices, or the columns of b [K, N] against a [G, M, K]. Past the last group the result is
+    zero, or with `zero_rest=False` unwritten. `bias` and `scale_b` may have a row for each group. Two lists
+    give a list.
     """
     given = {"bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out_global_scale": out_global_scale}
     plain = activation is None and all(x is None for x in given.values())
@@ -150,24 +150,25 @@ def grouped_matmul(
         ).mT
     if _is_quantised_afterwards(out_dtype, out_global_scale):
         given |= {"a": a, "b": b, "offs": offs, "out_global_scale": None}  # type: ignore[dict-item]
-        wide = run(given, activation, "f32", fast_accum, False, (a.ndim, b.ndim) == (2, 3))
+        wide = run(given, activation, "f32", fast_accum, False)
         return quantize(wide, out_dtype, global_scale=out_global_scale)
-    zero_rest = zero_rest and (a.ndim, b.ndim) == (2, 3)
     return run({"a": a, "b": b, "offs": offs, **given}, activation, out_dtype, fast_accum, False, zero_rest)
 
 
-def quantize(x: Tensor, format: Any, *, rounding: str | None = None, global_scale: Scale = None) -> Quantized:
-    """Quantise in blocks along the last axis, which must end up as a product's K.
+def quantize(
+    x: Tensor, format: Any, *, rounding: str | None = None, global_scale: Scale = None, per: str = "tensor"
+) -> Quantized:
+    """Quantise along the last axis, which must end up as a product's K.
 
     `rounding` is how an MX scale follows from its block's largest magnitude: "floor" (the default, and the
-    OCP's), "rceil" (which never clips), "ceil" or "even". `global_scale` is NVFP4's, a scalar or one value a
-    row; by default it is the largest finite magnitude over 2688.
+    OCP's), "rceil" (which never clips), "ceil" or "even". NVFP4, and the formats with no block scales, have a
+    `global_scale`: a scalar or one value a row. Left out, it is found from the largest magnitude `per`
+    "tensor" or "row". `global_scale=1` is a plain cast.
     """
-    if isinstance(x, Tensor) and (is_traced() or type(x) not in PLAIN or x.is_meta):
-        name = format if format in FORMATS else narrow_format(format).name
-        result = narrow.quantize(x, name, rounding, as_global_scale(global_scale, x.shape, x.device))
-        return result._made_from(global_scale)
-    result = quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
+    recipe = Recipe.of(x, format, rounding, global_scale, per)
+    if is_traced() or type(x) not in PLAIN or x.is_meta:
+        return narrow.quantize(x, recipe)._made_from(global_scale)
+    result = quantizer.run(x, recipe)
     if x.requires_grad or getattr(global_scale, "requires_grad", False) or forward_ad._current_level >= 0:
         return result._made_from(x, global_scale)
     return result

@@ -150,12 +150,11 @@ def _grouped_matmul(
     scale_b: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
-    zero_rest: bool = False,
+    zero_rest: bool = True,
     as_f16: bool = False,
 ) -> Tensor:
     given = present(a=a, b=b, offs=offs, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    options = options_of(activation, out_dtype, fast_accum)
-    given = given | {"out": blank(given, options).zero_()} if zero_rest else given
+    options = options_of(activation, out_dtype, fast_accum, False, zero_rest)
     return _product_as_f16(given, options) if as_f16 else product(given, options)
 
 

@@ -16,7 +16,9 @@ from cutebuild.derivatives.operators import define
 from cutebuild.ops.library import count_flops, flops, present
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options, problem_of, result_format
+from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate, guards
 from cutebuild.runtime import quantize as quantizer
@@ -81,9 +83,7 @@ def _matmul(
 ) -> list[Tensor]:
     given = {"a": _put_together(a, a_format, a_facts), "b": _put_together(b, b_format, b_facts)}
     given |= present(**dict(zip(_NAMES, others, strict=False)))
-    if zero_rest:
-        given["out"] = zeros(given, Options(activation, d))
-    return _tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant)))
+    return _tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant, zero_rest)))
 
 
 def _fake_matmul(*arguments: Any) -> list[Tensor]:
@@ -105,19 +105,12 @@ _matmul_operator = define("quantized_matmul", _matmul, _fake_matmul, lambda _: g
 count_flops(_matmul_operator, _flops)
 
 
-def zeros(given: dict[str, Any], options: Options) -> Operand:
-    a = given["a"]
-    shape = problem_of(a, given["b"], options.activation, given.get("offs")).result
-    format = result_format(given, options)
-    return allocate.zeroed(blank(format, shape, a.device))
-
-
-def matmul(given: dict[str, Any], options: Options, zero_rest: bool) -> Operand:
+def matmul(given: dict[str, Any], options: Options) -> Operand:
     a, b = given["a"], given["b"]
     kind = FORMATS[result_format(given, options)]
     others = [given.get(name) for name in _NAMES]
     others += [each for x in (a, b) if not isinstance(x, Tensor) for each in x._sources()]
-    flags = options.fast_accum, options.batch_invariant, zero_rest
+    flags = options.fast_accum, options.batch_invariant, options.zero_rest
     parts = _matmul_operator(
         *_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags
     )
@@ -133,23 +126,34 @@ def _quantized(
     """The inverse of `_tensors_of`."""
     data, *rest, origin = parts
     scales = rest.pop(0) if FORMATS[format].scale else None
-    overall = rest[0] if rest else None if global_scale is None else global_scale.detach()
+    overall = rest[0] if rest else None if global_scale is None else global_scale.detach().clone()
     return Quantized._along_rows(data, scales, overall, format, shape)._with(origins=(origin,))
 
 
-def _quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
-    result = quantizer.quantize(x, format, rounding=rounding, global_scale=global_scale)
-    return _tensors_of(result, result.global_scale if global_scale is None else None)
-
-
-def _fake_quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> list[Tensor]:
+def _quantize(
+    x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None, per: str | None = None
+) -> list[Tensor]:
+    """With no `per` and no `global_scale`, only NVFP4 gets a scale."""
     kind = FORMATS[format]
-    found = x.new_empty((), dtype=torch.float32) if kind.has_global_scale and global_scale is None else None
+    per = per or ("tensor" if kind.has_global_scale and global_scale is None else None)
+    result = quantizer.run(x, Recipe(kind, rounding or "floor", global_scale, per))
+    return _tensors_of(result, result.global_scale if per else None)
+
+
+def _fake_quantize(
+    x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None, per: str | None = None
+) -> list[Tensor]:
+    kind, found = FORMATS[format], None
+    if per or (kind.has_global_scale and global_scale is None):
+        found = x.new_empty(x.shape[:-1] if per == "row" else (), dtype=torch.float32)
     return _tensors_of(Quantized._empty(kind, x.shape, x.device), found)
 
 
 _quantize_operator = define("quantize", _quantize, _fake_quantize, lambda _: origins.ROUNDING)
 
 
-def quantize(x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None) -> Quantized:
-    return _quantized(_quantize_operator(x, format, rounding, global_scale), global_scale, format, x.shape)
+def quantize(x: Tensor, recipe: Recipe) -> Quantized:
+    format, scale = recipe.kind.name, as_global_scale(recipe.global_scale, x.shape, x.device)
+    return _quantized(
+        _quantize_operator(x, format, recipe.rounding, scale, recipe.per), scale, format, x.shape
+    )

@@ -52,7 +52,7 @@ def product(given: dict[str, Any], options: Options, lesson: Lesson | None = Non
             watcher(route.question, route.gemm, given)
         lesson = None
     if route.fills_out:
-        return route.gemm._run(given, _SCALARS, lesson=lesson)
+        return route.gemm._run(given, _SCALARS, options.zero_rest and "offs" in given, lesson=lesson)
     return given.pop("out").copy_(route.gemm(**given))
 
 

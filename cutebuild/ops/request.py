@@ -23,6 +23,7 @@ class Options(NamedTuple):
     d: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
+    zero_rest: bool = True
 
     @property
     def is_gated(self) -> bool:

@@ -42,6 +42,8 @@ def encode(x: torch.Tensor, element: str) -> torch.Tensor:
     """f32 -> one code a byte. Ties go to even and large values saturate; so does NaN in FP4 and FP6."""
     if element == "s4":
         return (x.nan_to_num(0.0).round().clamp(-8, 7) + 8).to(torch.uint8)
+    if element == "s8":
+        return x.nan_to_num(0.0).round().clamp(-128, 127).to(torch.int8).view(torch.uint8)
     largest = LARGEST[element]
     if ELEMENT_BITS[element] == 8:
         return x.clamp(-largest, largest).to(STORAGE[element]).view(torch.uint8).masked_fill(x.isnan(), 0x7F)

@@ -3,7 +3,7 @@
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 
-NARROW = {name: format for name, format in FORMATS.items() if format.element in (*LARGEST, "s4")}
+NARROW = {name: format for name, format in FORMATS.items() if format.element in (*LARGEST, "s4", "s8")}
 
 
 def narrow_format(name: object) -> Format:

@@ -14,6 +14,7 @@ from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.spec.formats import Format
 from cutebuild.spec.geometry import ceil_div, round_up
+from cutebuild.spec.scaling import LARGEST_F32, LEAST_GLOBAL_SCALE
 
 
 def scale_shape(shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
@@ -49,6 +50,14 @@ def is_column_major(x: torch.Tensor) -> bool:
     return x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1
 
 
+def checked_number(scale: Any, name: str) -> float:
+    if not LEAST_GLOBAL_SCALE <= float(scale) <= LARGEST_F32:
+        raise ValueError(
+            f"{name} is {scale}: it must be positive and finite, from 2**-120 to the largest f32"
+        )
+    return float(scale)
+
+
 def as_global_scale(
     scale: torch.Tensor | float | None,
     shape: tuple[int, ...],
@@ -62,9 +71,7 @@ def as_global_scale(
         if scale.dtype == torch.float32 and scale.device == device:
             return scale
     if isinstance(scale, numbers.Real):
-        if not 0 < float(scale) < math.inf:
-            raise ValueError(f"{name} is {scale}: it must be positive and finite")
-        return torch.full((), float(scale), dtype=torch.float32, device=device)
+        return torch.full((), checked_number(scale, name), dtype=torch.float32, device=device)
     if not isinstance(scale, torch.Tensor) or not scale.is_floating_point():
         raise TypeError(
             f"{name} must be a number or a float tensor, not {getattr(scale, 'dtype', type(scale))}"

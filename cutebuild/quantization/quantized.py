@@ -51,6 +51,7 @@ class Quantized(Saved):
     block_axis: int  # -1, or -2 in a transpose
     packed_axis: int  # the axis along which FP4 and FP6 elements share bytes
     origins: tuple[history.Origin, ...] = ()  # of a derivative through it, which raises
+    is_view = False  # of another's elements, so that its global scale cannot change alone
 
     def __init__(
         self,
@@ -159,7 +160,10 @@ class Quantized(Saved):
     @classmethod
     def stack(cls, parts: Sequence[Quantized]) -> Quantized:
         """[rows, K] tensors as one [parts, rows, K]. Each keeps its own global scale."""
-        return cls._combine(parts, torch.stack)
+        result, overall = cls._combine(parts, torch.stack), [x.global_scale for x in parts]
+        if result.global_scale is not None and all(x is None or x.ndim == 0 for x in overall):
+            result.global_scale = result.global_scale[..., :1]  # one a matrix, which any kernel applies
+        return result
 
     @classmethod
     def _combine(
@@ -193,7 +197,10 @@ class Quantized(Saved):
                 f"a Quantized takes one index: a slice of rows, or a part of a batch, not {index!r}"
             )
         if self.ndim < 3:
-            return self._combine([self], lambda tensors: tensors[0][index])
+            rows = self._combine([self], lambda tensors: tensors[0][index])
+            if self.global_scale is not None and self.global_scale.numel() == 1:
+                rows.global_scale = self.global_scale.reshape(())
+            return rows
         data, overall = self.data[index], self.global_scale
         if overall is not None and overall.ndim == self.ndim - 1:
             overall = overall.expand(len(self.data), *overall.shape[1:])[index]
@@ -201,6 +208,7 @@ class Quantized(Saved):
             data=data,
             scales=None if self.scales is None else self.scales[index],
             global_scale=overall,
+            is_view=True,
             shape=torch.Size((*data.shape[:-2], *self.shape[-2:])),
         )
 
@@ -238,7 +246,9 @@ class Quantized(Saved):
     def detach(self) -> Quantized:
         """The same values in the same memory, as a constant."""
         parts = {"data": self.data, "scales": self.scales, "global_scale": self.global_scale}
-        return self._with(origins=(), **{name: x.detach() for name, x in parts.items() if x is not None})
+        return self._with(
+            origins=(), is_view=True, **{name: x.detach() for name, x in parts.items() if x is not None}
+        )
 
     @property
     def scale_layout(self) -> str:
@@ -256,13 +266,14 @@ class Quantized(Saved):
     def T(self) -> Quantized:
         """A view with the last two axes swapped."""
         if self.ndim == 1:
-            return self._with()
+            return self._with(is_view=True)
         *batch, rows, columns = self.shape
         return self._with(
             data=self.data.mT,
             shape=torch.Size((*batch, columns, rows)),
             block_axis=-3 - self.block_axis,
             packed_axis=-3 - self.packed_axis,
+            is_view=True,
         )
 
     @property
@@ -276,12 +287,15 @@ class Quantized(Saved):
         if isinstance(device, torch.dtype):
             raise TypeError(f"Quantized.to takes a device: for {device}, call dequantize({device})")
         data = self.data.to(device)
-        if data is not self.data and data.stride() != self.data.stride():
+        if data is self.data:
+            return self
+        if data.stride() != self.data.stride():
             data = padded(data) if data.stride(-1) == 1 else padded(data.mT).mT
         return self._with(
             data=data,
             scales=None if self.scales is None else self.scales.to(device),
             global_scale=None if self.global_scale is None else self.global_scale.to(device),
+            is_view=False,
         )
 
     def contiguous(self) -> Quantized:
@@ -291,7 +305,9 @@ class Quantized(Saved):
         data = padded(self.data.new_zeros((), dtype=torch.uint8).expand(size))
         for tile in tiles.tiles(self.shape, self.device):
             data[tiles.scaled(tile, bits, 8)] = elements.pack(self._elements(tile)._codes(), bits)
-        return self._with(data=data.view(self.data.dtype), packed_axis=-1)._made_from(*self._tracked_parts())
+        scales = None if self.scales is None else self.scales.detach().clone()
+        copy = self._with(data=data.view(self.data.dtype), scales=scales, packed_axis=-1, is_view=False)
+        return copy._made_from(*self._tracked_parts())
 
     def scales_as(self, scale_layout: str) -> torch.Tensor:
         """The block scales in a layout: "linear" is [..., rows, blocks]."""

@@ -8,7 +8,9 @@ VERSION = 1
 class Saved:
     def __getstate__(self) -> dict[str, Any]:
         """As with a tensor, a history is not stored."""
-        return {name: x for name, x in vars(self).items() if name != "origins"} | {"version": VERSION}
+        return {name: x for name, x in vars(self).items() if name not in ("origins", "is_view")} | {
+            "version": VERSION
+        }
 
     def __copy__(self) -> Any:
         copy = object.__new__(type(self))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from cutebuild.runtime import (
     backing,
     batches,
     checks,
+    faults,
+    global_scales,
     grid,
+    halves,
     machine,
     overlap,
     peers,
@@ -30,6 +34,7 @@ from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Demand, Operand, View
 from cutebuild.spec import abi, exchange
 from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
 from cutebuild.spec.plan import Plan
 
 _EMPTY_K = 128  # K = 0 runs on zeros of this depth, which every format can load
@@ -40,7 +45,7 @@ class Call:
     """What is common to all calls whose operands have the same shapes, strides, types and device.
 
     A call's tensors are in a fixed order: the `parts` of each operand as given, those of a new result, and
-    then a constant for each vector that was left out.
+    then a constant for each vector that was left out, and the fault word.
     """
 
     machine: Machine
@@ -57,6 +62,9 @@ class Call:
     later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # slots and byte offsets
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
     short_tensors: list[backing.Need] = field(default_factory=list)  # for Blackwell's TMA
+    fault_word: torch.Tensor | None = None
+    spread_scales: tuple[int, Callable[[torch.Tensor], torch.Tensor]] | None = None  # of B: see `halves`
+    host_zeroes: bool = False  # the rows past the last group, which no kernel will
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
     allocates_tensor: bool = False  # rather than a Quantized, or nothing
@@ -79,14 +87,18 @@ def prepare(
 ) -> Call:
     """Raises ValueError or TypeError for operands that the kernel cannot take."""
     sparse.check(plan, given)
-    extras = ports.ports(plan)
+    extras = ports.ports(plan, slots)
     flat = checks.flatten(given, extras)
     gpu = checks.common_gpu(plan, flat)
     declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: port.dtype for name, port in extras.items()}
     formats = {name: tensors.format_of(name, x, FORMATS[declared[name]]) for name, x in given.items()}
     operands = {name: tensors.as_quantized(x, formats[name]) for name, x in given.items()}
+    for name in "ab":
+        if getattr(given[name], "global_scale", None) is not None:
+            part = f"{name}_global_scale"
+            flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
     absent = {name: ports.absent_value(port) for name, port in extras.items() if name not in (*flat, "c")}
-    problem = checks.problem_of(plan, operands)
+    problem = checks.problem_of(plan, operands, slots)
     device = flat["a"].device
     needs_grad = any(x.requires_grad or getattr(x, "origins", ()) for x in given.values())
     call = Call(machine.current(), gpu, device, needs_grad, None)
@@ -102,12 +114,21 @@ def prepare(
         x: port.op for x, port in extras.items() if port.op != "load"
     }
     checks.outputs(output, operands["out"], problem, flat, writes)
+    call.host_zeroes = plan.has_ragged_rows and ("zero_rest" not in slots or 0 in problem.batch)
     if 0 in (*problem.result, *problem.batch):
         return call
     if problem.k == 0:
         call.zero_operands = _zero_operands(plan, operands, formats, device)
         return call
 
+    if "up_scale_row" in slots and problem.columns % SCALE_ATOM_ROWS:
+        spread, b = partial(halves.spread_scales, problem.columns), operands["b"]
+        assert isinstance(b, Quantized)
+        flat["b_scales"] = spread(flat["b_scales"])
+        operands["b"], call.spread_scales = (
+            b._with(scales=flat["b_scales"]),
+            ([*flat].index("b_scales"), spread),
+        )
     views = _operand_views(plan, operands, problem)
     views |= {name: ports.view(port, flat[name], problem) for name, port in extras.items() if name in flat}
     views |= {
@@ -118,10 +139,14 @@ def prepare(
     call.written = {i: writes[name] for i, name in enumerate(flat) if name in writes}
     call.hazards = _hazards(flat, call.written, ("d", "d_scales") if call.allocate else ())
     call.resident = grid.resident_clusters(plan, kernel, gpu, max_sms)
-    codes = {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
+    known = {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
+    if "fault_word" in slots:
+        call.fault_word = faults.word(device)
+        known["fault_word"] = call.fault_word.data_ptr()
+    known["up_scale_row"] = round_up(problem.columns, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     call.short_tensors = backing.needs(plan, problem, batching, flat, slots)
-    _fill_in(call, plan, problem, batching, slots, codes)
+    _fill_in(call, plan, problem, batching, slots, known)
     return call
 
 

@@ -34,13 +34,13 @@ def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
     return {key: tensor for key, tensor in found.items() if tensor is not None}
 
 
-def problem_of(plan: Plan, operands: Mapping[str, Operand]) -> Problem:
+def problem_of(plan: Plan, operands: Mapping[str, Operand], arguments: Collection[str]) -> Problem:
     a, b = (tuple(operands[name].shape) for name in "ab")
     offs = tuple(operands["offs"].shape) if "offs" in operands else (0,)
     if len(offs) != 1:
         raise ValueError(f"offs has shape {offs}: it must be a vector of the places where the groups end")
     problem = Problem.of(a, b, bool(gating(plan.epilogue)), plan.group_by, offs[0])
-    if gating(plan.epilogue) == "halves" and problem.columns % (unit := _halves_unit(plan)):
+    if gating(plan.epilogue) == "halves" and problem.columns % (unit := _halves_unit(plan, arguments)):
         raise ValueError(
             f"b's gate and up halves have {problem.columns} columns each, and in this layout and format they "
             f"must be multiples of {unit}: pad each to {round_up(problem.columns, unit)}, or interleave them"
@@ -48,10 +48,10 @@ def problem_of(plan: Plan, operands: Mapping[str, Operand]) -> Problem:
     return problem
 
 
-def _halves_unit(plan: Plan) -> int:
+def _halves_unit(plan: Plan, arguments: Collection[str]) -> int:
     """The columns of B at whose multiples its second half may start."""
     demand = Demand.of(plan, "b")
-    if demand.format.scale:
+    if demand.format.block_rows > 1 or (demand.format.scale_bytes and "up_scale_row" not in arguments):
         return SCALE_ATOM_ROWS
     return max(demand.granule, 128 // demand.format.bits) if demand.layout == "row" else 1
 
@@ -68,11 +68,6 @@ def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, t
         for part, tensor in parts(name, operand).items():
             if part in flat:
                 raise ValueError(f"{part} was given twice, once as part of out: leave one out")
-            if part == f"{name}_global_scale" and part not in loads:
-                raise ValueError(
-                    f"{name} has a global scale, which this kernel does not apply (only NVFP4 has one): wrap "
-                    "it without, and multiply alpha by it"
-                )
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
                 raise TypeError(
                     f"{name} is a sparse, nested or lazily negated tensor: pass a plain dense one"

@@ -45,3 +45,14 @@ def made_ready(index: int) -> Iterator[None]:
 def _primary(index: int) -> Any:
     device = checked(driver.cuDeviceGet(index), f"for cuda:{index}")
     return checked(driver.cuDevicePrimaryCtxRetain(device), f"for the context of cuda:{index}")
+
+
+def allocate_pinned(index: int, size: int) -> int:
+    """The address of new host memory that the GPU can write. Unlike torch's, it is never a graph's own."""
+    exchange, asked = driver.cuThreadExchangeStreamCaptureMode, "for pinned memory"
+    with made_ready(index):
+        mode = checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), asked)
+        try:
+            return int(checked(driver.cuMemHostAlloc(size, driver.CU_MEMHOSTALLOC_DEVICEMAP), asked))
+        finally:
+            exchange(mode)

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import backing, files, guards, lists, machine
+from cutebuild.runtime import allocate, backing, faults, files, global_scales, guards, lists, machine
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.call import Call, prepare
 from cutebuild.runtime.checks import parts
@@ -85,6 +85,7 @@ class Gemm:
         bias: Any = None,
         max_sms: int | None = None,
         peers: Peers | None = None,
+        zero_rest: bool | None = None,
         **named: Any,
     ) -> Any:
         """`alpha * a @ b + beta * c + bias`, shaped as by `torch.matmul`, on torch's current stream.
@@ -92,6 +93,7 @@ class Gemm:
         Returns a tensor, or a `Quantized` if the request's `d` is block-scaled, FP4 or FP6. Other keywords
         are what the request declared: its epilogue's tensors and numbers, `offs`, `valid_rows`, and for an
         NVFP4 result `out_global_scale`. With `group_by="list"`, each may be a list, and so is the result.
+        Rows past the last group or valid row are zero, but `out`, or `zero_rest=False`, leaves them alone.
         """
         if _is_compiling():  # one break in the graph, not a trace of the runtime
             keywords = {
@@ -101,6 +103,7 @@ class Gemm:
                 "bias": bias,
                 "max_sms": max_sms,
                 "peers": peers,
+                "zero_rest": zero_rest,
             }
             return _untraced(self, a, b, c, **keywords, **named)
         lesson = None
@@ -120,24 +123,32 @@ class Gemm:
         if out is not None:
             given["out"] = out
         scalars: dict[str, Any] = {"alpha": alpha, "beta": beta}
+        if zero_rest and out is not None:
+            raise TypeError("zero_rest is for a new result, and out keeps its other rows: zero out first")
         if self.plan.group_by == "list":
             return self._call_on_lists({**given, **scalars, **named}, max_sms)
         if (peers is None) != (self.plan.all_reduce is None):
             raise TypeError("a kernel takes peers=<a Peers> if, and only if, it was built with all_reduce")
         if named:
             self._sort_keywords(named, given, scalars)
-        return self._run(given, scalars, max_sms, peers, lesson)
+        zero_rest = out is None if zero_rest is None else bool(zero_rest)
+        return self._run(given, scalars, zero_rest, max_sms, peers, lesson)
 
     def _run(
         self,
         given: dict[str, Any],
         scalars: Mapping[str, Any],
+        zero_rest: bool,
         max_sms: int | None = None,
         peers: Peers | None = None,
         lesson: Lesson | None = None,
     ) -> Any:
         call, tensors, arguments, result = self._bind(given, scalars, max_sms)
+        if zero_rest and call.host_zeroes:
+            allocate.zeroed(result)
         if arguments:
+            if zero_rest and "zero_rest" in self._slots:
+                arguments[self._slots["zero_rest"]] = 1
             if lesson:
                 lesson[0].remember(
                     lesson[1], lesson[2], (call, self._kernel, self._slots, arguments), tensors
@@ -161,10 +172,12 @@ class Gemm:
                 call.machine.launch(self._kernel, call.gpu, moved, tensors)
             for copy_back in copies_back:
                 copy_back()
+        if type(result) is Quantized:
+            global_scales.settle(result, given)
         return result
 
     def _call_on_lists(self, keywords: Mapping[str, Any], max_sms: int | None) -> list[Any]:
-        problems, results, copies_back = [], [], []
+        problems, results, copies_back, givens = [], [], [], []
         for number, own in enumerate(lists.split(keywords)):
             given: dict[str, Any] = {name: own.pop(name) for name in "ab"}
             given |= {name: x for name in ("c", "bias", "out") if (x := own.pop(name, None)) is not None}
@@ -175,18 +188,26 @@ class Gemm:
             except (TypeError, ValueError) as error:
                 raise type(error)(f"problem {number}: {error}") from None
             results.append(result)
+            givens.append(given)
             if arguments:
                 copies_back += backing.provide(call.short_tensors, tensors, arguments)
                 problems.append(lists.Bound(call, tensors, dict(zip(self._slots, arguments, strict=True))))
         lists.launch(self.plan, self._kernel, list(self._arguments), problems)
         for copy_back in copies_back:
             copy_back()
+        for result, given in zip(results, givens, strict=True):
+            if type(result) is Quantized:
+                global_scales.settle(result, given)
         return results
 
     def _bind(
         self, given: dict[str, Any], scalars: Mapping[str, Any], max_sms: int | None
     ) -> tuple[Call, list[torch.Tensor], list[Any], Any]:
         """One problem's call, tensors, launch arguments and result. No arguments: nothing to launch."""
+        faults.check()
+        result: Any = given.get("out")
+        if type(result) is Quantized:
+            global_scales.replace_outs(given, "out_global_scale" in self._slots)
         if "c" not in given and scalars["beta"] != 0:
             raise ValueError(f"beta is {scalars['beta']} and there is no c: pass c, or leave beta at 0")
         # Everything that depends on this key alone is checked and computed once, by `prepare`.
@@ -196,9 +217,10 @@ class Gemm:
             for name, x in given.items():
                 if isinstance(x, torch.Tensor):
                     tensors.append(x)
-                    key += name, type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+                    key += name, type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()
                 else:
                     key += name, x.format, x.shape, x.block_axis, x.packed_axis, bool(x.origins)
+                    key.append(getattr(x, "pattern", None))
                     for part, tensor in parts(name, x).items():
                         tensors.append(tensor)
                         key += (
@@ -218,17 +240,13 @@ class Gemm:
 
         if call.zero_operands:
             given["a"], given["b"] = call.zero_operands()
-            return self._bind(given, scalars, max_sms)
-        result: Any = given.get("out")
+            return self._bind(given if result is None else given | {"out": result}, scalars, max_sms)
         if call.allocate:
             result = call.allocate()
             if type(result) is Quantized:
                 tensors += parts("out", result).values()
-                result.global_scale = given.get("out_global_scale")
             else:
                 tensors.append(result)
-        elif type(result) is Quantized and "out_global_scale" in given:
-            result = result._with(global_scale=given["out_global_scale"])
         if (call.needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
             guards.without_gradient(result, given, call)
         if not call.arguments:
@@ -236,11 +254,16 @@ class Gemm:
 
         for value in call.constants:
             tensors.append(constant(value, call.device))
+        if call.fault_word is not None:
+            tensors.append(call.fault_word)
+        if call.spread_scales:
+            place, spread = call.spread_scales
+            tensors[place] = spread(tensors[place])
         arguments: list[Any] = call.arguments.copy()
         for tensor, (slot, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time
             address = arguments[slot] = tensor.data_ptr()
-            if address & mask:
-                raise guards.misaligned(call.names[call.pointers.index((slot, mask))], address, mask + 1)
+            if address & mask or not address:
+                raise guards.bad_address(call.names[call.pointers.index((slot, mask))], address, mask + 1)
         for name, slot, type_name in self._scalars:
             number = scalars.get(name)
             if type(number) is not float or type_name != "f32":

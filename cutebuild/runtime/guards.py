@@ -21,7 +21,11 @@ NO_DERIVATIVE = (
 )
 
 
-def misaligned(name: str, address: int, alignment: int) -> ValueError:
+def bad_address(name: str, address: int, alignment: int) -> ValueError:
+    if not address:
+        return ValueError(
+            f"{label(name)} has no memory, as when its storage has been freed: restore it first"
+        )
     return ValueError(
         f"{label(name)} starts {address % alignment} bytes past a {alignment}-byte boundary, and this "
         f"kernel needs {alignment}-byte alignment: pass a clone, or a view that starts on a boundary"

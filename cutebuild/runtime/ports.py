@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -15,15 +16,23 @@ from cutebuild.spec.fusion import Port
 from cutebuild.spec.plan import Plan
 
 COUNTS = ("offs", "valid_rows")  # an int32 for each batch
-_ABSENT = {"a_global_scale": 1.0, "b_global_scale": 1.0, "out_global_scale": 1.0, "bias": 0.0}
+_ABSENT = {"a_global_scale": 1.0, "b_global_scale": 1.0, "bias": 0.0}
 
 
-def ports(plan: Plan) -> dict[str, Port]:
-    counts = ["offs"] * (plan.group_by in ("m", "k")) + ["valid_rows"] * plan.valid_rows
-    return fusion.ports(plan) | {name: Port("load", name, "s32", "", False, "row", 1) for name in counts}
+def ports(plan: Plan, arguments: Collection[str]) -> dict[str, Port]:
+    """Those among the kernel's own arguments: an older export has fewer than its plan would today."""
+    found = {name: port for name, port in fusion.ports(plan).items() if name in arguments}
+    if plan.counts:
+        found[plan.counts] = Port("load", plan.counts, "s32", "", False, "row", 1)
+    return found
 
 
 def absent_value(port: Port) -> float:
+    if port.name == "out_global_scale":
+        raise TypeError(
+            "an NVFP4 result needs a global scale, which depends on every tile, so a kernel cannot find it: "
+            "pass out_global_scale=<the largest magnitude expected> / 2688, or use cutebuild.matmul"
+        )
     if port.name not in _ABSENT:
         verb = "reads" if port.op == "load" else "writes"
         raise TypeError(f"this kernel {verb} {port.name}: pass {port.name}=<a tensor of {port.dtype}>")

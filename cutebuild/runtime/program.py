@@ -44,6 +44,7 @@ class GemmProgram:
 @dataclass(frozen=True)
 class QuantizeProgram:
     job: Job
+    arguments: tuple[str, ...]  # the kernel's own: one from an older bundle has others than its job has today
 
     @property
     def target(self) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,14 +13,16 @@ from cutebuild.collectives.quantize.job import (
     ARGUMENTS,
     RESIDENT_CTAS,
     RUN,
+    SCALE_ARGUMENTS,
     WARP_COLUMNS,
     WARPS,
     WARPS_DOWN,
     Job,
 )
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.recipe import Recipe
 from cutebuild.rules.hardware import CHIPS
-from cutebuild.runtime import machine
+from cutebuild.runtime import faults, guards, machine
 from cutebuild.runtime.allocate import like
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.kernel import Kernel
@@ -31,6 +33,7 @@ from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import ceil_div
 
 SOURCES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+_ONE_WARP_COLUMNS = 2048  # the longest row that one warp scales alone
 _MAX_EXTENT = 2**31 - 2**20  # indices are 32-bit, and the last warps run a little past the end
 
 
@@ -38,47 +41,81 @@ class _Form(NamedTuple):
     """All that follows from a tensor's shape, strides and type."""
 
     values: dict[str, int]
-    job: Job
-    search_ctas: int
+    plain: Job  # the conversion with no global scale
+    scaled: Job
+    search: Job
+    search_values: dict[str, int]
     data: Callable[[], torch.Tensor]  # with the padding of its rows, where a ragged last run ends
     length: int | None  # of the rows, if they are padded
     scales: Callable[[], torch.Tensor] | None
+    one_scale: Callable[[], torch.Tensor]
+    row_scales: Callable[[], torch.Tensor]
 
 
-def quantize(
-    x: torch.Tensor, kind: Format, rounding: str, global_scale: torch.Tensor | None, gpu: Gpu
-) -> Quantized:
+def quantize(x: torch.Tensor, recipe: Recipe, gpu: Gpu) -> Quantized:
     """What `reference.quantize` gives, for a tensor that is not empty."""
-    shape, strides = x.shape, None
+    faults.check()
+    (kind, rounding, given, per), shape, strides = recipe, x.shape, None
     if not x.is_contiguous() or x.is_neg() or x.dtype not in SOURCES:
         x = (x if x.dtype in SOURCES else x.float()).resolve_neg().reshape(_as_batch(shape, kind))
         strides = x.stride()
-    address = x.data_ptr()
-    form = _form(gpu, x.device, kind.name, rounding, shape, strides, x.dtype, address % 16 == 0)
-    data, scales = form.data(), form.scales() if form.scales else None
+    if not (address := x.data_ptr()):
+        raise guards.bad_address("x", address, 1)
+    form = _form(gpu, x.device, kind.name, rounding, per, shape, strides, x.dtype, address % 16 == 0)
+    data, scales, overall = form.data(), form.scales() if form.scales else None, None
     tensors, values = [x, data], form.values | {"x": address, "data": data.data_ptr()}
     if scales is not None:
         tensors.append(scales)
         values["scales"] = scales.data_ptr()
-    if kind.has_global_scale:
-        search = global_scale is None
-        if global_scale is None:
-            global_scale = torch.zeros((), dtype=torch.float32, device=x.device)
-        by_row = global_scale
-        if global_scale.ndim:
-            by_row = global_scale.expand(shape[:-1]).reshape(-1, values["rows"])
-            values["global_scale_batch_pitch"], values["global_scale_pitch"] = (
-                4 * step for step in by_row.stride()
-            )
-        tensors.append(by_row)
-        values["global_scale"] = by_row.data_ptr()
-        if search:
-            arguments = list((values | {"ctas": form.search_ctas}).values())
-            machine.current().launch(_kernel(form.job._replace(format=None)), gpu, arguments, tensors)
-    machine.current().launch(_kernel(form.job), gpu, list(values.values()), tensors)
+    if per:
+        tensors.append(overall := form.row_scales() if per == "row" else form.one_scale().zero_())
+        values["global_scale"] = overall.data_ptr()
+        _launch(form.search, gpu, values | form.search_values, tensors)
+    elif given is not None:
+        overall = _give_scale(given, form, shape, values, tensors)
+    if not per and (isinstance(given, torch.Tensor) or not kind.has_nan):
+        tensors.append(word := faults.word(x.device))
+        values["fault_word"] = word.data_ptr()
+    if per != "row" or kind.scale:
+        _launch(form.plain if overall is None else form.scaled, gpu, values, tensors)
     return Quantized._along_rows(
-        data[..., : form.length] if form.length else data, scales, global_scale, kind.name, shape
+        data[..., : form.length] if form.length else data, scales, overall, kind.name, shape
     )
+
+
+def _give_scale(
+    given: torch.Tensor | float,
+    form: _Form,
+    shape: torch.Size,
+    values: dict[str, Any],
+    tensors: list[torch.Tensor],
+) -> torch.Tensor:
+    """Add a caller's global scale to the launch, and return the result's own copy of it."""
+    # The kernel copies a scalar or one value a row, unless it comes from a bundle of format 1.
+    kernel_copies = "kept" in _kernel(form.scaled).program.arguments  # type: ignore[attr-defined]
+    kernel_copies &= getattr(given, "shape", ()) in ((), shape[:-1])
+    if not kernel_copies:
+        given = kept = torch.as_tensor(given, dtype=torch.float32, device=tensors[0].device).clone()
+    if isinstance(given, torch.Tensor):
+        if given.ndim:
+            given = given.expand(shape[:-1]).reshape(-1, values["rows"])
+            for name, size, stride in zip(("batch_pitch", "pitch"), given.shape, given.stride(), strict=True):
+                values[f"global_scale_{name}"] = 4 * stride * (size > 1)
+        tensors.append(given)
+        values["global_scale"] = given.data_ptr()
+    else:
+        values["number"] = given
+    if kernel_copies:
+        by_row = values["global_scale_pitch"] or values["global_scale_batch_pitch"]
+        tensors.append(kept := form.row_scales() if by_row else form.one_scale())
+        values["kept"] = kept.data_ptr()
+    return kept
+
+
+def _launch(job: Job, gpu: Gpu, values: Mapping[str, Any], tensors: list[torch.Tensor]) -> None:
+    kernel = _kernel(job)
+    arguments = list(map(values.__getitem__, kernel.program.arguments))  # type: ignore[attr-defined]
+    machine.current().launch(kernel, gpu, arguments, tensors)
 
 
 def _as_batch(shape: torch.Size, kind: Format) -> tuple[int, int, int]:
@@ -93,6 +130,7 @@ def _form(
     device: torch.device,
     format: str,
     rounding: str,
+    per: str | None,
     shape: torch.Size,
     strides: tuple[int, ...] | None,
     dtype: torch.dtype,
@@ -103,7 +141,8 @@ def _form(
     kind = FORMATS[format]
     batches, rows, columns = extents = _as_batch(shape, kind)
     shares = batches * ceil_div(rows, 128) * WARPS_DOWN * ceil_div(columns, WARP_COLUMNS)
-    if max(rows, columns, shares) > _MAX_EXTENT:
+    row_warps = 1 if columns <= _ONE_WARP_COLUMNS else WARPS
+    if max(rows, columns, shares, batches * rows * row_warps if per == "row" else 0) > _MAX_EXTENT:
         raise ValueError(f"x has shape {tuple(shape)}, which is too large for 32-bit indices: split it")
     steps = zip(extents, strides or (rows * columns, columns, 1), strict=True)
     batch_pitch, pitch, step = (stride * dtype.itemsize * (size > 1) for size, stride in steps)
@@ -111,17 +150,30 @@ def _form(
 
     sample = Quantized._empty(kind, shape, torch.device("meta"))
     data_pitch, length = sample.data.untyped_storage().nbytes() // (batches * rows), sample.data.shape[-1]
-    values = dict.fromkeys(ARGUMENTS, 0) | {"rows": rows, "columns": columns, "shares": shares}
-    values |= {"ctas": ceil_div(shares, WARPS), "carry": scaling.carry(kind.element, rounding)}
+    values = dict.fromkeys((*ARGUMENTS, *SCALE_ARGUMENTS, "fault_word"), 0)
+    values |= {"rows": rows, "columns": columns, "shares": shares}
+    values |= {"ctas": ceil_div(shares, WARPS)}
+    if kind.scale == "ue8m0":
+        values["carry"] = scaling.carry(kind.element, rounding)
     values |= {"x_step": step, "x_pitch": pitch, "x_batch_pitch": batch_pitch}
     values |= {"data_pitch": data_pitch, "data_batch_pitch": rows * data_pitch}
+    search = {"ctas": min(values["ctas"], gpu.sms * RESIDENT_CTAS)}
+    if per == "row":
+        values |= {"global_scale_pitch": 4, "global_scale_batch_pitch": 4 * rows}
+        search = {"shares": batches * rows, "row_warps": row_warps}
+        search["ctas"] = ceil_div(batches * rows * row_warps, WARPS)
+    job = partial(Job, CHIPS[gpu.arch].target, SOURCES[dtype], aligned, format)
     return _Form(
         values,
-        Job(CHIPS[gpu.arch].target, SOURCES[dtype], aligned, format),
-        min(values["ctas"], gpu.sms * RESIDENT_CTAS),
+        job("convert", False),
+        job("convert", True),
+        job("by_rows" if per == "row" else "find_scale", True),
+        search,
         like(sample.data.new_empty((*shape[:-1], data_pitch)), device),
         None if length == data_pitch else length,
         None if sample.scales is None else like(sample.scales, device),
+        like(sample.data.new_empty((), dtype=torch.float32), device),
+        like(sample.data.new_empty(shape[:-1], dtype=torch.float32), device),
     )
 
 
@@ -130,5 +182,5 @@ kernels: dict[Job, Kernel] = {}  # that this process has used, or loaded from a 
 
 def _kernel(job: Job) -> Kernel:
     if job not in kernels:
-        kernels[job] = kernel_for(QuantizeProgram(job))
+        kernels[job] = kernel_for(QuantizeProgram(job, tuple(job.arguments)))
     return kernels[job]

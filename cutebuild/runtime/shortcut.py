@@ -13,7 +13,7 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import machine
+from cutebuild.runtime import faults, machine
 from cutebuild.runtime.call import Call
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.memo import Memo
@@ -30,7 +30,7 @@ def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], l
         if x is None:
             key.append(None)
         elif type(x) in PLAIN and not (tracking and x.requires_grad):
-            key += x.shape, x.stride(), x.dtype, x.device
+            key += x.shape, x.stride(), x.dtype, x.device, x.is_neg()
             tensors.append(x)
         elif type(x) is Quantized and not (tracking and x.origins and x.requires_grad):
             key += x.format, x.shape, x.block_axis, x.packed_axis
@@ -69,11 +69,14 @@ class Shortcuts:
             return
         if call.constants and call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return  # they may be that graph's alone
-        places = zip(tensors, call.pointers, strict=False)
-        if call.names.index("d") == len(tensors) and all(
-            x.numel() and x.data_ptr() == arguments[at[0]] for x, at in places
-        ):
-            self._known.keep(key, (*launch, launched[len(tensors) + 1 :]))
+        own = [x.data_ptr() if x.numel() else 0 for x in tensors]
+        pointers = call.pointers[: call.names.index("d")]
+        used = [arguments[slot] for slot, _ in pointers]
+        if own != used:  # an operand's global scale may have become scale_a or scale_b
+            if sorted(set(own)) != sorted(used) or len(own) != len(used):
+                return
+            pointers = [pointers[used.index(address)] for address in own]
+        self._known.keep(key, (*launch, pointers, launched[len(tensors) + 1 :]))
 
     def run(self, options: Any, *operands: Any) -> torch.Tensor | None:
         """The result. None: nothing was done, and the call must go the long way."""
@@ -84,13 +87,14 @@ class Shortcuts:
             return None
         if known is None:
             return None
-        call, kernel, slots, arguments, constants = known
+        call, kernel, slots, arguments, pointers, constants = known
         if call.machine is not machine.current():
             return None
+        faults.check()
         arguments = arguments.copy()
-        for x, (slot, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time
+        for x, (slot, mask) in zip(tensors, pointers):  # noqa: B905 - the keyword costs time
             address = arguments[slot] = x.data_ptr()
-            if address & mask:
+            if address & mask or not address:
                 return None
         tensors.append(result := call.allocate())
         tensors += constants

@@ -13,6 +13,9 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | a_format, b_format | for a run-time type, the entry of `FORMAT_CODES` |
 | alpha, beta and the epilogue's other numbers | their values |
 | offs, valid_rows | the address of an int32 for each batch; `_pitch` between them |
+| zero_rest | 1 to zero the rows past the last group, or past each batch's count |
+| up_scale_row | with gate and up in halves, the row of b_scales at which up starts: a multiple of 128 |
+| fault_word | the address at which to report a bad value: see `faults` |
 | partials, counters | the addresses of `workspace`: 16-aligned bytes, and int32 zeros that stay zeros |
 | an all-reduce's | see `exchange.arguments` |
 | clusters, band | from `tile_order` |
@@ -28,7 +31,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutebuild.spec import exchange, geometry, sparsity
+from cutebuild.spec import exchange, faults, geometry, sparsity
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import fusion, is_integral, ports
 from cutebuild.spec.geometry import ceil_div
@@ -37,7 +40,7 @@ from cutebuild.spec.plan import Plan
 # The element types as the f8f6f4 kinds of tcgen05.mma number them.
 FORMAT_CODES = {"e4m3": 0, "e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5}
 LIST_PROBLEMS = 16
-SHARED = ("batches", "clusters", "band", "partials", "counters", "a_format", "b_format")
+SHARED = ("batches", "clusters", "band", "partials", "counters", "a_format", "b_format", "fault_word")
 
 
 def problem_arguments(plan: Plan) -> dict[str, str]:
@@ -60,10 +63,14 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
         names[node.name] = "i32" if is_integral(plan) else "f32"
     for name in ports(plan):
         tensor(name, "pitch", "batch_pitch")
-    if plan.group_by in ("m", "k"):
-        tensor("offs", "pitch")
-    if plan.valid_rows:
-        tensor("valid_rows", "pitch")
+    if plan.counts:
+        tensor(plan.counts, "pitch")
+    if plan.has_ragged_rows:
+        names["zero_rest"] = "i32"
+    if geometry.in_halves(plan, "b") and FORMATS[plan.b].scale_bytes:
+        names["up_scale_row"] = "i32"
+    if faults.can_report(plan):
+        names["fault_word"] = "i64"
     if plan.reduction == "global":
         names.update(partials="i64", counters="i64")
     if plan.all_reduce:

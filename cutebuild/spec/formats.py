@@ -38,6 +38,16 @@ class Format:
         return self.element in ("s8", "u8", "s32")
 
     @property
+    def has_nan(self) -> bool:
+        """In its elements or in their block's scale."""
+        return bool(self.scale) or (self.bits >= 8 and not self.is_integer)
+
+    @property
+    def is_unscaled_narrow(self) -> bool:
+        """FP8, FP6, FP4 and integers with no block scales need a scale for the tensor or for each row."""
+        return self.bits <= 8 and not self.scale
+
+    @property
     def is_dynamic(self) -> bool:
         return self.element in DYNAMIC_ELEMENTS
 

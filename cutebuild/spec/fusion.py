@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, SIDES, Expr, named
@@ -26,13 +27,18 @@ def gating(epilogue: str | Expr | None) -> str | None:
 
 
 def own_part(plan: Plan) -> Expr:
-    """alpha * global scales * acc, which is what an all-reduce sums. There any narrow operand has a scale."""
-    part = ACC * Expr("scalar", name="alpha")
+    """alpha * global scales * acc, which is what an all-reduce sums.
+
+    A scale for each row costs a multiplication a value, so only NVFP4 and an all-reduce take one.
+    """
+    factor, vectors = Expr("scalar", name="alpha"), []
     for operand, axis in ("am", "bn"):
-        format = FORMATS[getattr(plan, operand)]
-        if format.has_global_scale or (plan.all_reduce and format.bits <= 8 and not format.scale):
-            part *= Expr("load", name=f"{operand}_global_scale", dtype="f32", axes=axis)
-    return part
+        format, name = FORMATS[getattr(plan, operand)], f"{operand}_global_scale"
+        if format.has_global_scale or (format.is_unscaled_narrow and plan.all_reduce):
+            vectors.append(Expr("load", name=name, dtype="f32", axes=axis))
+        elif format.is_unscaled_narrow and plan.d != "s32":
+            factor *= Expr("load", name=name, dtype="f32")
+    return reduce(operator.mul, vectors, ACC * factor)
 
 
 def drained(plan: Plan) -> Expr:

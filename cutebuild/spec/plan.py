@@ -96,6 +96,16 @@ class Plan:
         types = {self.a, self.b, FORMATS[self.a].scale, FORMATS[self.b].scale}
         return "bf16" if types & {"bf16", "ue8m0"} and "f16" not in (self.a, self.b) else "f16"
 
+    @property
+    def counts(self) -> str | None:
+        """The name of the int32 vector on the device that says where each group or batch ends."""
+        return "offs" if self.group_by in ("m", "k") else "valid_rows" if self.valid_rows else None
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        """Whether the rows end at a place that only the device knows."""
+        return self.group_by == "m" or self.valid_rows
+
     def multiplied(self, operand: str) -> Format:
         """An operand's format as the MMA gets it."""
         return FORMATS[self.widened or getattr(self, operand)]

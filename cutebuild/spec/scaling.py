@@ -2,15 +2,22 @@
 
 import math
 
-from cutebuild.spec.formats import LARGEST
+from cutebuild.spec.formats import LARGEST, Format
 
 ROUNDINGS = ("floor", "rceil", "ceil", "even")
+PER = ("tensor", "row")
 
-NVFP4_RANGE = LARGEST["e4m3"] * LARGEST["e2m1"]  # the largest value over the global scale
 LEAST_UE4M3_SCALE = 2.0**-6
 LEAST_GLOBAL_SCALE = 2.0**-120  # keeps 1 / (global scale × block scale) finite, so that zeros stay zeros
 LEAST_F32_SCALE = LEAST_GLOBAL_SCALE
 LARGEST_F32 = 3.4028234663852886e38
+
+
+def full_range(format: Format) -> float:
+    """The magnitude that a found global scale gives the largest value. int4's 16 steps span twice 7.5."""
+    if format.has_global_scale:
+        return LARGEST["e4m3"] * LARGEST[format.element]
+    return {**LARGEST, "s8": 127.0, "s4": 7.5}[format.element]
 
 
 def top_exponent(element: str) -> int:

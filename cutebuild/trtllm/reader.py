@@ -55,6 +55,8 @@ class GemmOptions:
                 raise TypeError(f"sf_{name.lower()} was given without {name.lower()}: pass them together")
             if per_row is not None:
                 found["channel_scales" if is_weight else "token_scales"] = tensors.vector(o, name, per_row)
+        if a is not None and self.request.get("d") == "nvfp4":
+            found["out_global_scale"] = 1.0  # their kernels have none, and leave it to scale_c
         if bias is not None:
             found["bias"] = tensors.bias(o, bias)
         return {keyword: value for keyword, value in found.items() if value is not None}

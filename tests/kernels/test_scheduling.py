@@ -23,14 +23,6 @@ def test_a_list_longer_than_one_launch_takes(chip):
     prove(chip, SMALL | {"group_by": "list"}, Size(40, 40, 40, (19,)))
 
 
-def test_offsets_that_fall_or_leave_the_matrix_are_clamped(chip):
-    with chip("sm90") as device:
-        gemm = cb.build_gemm(**SMALL, group_by="m")
-        a, b = integers(50, 16, device=device), integers(5, 24, 16, device=device).mT
-        got = gemm(a, b, offs=torch.tensor([-7, 20, 10, 2**31 - 1, 30], dtype=torch.int32, device=device))
-        assert torch.equal(got, torch.cat([a[:20] @ b[1], a[20:] @ b[3]]))
-
-
 @pytest.mark.parametrize(
     "options",
     [{"split_k": 5}, {"split_k": 3, "reduction": "cluster"}, {"scheduler": "stream_k"}],

@@ -7,7 +7,7 @@ import torch
 
 import cutebuild as cb
 from cutebuild.quantization import reference
-from cutebuild.quantization.parts import as_global_scale
+from cutebuild.quantization.recipe import Recipe
 from cutebuild.runtime import machine, quantizer
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.scaling import ROUNDINGS
@@ -36,11 +36,13 @@ def poisoned_like(sample, device):
     )
 
 
-def compare(x, format, rounding="floor", global_scale=None):
-    kind, gpu = FORMATS[format], machine.current().gpu_of(x)
+def compare(x, format, rounding=None, global_scale=None, per="tensor"):
     with mock.patch.multiple(quantizer, like=poisoned_like, _form=quantizer._form.__wrapped__):
-        ours = quantizer.quantize(x, kind, rounding, as_global_scale(global_scale, x.shape, x.device), gpu)
-    expected = reference.quantize(x.cpu(), kind, rounding, as_global_scale(global_scale, x.shape, "cpu"))
+        ours = quantizer.quantize(
+            x, Recipe.of(x, format, rounding, global_scale, per), machine.current().gpu_of(x)
+        )
+    expected = reference.quantize(x.cpu(), Recipe.of(x.cpu(), format, rounding, global_scale, per))
+    assert (ours.global_scale is None) == (expected.global_scale is None)
     assert (ours.shape, ours.format, ours.data.dtype) == (expected.shape, format, expected.data.dtype)
     for part in ("global_scale", "scales", "data"):
         if (wanted := getattr(expected, part)) is not None:
@@ -70,6 +72,7 @@ def compare(x, format, rounding="floor", global_scale=None):
         ("sm90", "e4m3", F32, 64),
         ("sm90", "e2m1", F32, 64),
         ("sm90", "e3m2", F32, 64),
+        ("sm90", "s8", BF16, 64),
         ("sm100", "nvfp4", BF16, 80),
         ("sm120", "mxfp6_e2m3", BF16, 96),
     ],
@@ -78,7 +81,34 @@ def compare(x, format, rounding="floor", global_scale=None):
 def test_the_bytes_of_the_cpu(chip, arch, format, dtype, columns):
     with chip(arch) as device:
         shape = (3, 1000, columns + 1024) if device == "cuda" else (131, columns)
-        compare(troublesome(shape, dtype).to(device), format)
+        x = troublesome(shape, dtype).to(device)
+        compare(x, format)
+        if not FORMATS[format].has_nan:  # all of that had a scale of NaN
+            compare(x.nan_to_num(0.0, 0.0, 0.0), format)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "shape"),
+    [
+        ("e4m3", BF16, (23, 272)),
+        ("e4m3", BF16, (3, 8192 + 48)),
+        ("s8", F32, (2, 11, 45)),
+        ("e2m1", F16, (22, 2064)),
+        ("nvfp4", BF16, (2, 11, 80)),
+    ],
+    ids=str,
+)
+def test_a_scale_for_each_row(chip, format, dtype, shape):
+    with chip("sm90") as device:
+        x = troublesome((70, *shape) if device == "cuda" else shape, dtype).to(device)
+        compare(x, format, per="row")
+        compare(x.flatten(0, -2)[0], format, per="row")
+
+
+@pytest.mark.parametrize("scale", [1, 0.37, torch.tensor(0.37), torch.linspace(0.01, 3, 22)], ids=range(4))
+def test_given_scales_with_no_block_scales(chip, scale):
+    with chip("sm90") as device:
+        compare(troublesome((22, 64), F32).to(device), "e4m3", global_scale=scale)
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS[1:])

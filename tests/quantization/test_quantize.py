@@ -69,9 +69,9 @@ def test_nvfp4_has_the_bytes_of_torchao(given, dtype):
 @pytest.mark.parametrize("element", ML_DTYPES)
 def test_every_bf16_rounds_as_in_ml_dtypes(element):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float().nan_to_num(0.0)
-    x = torch.stack([x, x.nextafter(2 * x), x.nextafter(0 * x)])  # just off every tie, too
+    x = torch.stack([x, x.nextafter(2 * x), x.nextafter(0 * x)]).nan_to_num()  # just off every tie, too
     expected = x.clamp(-LARGEST[element], LARGEST[element]).numpy().astype(ML_DTYPES[element])
-    ours = cb.quantize(x, element)
+    ours = cb.quantize(x, element, global_scale=1)
     assert np.array_equal(ours._codes().numpy(), expected.view(np.uint8))
     assert np.array_equal(ours.dequantize().numpy(), expected.astype(np.float32))
 
@@ -80,8 +80,8 @@ def test_known_bytes():
     def hex_of(tensor):
         return as_bytes(tensor).numpy().tobytes().hex(" ")
 
-    assert hex_of(cb.quantize(torch.tensor([1, -6, 0.5, 3]), "e2m1").data) == "f2 51"
-    assert hex_of(cb.quantize(torch.tensor([1, -7.5, 0.125, 2]), "e2m3").data) == "c8 1f 40"
+    assert hex_of(cb.quantize(torch.tensor([1, -6, 0.5, 3]), "e2m1", global_scale=1).data) == "f2 51"
+    assert hex_of(cb.quantize(torch.tensor([1, -7.5, 0.125, 2]), "e2m3", global_scale=1).data) == "c8 1f 40"
     x = torch.zeros(32)
     x[:4], x[16:18] = torch.tensor([12, -6, 3, 1]), torch.tensor([3, 0.5])
     ours = cb.quantize(x, "nvfp4")
@@ -106,8 +106,7 @@ def test_a_nan_or_an_infinity_stays_in_its_block(format):
     bad = x.clone()
     bad[0, 1], bad[1, 2] = torch.nan, -torch.inf
     clean, ours = (cb.quantize(each, format).dequantize() for each in (x, bad))
-    assert ours[0, :block].isnan().all()
-    assert ours[1, 2] <= -8.99
+    assert ours[:2, :block].isnan().all()
     assert torch.equal(ours[:, block:], clean[:, block:])
 
 

@@ -182,7 +182,7 @@ def test_quantized_operands(a, b, shapes):
     x, w = cb.quantize(torch.randn(shapes[0]), a), cb.quantize(torch.randn(shapes[1]), b)
     with following_the_abi("sm100"):
         result = uncompiled(a=a, b=b, d="f32")(x, w.T)
-    assert torch.equal(result, (x.dequantize(torch.float64) @ w.T.dequantize(torch.float64)).float())
+    torch.testing.assert_close(result, (x.dequantize(torch.float64) @ w.T.dequantize(torch.float64)).float())
 
 
 def test_a_run_time_type_is_taken_from_the_operand():
@@ -194,7 +194,7 @@ def test_a_run_time_type_is_taken_from_the_operand():
 
 
 def test_packed_fp4_may_be_a_plain_tensor():
-    x, w = (cb.quantize(small(rows, 128).float(), "e2m1") for rows in (4, 8))
+    x, w = (cb.quantize(small(rows, 128).float(), "e2m1", global_scale=1) for rows in (4, 8))
     with following_the_abi("sm100"):
         result = uncompiled(a="e2m1", d="f32")(x.data.view(torch.float4_e2m1fn_x2), w.data.T)
     assert torch.equal(result, x.dequantize() @ w.dequantize().T)

@@ -2,21 +2,12 @@
 
 import pytest
 import torch
+from exact import ends, product, small
+from operands import DTYPES
 
 import cutebuild as cb
 
 E4M3 = torch.float8_e4m3fn
-
-
-def small(*shape, device, dtype=torch.bfloat16):
-    """Small integers: their products and sums are exact in any order."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randint(-2, 3, shape, generator=generator).to(device).to(dtype)
-
-
-def product(a, b, dtype=torch.bfloat16):
-    a, b = (x.dequantize(torch.float64) if isinstance(x, cb.Quantized) else x.double() for x in (a, b))
-    return (a @ b).to(dtype)
 
 
 def fp8_gemm(arch):
@@ -92,10 +83,6 @@ def test_r22_a_graph_replays_on_new_values(chip, warm):
 BLACKWELL = ["sm100", "sm120"]
 
 
-def ends(device, *offsets):
-    return torch.tensor(offsets, dtype=torch.int32, device=device)
-
-
 def nvfp4(rows, k, device, global_scale=1.0):
     """Blocks of different scales, whose products still sum exactly."""
     sizes = 2.0 ** small(rows, k // 16, device="cpu").repeat_interleave(16, -1)
@@ -150,7 +137,7 @@ def test_r13_padding_rows_of_scales_do_not_matter_and_ours_are_zero(chip, arch):
             assert torch.equal(
                 cb.linear(cb.Quantized(x.data, dirty, "nvfp4", scale_layout="128x4"), w), product(x, w.T)
             )
-        written = cb.linear(x, w, out_dtype="nvfp4").scales.view(torch.uint8)
+        written = cb.linear(x, w, out_dtype="nvfp4", out_global_scale=1).scales.view(torch.uint8)
         assert torch.equal(written == 0, is_padding)
 
 
@@ -206,7 +193,7 @@ def test_r18_rows_past_the_last_group_forward_and_backward(chip):
     with chip("sm90") as device:
         x, w = small(256, 64, device=device), small(2, 32, 64, device=device).requires_grad_()
         x[100:] = torch.nan
-        result = cb.grouped_matmul(x.requires_grad_(), w.mT, ends(device, 40, 100), zero_rest=True)
+        result = cb.grouped_matmul(x.requires_grad_(), w.mT, ends(device, 40, 100))
         expected = torch.cat(
             [product(x[:40], w[0].T), product(x[40:100], w[1].T), torch.zeros_like(result[100:])]
         )
@@ -294,3 +281,41 @@ def test_what_a_call_keeps_stays_out_of_the_compilers_graph_pool(chip, monkeypat
         for turn in range(4):  # a warm-up, the recording, and replays
             x = small(128, 256, device=device).roll(turn, 0)
             assert torch.equal(compiled(x), -product(x, x.T))
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"arch": "sm90", "c": "f32"},
+        {"arch": "sm100", "c": "bf16"},
+        {"arch": "sm120", "c": "f16", "layout_d": "col"},
+    ],
+    ids=lambda request: request["arch"],
+)
+def test_f13_c_may_be_the_output(chip, request_):
+    with chip(request_["arch"]) as device:
+        gemm, x = cb.build_gemm(**request_, d=request_["c"]), small(128, 128, device=device)
+        c = small(128, 128, device=device, dtype=DTYPES[request_["c"]]).flip(0)
+        c = c.T if "layout_d" in request_ else c
+        expected = (product(x, x.T, torch.float64) + c).to(c.dtype)
+        assert torch.equal(gemm(x, x.T, c, out=c, beta=1), expected)
+
+
+@pytest.mark.parametrize(
+    ("arch", "x_format", "w_format"),
+    [
+        ("sm100", "nvfp4", "nvfp4"),
+        ("sm120", "mxfp8", "mxfp8"),
+        ("sm90", None, "nvfp4"),
+        ("sm90", "fp8_1x128", "fp8_128x128"),
+    ],
+)
+def test_r45_gate_and_up_need_not_fill_their_tiles_of_scales(chip, arch, x_format, w_format):
+    with chip(arch) as device:
+        torch.manual_seed(0)
+        x, w = torch.randn(9, 128).bfloat16(), torch.randn(352, 128) * torch.rand(352, 1) / 4
+        x, w = (cb.quantize(x, x_format) if x_format else x).to(device), cb.quantize(w, w_format).to(device)
+        gate, up = product(x, w.T, torch.float32).chunk(2, -1)
+        for _ in range(2):
+            result = cb.linear(x, w, None, "swiglu", out_dtype=torch.float32)
+            torch.testing.assert_close(result, torch.nn.functional.silu(gate) * up, rtol=2e-3, atol=1e-2)

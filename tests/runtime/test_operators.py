@@ -179,7 +179,7 @@ def test_a_quantised_product_has_no_silent_gradient():
 
 def test_torchs_own_fp4_and_fractions_of_integers():
     x, integers = small(8, 128), small(8, 16, dtype=torch.int8)
-    packed = cb.quantize(x, "e2m1").data.view(torch.float4_e2m1fn_x2)
+    packed = cb.quantize(x, "e2m1", global_scale=1).data.view(torch.float4_e2m1fn_x2)
     with following_the_abi("sm100"):
         assert torch.equal(cb.linear(packed, packed, activation="ReLU"), (x @ x.T).relu())
         result = cb.linear(integers, integers, torch.full((8,), 0.5))

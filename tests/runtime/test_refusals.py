@@ -68,7 +68,7 @@ DENSE = {
         ValueError,
         r"a requires grad",
     ),
-    "quantized": ({"a": nvfp4(16, 16)}, ValueError, r"a has a global scale"),
+    "quantized": ({"a": nvfp4(16, 16)}, TypeError, r"a is a Quantized of nvfp4.*built for bf16"),
     "too many rows": (
         {"a": bf16(1, 16).expand(2**31, 16), "b": bf16(1, 16).T},
         ValueError,

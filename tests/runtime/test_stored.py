@@ -1,7 +1,7 @@
 """What users stored opens in every later release. The files in `tests/stored` are never written again.
 
-A folder holds one of each kind of file, as the release that began that format version wrote it. Its kernels
-have their manifests and no code, so the stand-in machine checks what their launch arguments mean.
+A folder holds one of each kind of file that has its format version, as the release that began it wrote them.
+Kernels have their manifests and no code, so the stand-in machine checks what their launch arguments mean.
 """
 
 import pickle
@@ -49,15 +49,21 @@ def test_a_kernel(gpu, load):
     assert torch.equal(load()(X, W.T, bias=W[:, 0], gain=2), 2 * (X @ W.T + W[:, 0]).relu())
 
 
-def test_a_bundle(gpu):
-    cb.load_bundle(STORED / "model.bundle")
+@pytest.mark.parametrize(("version", "quantisers"), [("1", ["mxfp8"]), ("2", ["mxfp8", "e4m3"])])
+def test_a_bundle(gpu, version, quantisers):
+    cb.load_bundle(STORED.with_name(version) / "model.bundle")
     assert torch.equal(cb.linear(X, W), X @ W.T)
+    if version == "2":
+        for activation in ("swiglu", "swiglu_interleaved"):
+            y = cb.linear(cb.quantize(X, "e4m3"), cb.quantize(W, "e4m3", per="row"), None, activation)
+            torch.testing.assert_close(y, e.evaluate(activation, X.float() @ W.T.float())["d"].bfloat16())
     assert list(choice.chosen.values()) == list(choice.bundled.values())
-    assert [job.format for job in quantizer.kernels] == ["mxfp8"]
+    assert [job.format for job in quantizer.kernels] == quantisers
 
 
-def test_a_tuning_result(gpu):
-    shutil.copytree(STORED / "tuned", cache.cache_folder() / "tuned")
+@pytest.mark.parametrize("version", "12")
+def test_a_tuning_result(gpu, version):
+    shutil.copytree(STORED.with_name(version) / "tuned", cache.cache_folder() / "tuned")
     assert torch.equal(cb.linear(X, W), X @ W.T)
     assert gpu.plans[-1].tile == (64, 24, 32)
 

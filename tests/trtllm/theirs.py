@@ -63,7 +63,11 @@ def operand(o, name, format, rows, run):
         values, kept, info = _sparse(values, o["SparsityA"])
         stored, tensors["sparsity_info_a"] = values[kept].view(rows, -1), shuffled(info, run)
     element = format.element
-    data = stored.to(DTYPES[element]) if element in DTYPES else cb.quantize(stored.float(), element).data
+    data = (
+        stored.to(DTYPES[element])
+        if element in DTYPES
+        else cb.quantize(stored.float(), element, global_scale=1).data
+    )
     data = data ^ 0x88 if element == "s4" else data
     data = shuffled(data.view(torch.uint8) if data.itemsize == 1 else data, run)
     layout = o.get(f"Layout{name}")
