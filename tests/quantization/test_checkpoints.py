@@ -223,6 +223,17 @@ def test_halves_of_any_length_are_joined(tmp_path, format, rows):
     assert torch.equal(weight.dequantize(), torch.cat([gate, up]))
 
 
+@pytest.mark.parametrize(("format", "of_input"), [("nvfp4", "nvfp4"), ("fp8_128x128", "fp8_1x128")])
+def test_joined_halves_of_176_rows_compute_swiglu(chip, tmp_path, format, of_input):
+    checkpoint, gate, up = gate_and_up(tmp_path, format)
+    x = cb.quantize(torch.randn(8, 256), of_input)
+    with chip("sm100") as device:
+        weight = checkpoint.weight("gate", "up").to(device)
+        y = cb.linear(x.to(device), weight, activation="swiglu", out_dtype=torch.float32).cpu()
+    answer = torch.nn.functional.silu(x.dequantize() @ gate.T) * (x.dequantize() @ up.T)
+    torch.testing.assert_close(y, answer, rtol=0.01, atol=0.01)
+
+
 def test_layers_with_inputs_of_their_own_are_not_joined(tmp_path):
     tensors = {key: x for name in "qkv" for key, x in nvfp4_layer("modelopt", name, 8, 1.0)[0].items()}
     factors = {

@@ -12,7 +12,6 @@ from abi_machine import following_the_abi
 from safetensors.torch import load_file, save_file
 
 import cutebuild as cb
-from cutebuild.quantization.names import NARROW
 
 PRODUCED = Path(__file__).parent / "produced"
 GATE, UP, DOWN = (f"model.layers.0.mlp.{x}_proj" for x in ("gate", "up", "down"))
@@ -46,12 +45,6 @@ ASKED = {
     "modelopt-int8_smoothed": ("pre_quant_scale",),
     "modelopt-swizzled": ("enable_swizzle_layout",),
 }
-
-
-@pytest.fixture(autouse=True)
-def needs_s8(request):
-    if re.search("w8a|int8", request.node.name) and "s8" not in NARROW:
-        pytest.skip("a Quantized cannot hold s8")
 
 
 def has_its_values(weight, case):
@@ -154,6 +147,17 @@ def test_each_layer_has_its_own_format():
 def test_an_input_scale_is_the_calibrated_one(case, largest):
     scale = cb.Checkpoint(PRODUCED / f"compressed_tensors-{case}").input_scale(GATE)
     assert float(scale) == pytest.approx(3 / largest, rel=0.005)
+
+
+@pytest.mark.parametrize("case", ["compressed_tensors-w8a8_static", "quark-int8", "compressed_tensors-fp8"])
+def test_a_calibrated_layer_computes(chip, case):
+    with chip("sm90") as device:
+        checkpoint = cb.Checkpoint(PRODUCED / case, device)
+        weight, x = checkpoint.weight(GATE), torch.randn(5, 128).clamp(-2, 2).to(device)
+        narrow = cb.quantize(x, weight.format, global_scale=checkpoint.input_scale(GATE))
+        y = cb.linear(narrow, weight, out_dtype=torch.float32)
+        answer = x @ weight.dequantize().T
+    assert (y - answer).norm() < 0.04 * answer.norm()
 
 
 @pytest.mark.parametrize(("case", "cause"), [("w8a8_asym", "input_zero_point"), ("w8a8", "not calibrated")])
