@@ -9,6 +9,7 @@ from typing import Any
 
 from cutebuild.schedules.files import MOST_BYTES, read_text
 from cutebuild.spec.errors import describe_fix
+from cutebuild.spec.formats import FORMATS
 from cutebuild.trtllm import dump, header, mapping
 from cutebuild.trtllm.options import OPTIONS
 
@@ -55,7 +56,7 @@ class GemmOptions:
                 raise TypeError(f"sf_{name.lower()} was given without {name.lower()}: pass them together")
             if per_row is not None:
                 found["channel_scales" if is_weight else "token_scales"] = tensors.vector(o, name, per_row)
-        if a is not None and self.request.get("d") == "nvfp4":
+        if a is not None and FORMATS[self.request["d"]].has_global_scale:
             found["out_global_scale"] = 1.0  # their kernels have none, and leave it to scale_c
         if bias is not None:
             found["bias"] = tensors.bias(o, bias)

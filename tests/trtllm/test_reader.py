@@ -178,3 +178,11 @@ def options_table():
 def test_the_manual_has_the_table():
     page = (Path(__file__).parents[2] / "docs" / "tensorrt-llm.md").read_text()
     assert page[page.index("| Options |") :] == options_table()
+
+
+@pytest.mark.parametrize(("block", "format"), [(16, "nvfp4"), (32, "nvfp4_32")])
+def test_an_nvfp4_result_has_only_scale_c(block, format):
+    options = cb.read_gemm_options(theirs.dump(**VALUES | {"DtypeC": "E2m1", "SfBlockSizeC": block}))
+    codes = torch.zeros(128, 128, dtype=torch.uint8)
+    assert options.request["d"] == format
+    assert options.arguments(a=codes, sf_a=codes[:16])["out_global_scale"] == 1
