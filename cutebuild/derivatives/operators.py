@@ -174,7 +174,9 @@ class _Derivative(torch.autograd.function._SingleLevelFunction):
             for x, form in zip(grads, ctx.result_forms, strict=True)
         ]
         arguments = call.nested(ctx.saved_tensors, with_constants=True)
-        return None, *call.flat(call.gradient(arguments, whole if ctx.is_list else some, call.nested(wanted)))
+        with torch._C._DisableAutocast():  # the forward pass has settled the types
+            found = call.gradient(arguments, whole if ctx.is_list else some, call.nested(wanted))
+        return None, *call.flat(found)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
@@ -183,7 +185,7 @@ class _Derivative(torch.autograd.function._SingleLevelFunction):
             last = refused_tangent(call.refusal, tangents, ctx.result_forms[-1])
             return (*[None] * (len(ctx.result_forms) - 1), last) if ctx.is_list else last
         # Autograd turns forward mode off here, which would hide this formula from an outer `torch.func.jvp`.
-        with _set_fwd_grad_enabled(True):
+        with _set_fwd_grad_enabled(True), torch._C._DisableAutocast():
             primals = [torch._unpack_dual(x, 0).primal for x in ctx.saved_tensors]
             found = call.tangent(call.nested(primals, with_constants=True), call.nested(tangents))
         return tuple(found) if ctx.is_list else found

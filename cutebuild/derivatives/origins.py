@@ -19,7 +19,15 @@ from torch.compiler import is_compiling
 
 from cutebuild.derivatives import operators
 
-Origin = Tensor | weakref.ref[Tensor]
+
+class _Leaf:
+    """Torch 2.11 cannot trace `isinstance` of a bare weak reference."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.reference = weakref.ref(tensor)
+
+
+Origin = Tensor | _Leaf
 
 ROUNDING = (
     "a quantised or compressed tensor has no gradient or tangent, and this one was made from a tensor that "
@@ -38,7 +46,8 @@ def is_traced() -> bool:
 
 
 def is_dual(x: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    is_on = forward_ad._current_level >= 0 and (is_compiling() or forward_ad._is_fwd_grad_enabled())
+    return is_on and forward_ad.unpack_dual(x).tangent is not None
 
 
 def is_tracked(x: Tensor) -> bool:
@@ -56,12 +65,12 @@ def of(*values: Any) -> tuple[Origin, ...]:
 
 def _origin(x: Tensor) -> Origin:
     if x.is_leaf and not is_dual(x):
-        return weakref.ref(x)
+        return _Leaf(x)
     return refuse(torch.empty((), device=x.device), [x], ROUNDING)
 
 
 def alive(origins: Iterable[Origin]) -> list[Tensor]:
-    found = [x if isinstance(x, Tensor) else x() for x in origins]
+    found = [x if isinstance(x, Tensor) else x.reference() for x in origins]
     return [x for x in found if x is not None]
 
 

@@ -65,6 +65,16 @@ def _is_quantised_afterwards(out_dtype: Any, out_global_scale: Scale) -> bool:
     return out_global_scale is None if kind.has_global_scale else kind.bits < 8 and not kind.scale
 
 
+def _list_matmul(a: Sequence[Tensor], b: Sequence[Tensor], out_dtype: Any) -> list[Any]:
+    for x in (*a, *b):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"lists hold tensors, not a {type(x).__name__}: call matmul for each product")
+    kind = FORMATS[format_of(out_dtype) or "bf16"]
+    if kind.scale or kind.bits < 8:
+        return [quantize(y, out_dtype) for y in library.list_matmul(a, b, torch.float32)]
+    return library.list_matmul(a, b, dtype_of(format_of(out_dtype)))
+
+
 def linear(
     x: Operand,
     w: Operand,
@@ -137,7 +147,7 @@ def grouped_matmul(
                 "a and b as lists must be equally long, and take only out_dtype: for more, use build_gemm "
                 "with group_by='list'"
             )
-        return library.list_matmul(a, b, dtype_of(format_of(out_dtype))) if a else []
+        return _list_matmul(a, b, out_dtype) if a else []
     if not isinstance(a, Tensor | Quantized) or not isinstance(b, Tensor | Quantized):
         raise TypeError(f"a is {described(a)} and b is {described(b)}: pass two tensors, or two lists")
     if (offs is None) != (a.ndim == b.ndim == 3):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cutebuild.derivatives.operators import define
-from cutebuild.ops import gradients
+from cutebuild.ops import autocast, gradients
 from cutebuild.ops.product import list_product, product
 from cutebuild.ops.request import Options, problem_of, result_format
 from cutebuild.quantization.elements import STORAGE
@@ -205,6 +205,10 @@ list_matmul = define(
     gradients.of_list_matmul,
     gradients.along_list_matmul,
 )
+
+
+for _operator in (matmul, grouped_matmul, list_matmul):
+    autocast.register(_operator)
 
 
 def count_flops(operator: Any, formula: Any) -> None:

@@ -124,7 +124,7 @@ def _quantized(
     parts: Sequence[Tensor], global_scale: Tensor | None, format: str, shape: torch.Size
 ) -> Quantized:
     """The inverse of `_tensors_of`."""
-    data, *rest, origin = parts
+    data, rest, origin = parts[0], list(parts[1:-1]), parts[-1]
     scales = rest.pop(0) if FORMATS[format].scale else None
     overall = rest[0] if rest else None if global_scale is None else global_scale.detach().clone()
     return Quantized._along_rows(data, scales, overall, format, shape)._with(origins=(origin,))

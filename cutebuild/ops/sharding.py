@@ -23,6 +23,12 @@ def _along(x: Any, axis: int) -> Any:
     return Shard(x.ndim + axis) if x is not None and x.ndim >= -axis and x.shape[axis] != 1 else _WHOLE
 
 
+def _along_rows(scale: Any, axis: int) -> Any:
+    """`scale_a` is [..., M, 1], or [..., M]."""
+    is_column = scale is not None and scale.ndim > 1 and scale.shape[-1] == 1
+    return _along(scale, axis if is_column else axis + 1)
+
+
 def _strategy(result: Any, arguments: tuple[Any, ...], placements: tuple[Any, ...]) -> Strategy:
     return [result], [placement for x, placement in zip(arguments, placements, strict=True) if x is not None]
 
@@ -40,12 +46,12 @@ def _matmul(
     batch = max(a.ndim, b.ndim, 2) - 2
     found: list[tuple[Any, ...]] = [(_WHOLE,) * 6]  # the result, a, b, bias, scale_a and scale_b
     for axis in range(-batch - 2, -2):
-        placements = [_along(x, axis) for x in (a, b, bias, scale_a, scale_b)]
+        placements = [_along(x, axis) for x in (a, b, bias)]
+        placements += _along_rows(scale_a, axis), _along(scale_b, axis)
         if placements[:2] != [_WHOLE] * 2:
             found.append((Shard(axis + batch + 2), *placements))
     if _along(a, -2) != _WHOLE:
-        rows = _along(scale_a, -2 if scale_a is not None and scale_a.ndim > 1 else -1)
-        found.append((Shard(batch), _along(a, -2), _WHOLE, _WHOLE, rows, _WHOLE))
+        found.append((Shard(batch), _along(a, -2), _WHOLE, _WHOLE, _along_rows(scale_a, -2), _WHOLE))
     if b.ndim > 1 and b.shape[-1] != 1 and activation not in GATED_ACTIVATIONS:
         columns = Shard(batch + (a.ndim > 1))
         found.append((columns, _WHOLE, _along(b, -1), _along(bias, -1), _WHOLE, _along(scale_b, -1)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from cutebuild.derivatives import origins as history
 from cutebuild.quantization import elements, tiles
@@ -80,7 +81,11 @@ class Quantized(Saved):
     def _of(cls, **fields: Any) -> Quantized:
         """From parts that are known to agree."""
         result = cls.__new__(cls)
-        result.__dict__.update(fields)
+        if is_dynamo_compiling():  # in torch 2.11 it cannot follow an object's `__dict__`
+            for name, value in fields.items():
+                setattr(result, name, value)
+        else:
+            result.__dict__.update(fields)
         return result
 
     @classmethod
@@ -213,7 +218,8 @@ class Quantized(Saved):
         )
 
     def _with(self, **changes: Any) -> Quantized:
-        return self._of(**vars(self) | changes)
+        own = {name: getattr(self, name) for name in _FIELDS} if is_dynamo_compiling() else vars(self)
+        return self._of(**own | changes)
 
     def _made_from(self, *sources: Any) -> Quantized:
         """The same, with the history of these tensors and `Quantized`s too."""
@@ -361,6 +367,9 @@ class Quantized(Saved):
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
+
+
+_FIELDS = tuple(Quantized.__annotations__)
 
 
 def _row_scales(linear: torch.Tensor, kind: Format, shape: Sequence[int]) -> torch.Tensor:

@@ -19,6 +19,7 @@ from cutebuild import epilogue as e
 from cutebuild.runtime import machine
 
 BF16, F16, F32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+pytestmark = pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr Node")  # in torch's linearize
 OFFS = torch.tensor([1, 3], dtype=torch.int32)
 
 
@@ -110,6 +111,7 @@ EAGER = {
     "checkpoint": lambda f, x: backward(lambda x: checkpoint(f, x, use_reentrant=False), x),
 }
 COMPILED = {
+    "linearize": lambda f, x: func.linearize(f, x)[1](like(x)),
     "compiled backward": lambda f, x: backward(compiled(f), x),
     "compiled grad": lambda f, x: compiled(func.grad(lambda x: f(x).sum()))(x),
     "compiled jvp": compiled_jvp,
@@ -225,8 +227,9 @@ def with_residual(step):
 
 
 @pytest.mark.parametrize(("name", "mode"), modes_of(STEPS, ["r46"]))
-def test_a_step_with_no_derivative_raises(name, mode):
-    with pytest.raises(RuntimeError, match=REFUSAL):
+def test_r46_a_step_with_no_derivative_raises(name, mode):
+    # The vmap of torch 2.11 cannot view a tensor as another type, so there `dequantize` raises sooner.
+    with pytest.raises(RuntimeError, match=f"{REFUSAL}|Batching rule not implemented for aten::view.dtype"):
         MODES[mode](with_residual(STEPS[name]), X)
 
 
@@ -354,6 +357,14 @@ def test_f11_rows_of_different_sizes_and_a_second_derivative():
     torch.testing.assert_close(first, (incoming @ w.float()).half(), rtol=2**-7, atol=2**-23)
     (second,) = torch.autograd.grad(first, incoming, like(first))
     assert torch.equal(second, like(first).float() @ w.float().T)
+
+
+def test_f11_a_backward_pass_under_autocast_keeps_the_forward_passs_types():
+    x, w = small(4, 16, dtype=F16).requires_grad_(), 1 + small(8, 16, dtype=F16) / 256
+    y = cb.linear(x, w)
+    with torch.autocast("cpu", BF16):
+        y.backward(like(y))
+    assert torch.equal(x.grad, (like(y).double() @ w.double()).half())
 
 
 def test_an_f32_bias_sums_its_gradient_in_f32():

@@ -137,6 +137,14 @@ def test_experts_with_bias_and_rows_to_spare(sm90, bias_shape):
     assert all(map(torch.equal, *(torch.autograd.grad(y, inputs, small(12, 8)) for y in (ours, torchs))))
 
 
+def test_lists_follow_autocast_and_hold_only_tensors(sm90):
+    x = torch.ones(8, 32)
+    with torch.autocast("cpu", BF16):
+        assert torch.equal(cb.grouped_matmul([x], [x.T])[0], x @ x.T)
+    with pytest.raises(TypeError, match="lists hold tensors, not a Quantized"):
+        cb.grouped_matmul([cb.quantize(x, "mxfp8")], [x.T])
+
+
 def test_a_list_of_problems(sm90):
     sizes = [(i % 5, 3 + i, 27 - i) for i in range(22)]
     a, b = [small(m, k).requires_grad_() for m, _, k in sizes], [small(k, n) for _, n, k in sizes]

@@ -253,6 +253,15 @@ def test_a_swapped_model_is_captured_as_the_stock_one_is(sm90, how):
     close(*(torch.autograd.grad(y.sum(), x) for y in results))
 
 
+@pytest.mark.parametrize("how", ["export", "script"])
+def test_a_captured_model_follows_autocast(sm90, how):
+    stock, x = mlp().float(), inputs().float()
+    captured = CAPTURES[how](cb.swap_linear_layers(copy.deepcopy(stock)), x)
+    with torch.autocast("cpu", BF16):
+        close(captured(x), stock(x))
+    assert len(sm90.launches) == 2
+
+
 def test_unusual_tensors_compile_whole(sm90):
     stock = mlp()
     model = cb.swap_linear_layers(copy.deepcopy(stock))

@@ -76,6 +76,8 @@ def every_placement(mesh):
         check(cb.matmul, *(small(*shape) for shape in shapes))
     scales = 2.0 ** small(5).float(), 2.0 ** small(6).float()
     check(lambda x, w, p, q: cb.linear(x, w, scale_a=p, scale_b=q), small(5, 7), small(6, 7), *scales)
+    for scale in (2.0 ** small(*shape).float() for shape in ((4, 4), (4, 4, 1), (4, 1))):
+        check(lambda x, w, p: cb.linear(x, w, scale_a=p), small(4, 4, 7), small(6, 7), scale)
     offs = torch.tensor([2, 5], dtype=torch.int32)
     experts = small(5, 7), small(2, 7, 6), offs, small(2, 6)
     check(lambda a, b, offs, bias: cb.grouped_matmul(a, b, offs, bias=bias), *experts)
