@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 from cutebuild.derivatives.operators import untracked
 from cutebuild.derivatives.origins import is_traced
-from cutebuild.ops import library, narrow, row_parallel
+from cutebuild.ops import autocast, library, narrow, row_parallel
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options
 from cutebuild.quantization.elements import STORAGE
@@ -33,7 +33,6 @@ from cutebuild.spec.expression import GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 
-_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 _GATED_HALVES = [name for name in GATED_ACTIVATIONS if gating(name) == "halves"]
 
 
@@ -183,7 +182,7 @@ def _move_global_scale(name: str, x: Any, given: dict[str, Any]) -> None:
         return
     scale = x.global_scale.unsqueeze(-1 if name == "a" else -2) if x.global_scale.ndim else x.global_scale
     if (other := given.get(f"scale_{name}")) is not None:
-        scale = scale * (other[:, None] if name == "a" and other.ndim == 1 else other)
+        scale = scale * (other[..., None] if name == "a" and other.shape[-1:] not in ((), (1,)) else other)
     if isinstance(x, Quantized):
         x = x._with(global_scale=None)
     else:
@@ -206,7 +205,9 @@ def _autocast(given: dict[str, Any]) -> dict[str, Any]:
         return given
     dtype = torch.get_autocast_dtype(device)
     floats = [
-        x for x in ("a", "b", "bias") if isinstance(given.get(x), Tensor) and given[x].dtype in _AUTOCAST
+        x
+        for x in ("a", "b", "bias")
+        if isinstance(given.get(x), Tensor) and given[x].dtype in autocast.ELIGIBLE
     ]
     return given | {name: given[name].to(dtype) for name in floats}
 

@@ -52,7 +52,8 @@ def matmul(
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
     if out is None and _is_quantised_afterwards(out_dtype, out_global_scale):
         wide = run(given, activation, "f32", fast_accum, batch_invariant)
-        return quantize(wide, out_dtype, global_scale=out_global_scale)
+        per = "row" if batch_invariant and out_global_scale is None else "tensor"
+        return quantize(wide, out_dtype, global_scale=out_global_scale, per=per)
     given["out_global_scale"] = out_global_scale
     return run(given, activation, out_dtype, fast_accum, batch_invariant, lesson=lesson)
 

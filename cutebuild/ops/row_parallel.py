@@ -68,7 +68,12 @@ def row_parallel(given: dict[str, Any], options: Options, group: Any) -> Tensor:
 def _unfused(given: dict[str, Any], options: Options, group: Any) -> Tensor:
     bias = given.pop("bias", None)
     total = product(given, options._replace(activation=None))
-    dist.all_reduce(total, group=group)
+    if options.batch_invariant:  # the order in which the group would sum depends on the size
+        parts = [torch.empty_like(total) for _ in range(group.size())]
+        dist.all_gather(parts, total, group=group)
+        total = sum(parts[1:], parts[0].float())
+    else:
+        dist.all_reduce(total, group=group)
     if bias is not None or options.activation:
         total = total.float() if bias is None else total.float() + bias
         total = evaluate(options.activation, total)["d"] if options.activation else total
@@ -116,12 +121,14 @@ def _fused(
     """Tuning results play no part: they could differ from rank to rank."""
     rows, device = problem.m * math.prod(problem.batch), given["a"].device
     size = (*typical_size(problem, shares_b=True)[:2], max(k, 1))
-    one_shot = ours.ranks == 2 or size[0] * size[1] * ours.ranks <= _ONE_SHOT_VALUES
+    invariant = request.get("batch_invariant", False)  # two shots round the sum once more than one does
+    one_shot = ours.ranks == 2 or (size[0] * size[1] * ours.ranks <= _ONE_SHOT_VALUES and not invariant)
     plan = menu.choose(request | {"all_reduce": "one_shot" if one_shot else "two_shot"}, size)
     needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
     peers = ours.peers(needed, facts, device)
-    gemm = choice.built(select(**plan.keywords() | {"multimem": bool(peers.multicast)}))
-    path = f"fused, {plan.all_reduce} through {'multimem' if peers.multicast else 'peer pointers'}"
+    multimem = bool(peers.multicast) and (one_shot or not invariant)  # a switch promises no order of its sum
+    gemm = choice.built(select(**plan.keywords() | {"multimem": multimem}))
+    path = f"fused, {plan.all_reduce} through {'multimem' if multimem else 'peer pointers'}"
     return Route(path, gemm, peers, copiers(gemm, given, problem.k))
 
 
@@ -134,7 +141,7 @@ def _with_global_scales(given: dict[str, Any]) -> dict[str, Any]:
             f"scale_{name}" in given
             and kind.bits <= 8
             and not kind.scale
-            and isinstance(x, Tensor | Quantized)
+            and (isinstance(x, Tensor) or (isinstance(x, Quantized) and x.global_scale is None))
         ):
             scale = given.pop(f"scale_{name}").float()
             scale = scale.squeeze(-1 if name == "a" else -2) if scale.ndim > 1 else scale

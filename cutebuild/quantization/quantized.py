@@ -52,7 +52,7 @@ class Quantized(Saved):
     block_axis: int  # -1, or -2 in a transpose
     packed_axis: int  # the axis along which FP4 and FP6 elements share bytes
     origins: tuple[history.Origin, ...] = ()  # of a derivative through it, which raises
-    is_view = False  # of another's elements, so that its global scale cannot change alone
+    is_view: bool = False  # of another's elements, so that its global scale cannot change alone
 
     def __init__(
         self,

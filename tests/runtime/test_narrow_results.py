@@ -48,8 +48,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("size", [2.0**-20, 2.0**20])
-@pytest.mark.parametrize("format", ["nvfp4"])
+@pytest.mark.parametrize(("format", "size"), [("nvfp4", 2.0**-20), ("nvfp4", 2.0**20), ("e2m3", 2.0**-20)])
 @pytest.mark.parametrize("name", CALLS)
 def test_f07_the_operators_find_the_scale(name, format, size):
     (ours, true), (x, w) = CALLS[name], operands(size)
@@ -66,6 +65,25 @@ def test_a_list_gives_any_format(format):
     with following_the_abi("sm100"):
         (got,) = cb.grouped_matmul([x], [w.T], out_dtype=format)
     assert torch.equal(got.dequantize(), cb.quantize(x.float() @ w.float().T, format).dequantize())
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "e2m1"])
+def test_a_batch_invariant_rows_scale_does_not_depend_on_the_other_rows(format):
+    x, w = operands(1.0)
+    x[1:] *= 1000
+    with following_the_abi("sm100"):
+        alone, among = (cb.linear(a, w, out_dtype=format, batch_invariant=True) for a in (x[:1], x))
+    assert torch.equal(alone.dequantize(), among.dequantize()[:1])
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4), (2, 4, 1)], ids=str)
+def test_scale_a_joins_the_global_scale_of_each_row(shape):
+    x, w = operands(1.0)
+    x, w = cb.quantize(x.view(2, 4, 64), "e4m3", per="row"), w.to(torch.float8_e4m3fn)
+    scale = 2.0 ** torch.arange(8.0)[: torch.Size(shape).numel()].view(shape)
+    with following_the_abi("sm100"):
+        got = cb.linear(x, w, scale_a=scale, out_dtype=torch.float32)
+    torch.testing.assert_close(got, x.dequantize() @ w.float().T * scale.view(-1, 4, 1), rtol=1e-4, atol=0.01)
 
 
 def test_f07_on_a_chip(chip):

@@ -44,6 +44,10 @@ def as_one_of_two_processes(rank, store):
         assert torch.equal(*results)
         assert all(torch.equal(p[..., own], q[..., own]) for p, q in zip(ours[:2], torchs, strict=False))
         assert torch.equal(ours[2], torchs[2])
+
+        with torch.no_grad():
+            invariant = cb.linear(x[..., own], w[:, own], bias, "relu", group=group, batch_invariant=True)
+        assert torch.equal(invariant, results[1])
     dist.destroy_process_group()
 
 
@@ -85,6 +89,41 @@ def test_the_fused_path_scales_each_rank_before_the_sum(monkeypatch, multimem):
         total = sum(x.float() @ w.float().T * p * q for x, w, p, q in (shard(rank, rows) for rank in (0, 1)))
         assert all(torch.equal(each, (total + bias).relu().bfloat16()) for each in got)
     assert cb.team(groups[0]).path == f"fused, one_shot through {'multimem' if multimem else 'peer pointers'}"
+
+
+@pytest.fixture
+def four_ranks(monkeypatch):
+    groups = [dist.ProcessGroup(rank, 4) for rank in range(4)]
+    buffers = [torch.zeros(1 << 19, dtype=torch.uint8) for _ in groups]
+    with simulating("sm90", sms=4) as simulator:
+        address = simulator.multicast(buffers)
+        monkeypatch.setattr(Team, "gather", lambda self, value, device: [value] * 4)
+        monkeypatch.setattr(
+            Team, "_connect", lambda self, *_: cb.Peers(self.rank, buffers, multicast=address)
+        )
+        yield simulator, groups
+
+
+def test_a_batch_invariant_row_is_the_same_on_both_sides_of_the_one_shot_limit(monkeypatch, four_ranks):
+    simulator, groups = four_ranks
+    monkeypatch.setattr("cutebuild.ops.row_parallel._ONE_SHOT_VALUES", 8 * 32 * 4)
+    generator = torch.Generator().manual_seed(0)
+    x, w, bias = (torch.randn(*x, generator=generator).bfloat16() for x in ((4, 16, 64), (4, 32, 64), (32,)))
+
+    def work(rank):
+        return [
+            cb.linear(x[rank, :m], w[rank], bias, group=groups[rank], batch_invariant=True) for m in (8, 16)
+        ]
+
+    few, many = simulator.ranks(4, work)[0]
+    assert torch.equal(few, many[:8])
+    torch.testing.assert_close(many.float(), (x.float() @ w.float().mT).sum(0) + bias, rtol=2**-6, atol=0.25)
+
+
+def test_scale_b_does_not_replace_a_global_scale_along_k(four_ranks):
+    x, w = small(8, 32).to(torch.float8_e4m3fn), cb.quantize(small(32, 16), "e4m3", per="row")
+    with pytest.raises(ValueError, match="a global scale for each place along K"):
+        cb.linear(x, w.T, scale_b=2.0, group=four_ranks[1][0])
 
 
 if __name__ == "__main__":
