@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError
 
+nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
 FOLDER = Path(__file__).parents[1] / "notebooks"
 
 
@@ -15,8 +13,8 @@ def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     try:
-        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    except CellExecutionError as error:
+        nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    except nbclient.exceptions.CellExecutionError as error:
         if error.ename != "LocalEntryNotFoundError":
             raise
         pytest.skip("cannot download the notebook's model")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import reduce
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from cutebuild.collectives import convert, faults, ptx
+from cutebuild.collectives import convert, faults, flow, ptx
 from cutebuild.collectives.ptx import f32
 from cutebuild.collectives.quantize import narrow
 from cutebuild.collectives.quantize.job import RUN, Job
@@ -24,14 +26,16 @@ def quantize(job: Job, args: dict[str, Any], warp: Int32, lane: Int32) -> None:
     share, format = Share.of(job, args, warp, lane), FORMATS[job.format]
     runs, scale_bytes = share.load(), Int32(0)
     given: list[Any] = _global_scales(share) if job.has_global_scale else [None] * len(runs)
+    rows_largest = []
     for i, (row, run) in enumerate(zip(share.rows, runs, strict=True)):
         values = share.values(run)
-        largest = ptx.largest_magnitude(values, max(format.block // RUN, 1))
-        overall = None if given[i] is None else _checked(share, row, given[i], largest)
+        rows_largest.append(largest := ptx.largest_magnitude(values, max(format.block // RUN, 1)))
+        overall = None
+        if given[i] is not None:
+            usable = f32("max", given[i], scaling.LEAST_GLOBAL_SCALE)
+            overall = ptx.select(_is_good(given[i], largest), usable, math.nan, Float32)
         if not format.has_nan:
-            _report(
-                share, row, Fault.INPUT_NOT_FINITE, convert.bits_of(largest) & 0x7FFFFFFF >= INFINITY, largest
-            )
+            _report(share, row, Fault.INPUT_NOT_FINITE, ~(largest <= scaling.LARGEST_F32), largest)
         if not format.scale:
             words = unscaled(share, values, None if overall is None else f32("rcp.rn", overall))
         elif format.is_blockwise:
@@ -44,7 +48,9 @@ def quantize(job: Job, args: dict[str, Any], warp: Int32, lane: Int32) -> None:
     if format.mma_scale:
         _store_scales(share, format, scale_bytes)
     if job.has_global_scale:
-        _keep(share, given)
+        all_good = reduce(operator.and_, map(_is_good, given, rows_largest))
+        flow.when(all_good, lambda: None, lambda: _report_scales(share, given, rows_largest))
+        flow.when((share.column == 0) & (args["kept"] != 0), lambda: _keep(share, given))
 
 
 def store_run(share: Share, index: int, words: list[Int32]) -> None:
@@ -79,11 +85,15 @@ def _global_scales(share: Share) -> list[Any]:
     return [ptx.select(in_memory, word.bitcast(Float32), share.args["number"], Float32) for word in words]
 
 
-def _checked(share: Share, row: Int32, scale: Float32, largest: Float32) -> Float32:
-    """The scale to divide by, or NaN for a bad one. A scale of zero is right for zeros."""
-    is_good = faults.is_usable_scale(scale) | ((scale >= 0.0) & (scale <= 1.0) & (largest == 0.0))
-    _report(share, row, Fault.GLOBAL_SCALE, ~is_good, scale)
-    return ptx.select(is_good, f32("max", scale, scaling.LEAST_GLOBAL_SCALE), math.nan, Float32)
+def _is_good(scale: Float32, largest: Float32) -> Boolean:
+    """A scale of zero is right for zeros."""
+    least = ptx.select(largest == 0.0, 0.0, scaling.LEAST_GLOBAL_SCALE, Float32)
+    return (scale >= least) & (scale <= scaling.LARGEST_F32)
+
+
+def _report_scales(share: Share, scales: list[Any], rows_largest: list[Float32]) -> None:
+    for row, scale, largest in zip(share.rows, scales, rows_largest, strict=True):
+        _report(share, row, Fault.GLOBAL_SCALE, ~_is_good(scale, largest), scale)
 
 
 def _report(share: Share, row: Int32, fault: Fault, only_if: Boolean, value: Float32) -> None:
@@ -97,7 +107,7 @@ def _keep(share: Share, scales: list[Any]) -> None:
     by_row = args["global_scale_pitch"] | args["global_scale_batch_pitch"] != 0
     for row, scale in zip(share.rows, scales, strict=True):
         line = Int64(share.batch) * Int64(args["rows"]) + Int64(row)
-        writes = share.has(row, share.column) & (share.column == 0) & (args["kept"] != 0)
+        writes = share.has(row, share.column)
         ptx.store(
             "global", args["kept"] + 4 * line, 4, (convert.bits_of(scale),), writes & (by_row | (line == 0))
         )

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from cutebuild.quantization.elements import STORAGE, packed_bytes
 from cutebuild.quantization.parts import empty_scales
@@ -75,7 +76,7 @@ def _empty_on_gpu(
 ) -> torch.Tensor:
     """As torch's own compiled code allocates, which skips the dispatcher."""
     if torch._C._cuda_getDevice() == index:
-        return torch._C._dynamo.guards._empty_strided_cuda(sizes, strides, dtype)  # type: ignore[attr-defined]
+        return _empty_strided_cuda(sizes, strides, dtype)
     return torch.empty_strided(sizes, strides, dtype=dtype, device=index)
 
 

@@ -1,20 +1,22 @@
 """The calling thread's CUDA context.
 
-A launcher encodes its tensor maps through the driver, and aborts the process if that fails. torch leaves a
-new thread, such as autograd's, with no context until its first kernel, so every launch checks first.
+A launcher encodes its tensor maps through the driver, and aborts the process if that fails. It fails on a
+new thread, such as autograd's, which torch leaves with no context until its first kernel. It also fails once
+any kernel has faulted. So every launch first asks the driver a question that fails in just those cases.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-_device_of_context = driver.cuCtxGetDevice
+_probe: Callable[[], int] = lambda: 1  # noqa: E731 - until `made_ready` has loaded the driver
 
 
 def checked(result: tuple[Any, ...], asked: str) -> Any:
@@ -27,18 +29,28 @@ def checked(result: tuple[Any, ...], asked: str) -> Any:
 
 def is_ready(index: int) -> bool:
     """Whether the thread has a working context on that GPU."""
-    error, device = _device_of_context()
-    return not error and int(device) == index
+    return not _probe() and torch._C._cuda_getDevice() == index
 
 
 @contextmanager
 def made_ready(index: int) -> Iterator[None]:
     """In the block the thread has a context on that GPU. If it had none, it keeps torch's afterwards."""
+    global _probe
+    _probe = _driver_probe()
     with torch.cuda.device(index):
-        if not is_ready(index):
+        if _probe():
             checked(driver.cuCtxSetCurrent(_primary(index)), f"for the context of cuda:{index}")
-            checked(_device_of_context(), f"to launch on cuda:{index}, where an earlier kernel has failed")
+            if error := _probe():
+                raise RuntimeError(
+                    f"cuda:{index} cannot launch: an earlier kernel failed with {driver.CUresult(error).name}"
+                )
         yield
+
+
+@cache
+def _driver_probe() -> Callable[[], int]:
+    """Through cuda-python the same call would add a twentieth to a launch's host time."""
+    return partial(ctypes.PyDLL("libcuda.so.1").cuCtxGetCacheConfig, ctypes.byref(ctypes.c_int()))
 
 
 @cache

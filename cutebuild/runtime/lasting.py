@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 _constants: dict[tuple[torch.device, float], torch.Tensor] = {}
+_in_pool = threading.Lock()  # torch lets one thread at a time allocate from a pool
 
 
-def own_pool(device: torch.device) -> AbstractContextManager[Any]:
+@contextmanager
+def own_pool(device: torch.device) -> Iterator[None]:
     """While `torch.compile` warms up or records a graph, it takes all other allocations to be the graph's."""
-    return torch.cuda.use_mem_pool(_pool(device), device) if device.type == "cuda" else nullcontext()
+    with _in_pool, torch.cuda.use_mem_pool(_pool(device), device) if device.type == "cuda" else nullcontext():
+        yield
 
 
 @cache

@@ -5,30 +5,22 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from cutebuild.runtime import context
 from cutebuild.runtime.kernel import Kernel
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    error, *values = result
-    if error != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver gave {error.name} when asked for a kernel's occupancy")
-    return values[0] if values else None
+    return context.checked(result, "for a kernel's occupancy")
 
 
 @cache
 def max_active_clusters(kernel: Kernel, device_index: int, ctas_per_cluster: int) -> int:
     """Clusters do not span GPCs, so this can be less than the SM count divided by the cluster's size."""
-    _checked(driver.cuInit(0))
-    device = _checked(driver.cuDeviceGet(device_index))
-    # torch's context, which a thread that has made no CUDA call does not have as its current one yet.
-    _checked(driver.cuCtxPushCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
-    try:
+    with context.made_ready(device_index):
         # Stays loaded: unloading waits for the GPU, which would break a CUDA graph's capture.
         module = _checked(driver.cuModuleLoadData(kernel.cubin))
         function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
         return _ask(function, kernel, ctas_per_cluster)
-    finally:
-        driver.cuCtxPopCurrent()
 
 
 def _ask(function: Any, kernel: Kernel, ctas_per_cluster: int) -> int:

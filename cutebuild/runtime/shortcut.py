@@ -30,7 +30,7 @@ def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], l
         if x is None:
             key.append(None)
         elif type(x) in PLAIN and not (tracking and x.requires_grad):
-            key += x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+            key += x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg()
             tensors.append(x)
         elif type(x) is Quantized and not (tracking and x.origins and x.requires_grad):
             key += x.format, x.shape, x.block_axis, x.packed_axis
@@ -40,7 +40,7 @@ def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], l
                 elif tracking and part.requires_grad:
                     return (), tensors
                 else:
-                    key += part.shape, part.stride(), part.dtype, part.device
+                    key += part.shape, part.stride(), part.dtype, part.get_device()
                     tensors.append(part)
         else:
             return (), tensors

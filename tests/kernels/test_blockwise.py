@@ -39,7 +39,7 @@ def test_a_scale_that_is_no_power_of_two_is_applied_as_it_is(chip):
         torch.testing.assert_close(
             cb.linear(a, b, out_dtype=torch.float32).cpu(), torch.full((128, 128), 38.4)
         )
-    refusal = cb.explain(schedule=f"{TMA}1SmMxf8f6f4Sm100", **DEEPSEEK)
+    refusal = cb.explain(schedule=f"{TMA}1SmMxf8f6f4Sm100", arch="sm100", **DEEPSEEK)
     assert "ue8m0" in refusal.violations[0].message
     assert refusal.fixes[0] == {"schedule": f"{TMA}Blockwise2SmSm100"}
 

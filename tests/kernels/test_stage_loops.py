@@ -10,7 +10,6 @@ import sass
 from problems import label
 
 import cutebuild as cb
-from cutebuild.collectives import pipelines, ptx
 from cutebuild.runtime.compile import compile_program
 from cutebuild.runtime.program import GemmProgram
 
@@ -68,6 +67,8 @@ def test_a_default_kernel_has_no_wide_fence_in_a_stage(request_):
 
 
 def test_a_release_to_the_cluster_would_be_found(monkeypatch):
+    from cutebuild.collectives import pipelines, ptx
+
     def arrive(barrier, only_if, rank):
         ptx.asm("mbarrier.arrive.release.cluster.shared::cta.b64 _, [$0];", barrier, only_if=only_if)
 

@@ -14,7 +14,9 @@ class StandIns(machine.Cuda):
 
     def __init__(self, monkeypatch):
         self.home, self.device, self.streams, self.launches = 0, 0, {0: 100, 1: 101}, []
-        monkeypatch.setattr(context, "_device_of_context", lambda: (0, self.device))
+        monkeypatch.setattr(context, "_probe", context._probe)
+        monkeypatch.setattr(context, "_driver_probe", lambda: lambda: 0)
+        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: self.device, raising=False)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", self.streams.get, raising=False)
         monkeypatch.setattr(torch.cuda, "device", self.switched)
 
