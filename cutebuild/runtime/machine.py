@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Protocol
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from cutebuild.runtime import context
 from cutebuild.spec import local
@@ -77,6 +78,25 @@ class Cuda:
         else:
             with context.made_ready(gpu.index):
                 kernel.function(*arguments, self.stream(gpu))
+
+    def repeater(
+        self, kernel: Kernel, gpu: Gpu, sample: torch.Tensor, slot: int
+    ) -> Callable[[list[Any]], torch.Tensor | None]:
+        """A function that launches into a new tensor like `sample`, or gives None if the thread is not ready.
+
+        One check then serves both the allocation and the launch.
+        """
+        function, index, stream = kernel.function, gpu.index, torch._C._cuda_getCurrentRawStream
+        allocate = partial(_empty_strided_cuda, tuple(sample.shape), sample.stride(), sample.dtype)
+
+        def repeat(arguments: list[Any]) -> torch.Tensor | None:
+            if not context.is_ready(index):
+                return None
+            arguments[slot] = (result := allocate()).data_ptr()
+            function(*arguments, stream(index))
+            return result
+
+        return repeat
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Shortcuts:
         launched: Sequence[torch.Tensor],
     ) -> None:
         """Only if the launch reads these very operands, and not copies of them."""
-        (key, tensors), (call, _, _, arguments) = _describe(options, operands), launch
+        (key, tensors), (call, kernel, slots, arguments) = _describe(options, operands), launch
         if not (key and call.allocates_tensor) or call.later_launches or call.hazards or call.short_tensors:
             return
         if call.constants and call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -76,7 +76,11 @@ class Shortcuts:
             if sorted(set(own)) != sorted(used) or len(own) != len(used):
                 return
             pointers = [pointers[used.index(address)] for address in own]
-        self._known.keep(key, (*launch, pointers, launched[len(tensors) + 1 :]))
+        result, *constants = launched[len(tensors) :]
+        repeat = None
+        if isinstance(call.machine, machine.Cuda) and result.is_cuda and not call.workspace:
+            repeat = call.machine.repeater(kernel, call.gpu, result, slots["d"])
+        self._known.keep(key, (*launch, pointers, constants, repeat))
 
     def run(self, options: Any, *operands: Any) -> torch.Tensor | None:
         """The result. None: nothing was done, and the call must go the long way."""
@@ -87,7 +91,7 @@ class Shortcuts:
             return None
         if known is None:
             return None
-        call, kernel, slots, arguments, pointers, constants = known
+        call, kernel, slots, arguments, pointers, constants, repeat = known
         if call.machine is not machine.current():
             return None
         faults.check()
@@ -96,6 +100,8 @@ class Shortcuts:
             address = arguments[slot] = x.data_ptr()
             if address & mask or not address:
                 return None
+        if repeat:
+            return repeat(arguments)
         tensors.append(result := call.allocate())
         tensors += constants
         arguments[slots["d"]] = result.data_ptr()
