@@ -36,7 +36,7 @@ class Work(NamedTuple):
     k_begin: Int32
     k_end: Int32
     valid: Boolean
-    span: tuple[Int32, ...] = ()  # where its group begins and ends, along M or K
+    bounds: tuple[Int32, ...] = ()  # where its group begins and ends, along M or K
     share: Share | tuple[()] = ()
     followed: tuple[Boolean, ...] = ()  # by more work for this CTA, if the scheduler can tell
     adopted: tuple[Int32, ...] = ()  # the block of the grid that this CTA has just cancelled, or -1
@@ -76,7 +76,7 @@ class Context:
         if self.plan.group_by == "list":
             return replace(self, args=listed(self.args, work.batch), maps=listed(self.maps, work.batch))
         if self.plan.has_ragged_rows:
-            return replace(self, args={**self.args, "m": work.span[1]})
+            return replace(self, args={**self.args, "m": work.bounds[1]})
         return self
 
 
@@ -130,10 +130,10 @@ class Place(NamedTuple):
 
     @staticmethod
     def of(plan: Plan, warp: Int32) -> Place:
-        """Where a warp's strips follow each other, as they do for every MMA but wgmma."""
+        """Where a warp's MMA rows follow each other, as they do for every MMA but wgmma."""
         tile = geometry.warp_tile(plan)
         warp_n, warp_m = ptx.divide(warp, plan.warp_grid[0])
-        return Place(warp_m * tile.strips * 16, warp_n * tile.columns)
+        return Place(warp_m * tile.mma_rows * 16, warp_n * tile.columns)
 
 
 class Accumulator(Protocol):
@@ -143,14 +143,14 @@ class Accumulator(Protocol):
     then of row g + 8. mma.sync, wgmma and tcgen05.ld all deliver this, so one epilogue serves them all.
     """
 
-    def read(self, strip: int, column: int, width: int) -> list[Any]:
-        """The lane's values of `width` columns of one strip. Each is read exactly once."""
+    def read(self, mma_row: int, column: int, width: int) -> list[Any]:
+        """The lane's values of `width` columns of one MMA row. Each is read exactly once."""
 
     def fork(self) -> Accumulator:
         """The same values, for one of several run-time branches that each read them all."""
 
 
-Drain = Callable[[Accumulator, State], State]
+Consume = Callable[[Accumulator, State], State]
 
 
 class Sink(Protocol):
@@ -158,7 +158,7 @@ class Sink(Protocol):
 
     def begin(self) -> State: ...
 
-    def prepare(self, work: Work, place: Place) -> Drain:
+    def prepare(self, work: Work, place: Place) -> Consume:
         """Run before the tile's MMAs, to start fetching its inputs. Run the result after them."""
 
     def catch_up(self) -> None:

@@ -22,7 +22,7 @@ from cutebuild.collectives.contracts import (
     Work,
     listed,
 )
-from cutebuild.collectives.epilogue.drain import Epilogue
+from cutebuild.collectives.epilogue.collective import Epilogue
 from cutebuild.collectives.epilogue.rest import Rest
 from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import feeds

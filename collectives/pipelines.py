@@ -1,4 +1,4 @@
-"""mbarriers, and the ring of stages that a producer and its consumers pass between them."""
+"""mbarriers, and the pipeline of stages that a producer and its consumers pass between them."""
 
 from __future__ import annotations
 
@@ -62,62 +62,67 @@ def expect_bytes(barrier: Int32, count: int, only_if: Boolean | None = None) -> 
     ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier, only_if=only_if)
 
 
-class Slot(NamedTuple):
-    """A position in a ring: the stage, and the parity of the laps so far."""
+class PipelineState(NamedTuple):
+    """A position in a pipeline: the stage, and the parity of the phases so far."""
 
     stage: Int32
-    lap: Int32
+    phase: Int32
 
 
 @dataclass(frozen=True)
-class Ring:
+class Pipeline:
     stages: int
     full_barriers: Int32
     empty_barriers: Int32
 
     @staticmethod
-    def create(barriers: Barriers, stages: int, producers: int, consumers: int) -> Ring:
-        return Ring(stages, barriers.add(stages, producers), barriers.add(stages, consumers))
+    def create(barriers: Barriers, stages: int, producers: int, consumers: int) -> Pipeline:
+        return Pipeline(stages, barriers.add(stages, producers), barriers.add(stages, consumers))
 
     @staticmethod
-    def start() -> Slot:
-        return Slot(Int32(0), Int32(0))
+    def start() -> PipelineState:
+        return PipelineState(Int32(0), Int32(0))
 
-    def after(self, slot: Slot) -> Slot:
-        wraps = slot.stage == self.stages - 1
-        return Slot(ptx.select(wraps, 0, slot.stage + 1), ptx.select(wraps, slot.lap ^ 1, slot.lap))
+    def after(self, pipe_state: PipelineState) -> PipelineState:
+        wraps = pipe_state.stage == self.stages - 1
+        return PipelineState(
+            ptx.select(wraps, 0, pipe_state.stage + 1),
+            ptx.select(wraps, pipe_state.phase ^ 1, pipe_state.phase),
+        )
 
-    def before(self, slot: Slot, count: int) -> Slot:
-        """`count` is at most a lap."""
-        wraps = slot.stage < count
-        return Slot(slot.stage + ptx.select(wraps, self.stages - count, -count), slot.lap ^ Int32(wraps))
+    def before(self, pipe_state: PipelineState, count: int) -> PipelineState:
+        """`count` is at most a phase."""
+        wraps = pipe_state.stage < count
+        return PipelineState(
+            pipe_state.stage + ptx.select(wraps, self.stages - count, -count), pipe_state.phase ^ Int32(wraps)
+        )
 
-    def skip(self, slot: Slot, count: Int32) -> Slot:
-        laps, stage = ptx.divide(slot.stage + count, self.stages)
-        return Slot(stage, slot.lap ^ laps & 1)
+    def skip(self, pipe_state: PipelineState, count: Int32) -> PipelineState:
+        phases, stage = ptx.divide(pipe_state.stage + count, self.stages)
+        return PipelineState(stage, pipe_state.phase ^ phases & 1)
 
-    def full(self, slot: Slot) -> Int32:
-        return self.full_barriers + slot.stage * BARRIER_BYTES
+    def full(self, pipe_state: PipelineState) -> Int32:
+        return self.full_barriers + pipe_state.stage * BARRIER_BYTES
 
-    def empty(self, slot: Slot) -> Int32:
-        return self.empty_barriers + slot.stage * BARRIER_BYTES
+    def empty(self, pipe_state: PipelineState) -> Int32:
+        return self.empty_barriers + pipe_state.stage * BARRIER_BYTES
 
-    def wait_full(self, slot: Slot) -> None:
-        wait(self.full(slot), slot.lap)
+    def wait_full(self, pipe_state: PipelineState) -> None:
+        wait(self.full(pipe_state), pipe_state.phase)
 
-    def wait_empty(self, slot: Slot) -> None:
-        """Passes at once on the first lap: a new barrier counts the phase before its first as complete."""
-        wait(self.empty(slot), slot.lap ^ 1)
+    def wait_empty(self, pipe_state: PipelineState) -> None:
+        """Passes at once on the first phase: a new barrier counts the phase before its first as complete."""
+        wait(self.empty(pipe_state), pipe_state.phase ^ 1)
 
-    def wait_released(self, slot: Slot) -> None:
-        """Until this lap's consumers are done with the stage. Its next lap must depend on the waiter."""
-        wait(self.empty(slot), slot.lap)
+    def wait_released(self, pipe_state: PipelineState) -> None:
+        """Until this phase's consumers are done with the stage. Its next phase must depend on the waiter."""
+        wait(self.empty(pipe_state), pipe_state.phase)
 
-    def wait_until_idle(self, slot: Slot) -> None:
+    def wait_until_idle(self, pipe_state: PipelineState) -> None:
         """A producer whose consumers are in other CTAs must outlive their last signals."""
 
-        def step(_: Int32, slot: Slot) -> Slot:
-            self.wait_empty(slot)
-            return self.after(slot)
+        def step(_: Int32, pipe_state: PipelineState) -> PipelineState:
+            self.wait_empty(pipe_state)
+            return self.after(pipe_state)
 
-        flow.repeat(0, self.stages, slot, step)
+        flow.repeat(0, self.stages, pipe_state, step)

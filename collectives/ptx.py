@@ -151,8 +151,8 @@ def load_shared(address: Int32, size: int = 4) -> tuple[Int32, ...]:
     )
 
 
-def swizzled(line: Int, byte: Int, span: int) -> Int:
-    """Where TMA puts a byte of a line, in a panel whose lines are `span` bytes long."""
-    if span not in (32, 64, 128):
-        return line * span + byte
-    return line * span + (byte ^ (line * span >> 7 & span // 16 - 1) << 4)
+def swizzled(line: Int, byte: Int, swizzle_bytes: int) -> Int:
+    """Where TMA puts a byte of a line, in a panel whose lines are `swizzle_bytes` bytes long."""
+    if swizzle_bytes not in (32, 64, 128):
+        return line * swizzle_bytes + byte
+    return line * swizzle_bytes + (byte ^ (line * swizzle_bytes >> 7 & swizzle_bytes // 16 - 1) << 4)

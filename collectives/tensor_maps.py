@@ -37,14 +37,16 @@ def batched_map(
     pitches: Sequence[ptx.Int],
     box: Sequence[ptx.Int],
     batches: tuple[Int32, Int64],
-    span: int = 0,
+    swizzle_bytes: int = 0,
     wide_atoms: bool = False,
 ) -> TensorMap:
     """A map of `extents` (the contiguous one first) and then of `batches`, given as (count, pitch)."""
     count, batch_pitch = batches
     shared = batch_pitch == 0
     pitches = [*pitches, ptx.select(shared, pitches[-1], batch_pitch, Int64)]
-    swizzle = TensorMapSwizzle.s128b_atom_32b if wide_atoms else _SWIZZLES.get(span, TensorMapSwizzle.none)
+    swizzle = (
+        TensorMapSwizzle.s128b_atom_32b if wide_atoms else _SWIZZLES.get(swizzle_bytes, TensorMapSwizzle.none)
+    )
     return create_tensor_map_tiled(
         address,
         _UNITS[unit][0],

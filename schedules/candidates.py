@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Candidate(NamedTuple):
     rows: int
     columns: int
-    members: int = 1  # teams, or for tcgen05 CTAs to an MMA
+    members: int = 1  # consumer warp groups, or for tcgen05 CTAs to an MMA
     cluster: tuple[int, int] = (1, 1)  # of MMAs
     split_k: int = 1  # in the cluster
     swap_ab: bool = False
@@ -22,8 +22,8 @@ _FEW_ROWS = (16, 32, 64)
 CANDIDATES = {
     "wgmma": [
         *(
-            Candidate(m, n, teams, cluster)
-            for m, n, teams in (
+            Candidate(m, n, consumer_groups, cluster)
+            for m, n, consumer_groups in (
                 (128, 256, 1),
                 (128, 192, 1),
                 (128, 128, 2),
@@ -57,11 +57,16 @@ CANDIDATES = {
     ],
     "warp": [
         *(
-            Candidate(m, n, teams)
+            Candidate(m, n, consumer_groups)
             for m, n in ((128, 128), (128, 64), (64, 128), (64, 64))
-            for teams in (1, 2)
+            for consumer_groups in (1, 2)
         ),
-        *(Candidate(m, n, teams) for m in (32, 16) for n in (128, 64, 32) for teams in (1, 2)),
+        *(
+            Candidate(m, n, consumer_groups)
+            for m in (32, 16)
+            for n in (128, 64, 32)
+            for consumer_groups in (1, 2)
+        ),
         *(Candidate(m, 128, split_k=k) for m in (128, 64) for k in (2, 3, 5)),
     ],
     "tcgen05": [
@@ -72,8 +77,8 @@ CANDIDATES = {
     ],
 }
 
-# Where weights are widened. With few rows that sets the pace, and warp MMA does it with the least traffic.
-_WIDENING_WARPS = [
+# Where weights are converted. With few rows that sets the pace, and warp MMA does it with the least traffic.
+_CONVERTER_WARPS = [
     *(
         Candidate(m, n)
         for m, n in ((128, 128), (64, 128), (32, 256), (32, 128), (16, 256), (16, 128), (16, 64))
@@ -81,15 +86,15 @@ _WIDENING_WARPS = [
     *(Candidate(m, n, swap_ab=True) for m in (256, 128) for n in (32, 16, 8)),
 ]
 CANDIDATES |= {
-    "widening warp": [*_WIDENING_WARPS, Candidate(64, 64, 2), Candidate(16, 128, 2)],
-    "widening wgmma": [
+    "converting warp": [*_CONVERTER_WARPS, Candidate(64, 64, 2), Candidate(16, 128, 2)],
+    "converting wgmma": [
         *(Candidate(m, n) for m, n in ((256, 128), (128, 192), (128, 128), (128, 64))),
         *(Candidate(m, 128, 2) for m in (128, 64)),
         *(Candidate(64, n) for n in (128, 64)),
         *(Candidate(128, 128, split_k=k) for k in (2, 4)),
-        *(x._replace(split_k=k, mma="warp") for x in _WIDENING_WARPS[1:] for k in (1, 2, 4)),
+        *(x._replace(split_k=k, mma="warp") for x in _CONVERTER_WARPS[1:] for k in (1, 2, 4)),
     ],
-    "widening tcgen05": CANDIDATES["tcgen05"],
+    "converting tcgen05": CANDIDATES["tcgen05"],
 }
 
 # The few that serve every M past the last rung of `heuristic`'s ladder: (rows, columns, members).
@@ -97,7 +102,7 @@ LARGE = {
     "wgmma": [(128, 256, 1), (128, 192, 2), (128, 224, 1), (128, 160, 1), (128, 128, 2)],
     "promoting wgmma": [(128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 224, 1), (128, 128, 1)],
     "sparse wgmma": [(256, 128, 1), (128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 128, 1)],
-    "widening wgmma": [(256, 128, 1), (128, 192, 1), (128, 128, 1)],
+    "converting wgmma": [(256, 128, 1), (128, 192, 1), (128, 128, 1)],
     "warp": [(128, 128, 1), (128, 64, 2), (64, 128, 2), (64, 64, 2), (128, 64, 1)],
     "tcgen05": [(256, 256, 2), (256, 192, 2), (256, 128, 2), (128, 256, 1), (128, 128, 1)],
 }

@@ -33,7 +33,7 @@ TAGS: dict[str, Tag] = {}
 
 _CTAS = ("1Sm", "2Sm")
 _ARRAYS = ("", "PtrArray")
-_TEAMS = ("Cooperative", "Pingpong")
+_CONSUMER_GROUPS = ("Cooperative", "Pingpong")
 _TMA = "TmaWarpSpecialized"
 
 
@@ -54,16 +54,16 @@ def _both_ctas(pattern: str, family: str) -> None:
 def _hopper() -> None:
     for name in ("Multistage", "PtrArrayMultistage", "Tma"):
         _tag(f"Kernel{name}")
-    for team in ("", *_TEAMS):
-        _tag(f"KernelCpAsyncWarpSpecialized{team}")
-        base = _tag(f"Kernel{_TMA}{team}")
+    for consumer_group in ("", *_CONSUMER_GROUPS):
+        _tag(f"KernelCpAsyncWarpSpecialized{consumer_group}")
+        base = _tag(f"Kernel{_TMA}{consumer_group}")
         _tag(f"{base}FP8FastAccum", base)
         _tag(f"{base}MixedInput", base)
-    for team in _TEAMS:
-        base = _tag(f"KernelPtrArray{_TMA}{team}")
+    for consumer_group in _CONSUMER_GROUPS:
+        base = _tag(f"KernelPtrArray{_TMA}{consumer_group}")
         _tag(f"{base}FP8FastAccum", base)
-    for array, team in product(_ARRAYS, _TEAMS):
-        base = f"Kernel{array}{_TMA}{team}"
+    for array, consumer_group in product(_ARRAYS, _CONSUMER_GROUPS):
+        base = f"Kernel{array}{_TMA}{consumer_group}"
         TAGS[f"{base}FP8BlockScaledAccum"] = TAGS[_tag(f"{base}FP8Blockwise", base)]
 
 
@@ -131,14 +131,19 @@ def _sm120() -> None:
             _tag(f"KernelSchedule{form}{instruction}Sm120", family)
     for leaf, instruction in (("Nvf4", "MxNvf4"), ("Mxf4", "MxNvf4"), ("Mxf8f6f4", "Mxf8f6f4")):
         _tag(f"KernelSparse{_TMA}{leaf}Sm120", f"KernelScheduleSparse{instruction}Sm120", final=True)
-        for spelt, team in (("", "Cooperative"), ("Pingpong", "Pingpong")):
-            bases = (f"KernelSchedule{instruction}Sm120", f"Kernel{_TMA}{team}")
+        for spelt, consumer_group in (("", "Cooperative"), ("Pingpong", "Pingpong")):
+            bases = (f"KernelSchedule{instruction}Sm120", f"Kernel{_TMA}{consumer_group}")
             _tag(f"Kernel{_TMA}{spelt}{leaf}Sm120", *bases, final=True)
     bases = ("KernelScheduleSparseMxf8f6f4Sm120", _tag("KernelScheduleAcc2x4Sm120"))
     _tag(f"KernelSparse{_TMA}Mxf8f6f4Acc2x4Sm120", *bases, final=True)
     blockwise = _tag("KernelScheduleSm120Blockwise", root)
-    for team in _TEAMS:
-        _tag(f"Kernel{_TMA}Blockwise{team}Sm120", blockwise, f"Kernel{_TMA}{team}", final=True)
+    for consumer_group in _CONSUMER_GROUPS:
+        _tag(
+            f"Kernel{_TMA}Blockwise{consumer_group}Sm120",
+            blockwise,
+            f"Kernel{_TMA}{consumer_group}",
+            final=True,
+        )
 
 
 def _dispatch_templates() -> None:
@@ -152,8 +157,10 @@ def _dispatch_templates() -> None:
     ]
     for name in names:
         _tag(f"Kernel{name}", final=True, template=True)
-    for array, team, scaling in product(_ARRAYS, _TEAMS, ("", "BlockScaled", "BlockwiseScaling")):
-        base = f"Kernel{array}{_TMA}{team}"
+    for array, consumer_group, scaling in product(
+        _ARRAYS, _CONSUMER_GROUPS, ("", "BlockScaled", "BlockwiseScaling")
+    ):
+        base = f"Kernel{array}{_TMA}{consumer_group}"
         _tag(f"{base}{scaling}Sm120", base, template=True)
     for scaling in ("", "BlockScaled"):
         _tag(f"Kernel{_TMA}CooperativeSparse{scaling}Sm120", template=True)

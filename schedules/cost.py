@@ -37,19 +37,19 @@ _LONG = 17200  # clocks: from about here on, power limits the clock
 _LOAD_POWER = 0.00037  # then, clocks a byte that an SM asks for
 _SHARED_POWER = 0.236  # and for each clock of shared memory
 _IDLE_POWER = 0.364  # and what the others gain of an idle SM's time
-_DRAIN = 0.0754  # clocks a value
-_NARROW_PATCH = 0.172  # more of it, for each further patch in 64 columns
-_TRANSPOSED = 3.7  # as how many the patches of a transposed D count
+_EPILOGUE = 0.0754  # clocks a value
+_NARROW_SUBTILE = 0.172  # more of it, for each further subtile in 64 columns
+_TRANSPOSED = 3.7  # as how many the subtiles of a transposed D count
 _FEWER_WARPS = 1.35  # its time when one warpgroup does it all
 _OVERLAPPED = 0.355  # what is left of that under another tile's MMAs
 _HELD = 0.284  # what holding stores back hides
 _REDUCE = 0.069  # clocks a value, for a split K
 # These three are round figures, checked against grouped runs.
 _IN_STEP = 1.04  # with groups of rows, the time of a cluster's CTAs, which must wait for each other
-_GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the patches in which a group ends
+_GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the subtiles in which a group ends
 _GROUP_SPREAD = 0.3  # how many more tiles the busiest CTA has, since the groups' sizes vary
 # Fitted to sparse and to blockwise runs, with the constants above held fixed.
-_TWO_STRIPS = 1.35  # a sparse MMA's time in a warpgroup with 128 rows, which waits for twice the metadata
+_TWO_MMA_ROWS = 1.35  # a sparse MMA's time in a warpgroup with 128 rows, which waits for twice the metadata
 _SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
 _SCALING = 1.1  # the MMAs' time with f32 scales
 _SCALING_START = 24.4  # and a stage's fixed part of it, in columns
@@ -69,8 +69,8 @@ class Outline(NamedTuple):
 
 def outline(product: Product, tiling: Tiling) -> Outline:
     (rows, columns, _), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
-    depth = product.stage_depth(tiling)
-    multiply = max(_multiply(product, tiling), product.widening(tiling))
+    depth = product.stage_k(tiling)
+    multiply = max(_multiply(product, tiling), product.mixed_input(tiling))
     load, rows = product.stage_bytes(tiling) / depth / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
     resident = product.figures.resident(down * across * split)
@@ -96,8 +96,10 @@ def _waiting(product: Product, tiling: Tiling) -> float:
     if product.mma != "wgmma":
         return 1
     if not product.promotes:
-        return _TWO_STRIPS if product.sparse and tiling.tile[0] * tiling.teams == 256 else 1
-    return 1.64 if tiling.teams == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
+        return _TWO_MMA_ROWS if product.sparse and tiling.tile[0] * tiling.consumer_groups == 256 else 1
+    return (
+        1.64 if tiling.consumer_groups == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
+    )
 
 
 def _scaling(product: Product, tiling: Tiling) -> float:
@@ -117,7 +119,7 @@ def _mainloop(
 ) -> tuple[float, float]:
     """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
     (rows, columns, _), (down, across, _), ctas = tiling[:3]
-    depth = product.stage_depth(tiling)
+    depth = product.stage_k(tiling)
     rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
     multiply = _multiply(product, tiling)
     filled = read = rows * a_bytes + columns * b_bytes / ctas
@@ -125,23 +127,25 @@ def _mainloop(
         read = rows * (a_bytes + columns * b_bytes / 64)
     elif product.mma == "warp":
         read *= 3
-    if any(product.widens):
-        multiply = (multiply**3 + product.widening(tiling) ** 3) ** (1 / 3)
-        read += 3 * product.wide_bytes(tiling)
+    if any(product.converts):
+        multiply = (multiply**3 + product.mixed_input(tiling) ** 3) ** (1 / 3)
+        read += 3 * product.converted_bytes(tiling)
     shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
     crowd = ctas_at_once * (of_a + of_b) / product.figures.l2
     crowd *= _UNSHARED if tiling.reduction == "cluster" else 1
     asked = of_a * _requests(k * product.pitches[0]) + of_b * _requests(k * product.pitches[1])
     zeros = max(0, rows - 2 * m) * a_bytes * (product.group_by != "m") + max(0, columns - 2 * n) * b_bytes
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
-    ring = _LATENCY / depth / (tiling.stages or product.stages(tiling))
-    ring = max(
-        ring, (_SPARSE_STAGE if product.sparse else _SCALED_STAGE * bool(product.scale_runs[1])) / depth
+    pipeline = _LATENCY / depth / (tiling.stages or product.stages(tiling))
+    pipeline = max(
+        pipeline, (_SPARSE_STAGE if product.sparse else _SCALED_STAGE * bool(product.scale_runs[1])) / depth
     )
     if down * across > ctas:
-        ring = max(ring, _MULTICAST / depth * (_RAGGED if m % (rows * down) or n % (columns * across) else 1))
+        pipeline = max(
+            pipeline, _MULTICAST / depth * (_RAGGED if m % (rows * down) or n % (columns * across) else 1)
+        )
     length = -(-k // (depth * (tiling.split_k or 1))) * depth
-    pace = (multiply**_SLOWEST + shared**_SLOWEST + load**_SLOWEST + ring**_SLOWEST) ** (1 / _SLOWEST)
+    pace = (multiply**_SLOWEST + shared**_SLOWEST + load**_SLOWEST + pipeline**_SLOWEST) ** (1 / _SLOWEST)
     pace = (pace**_CROWDING + crowd**_CROWDING) ** (1 / _CROWDING)
     return length * pace, length * (asked * _LOAD_POWER + shared * _SHARED_POWER)
 
@@ -149,10 +153,10 @@ def _mainloop(
 def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
     """Those of a CTA's last tile, which is never hidden, and of the `earlier` ones."""
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
-    patches = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
-    drain = rows * columns * _DRAIN * (product.arithmetic + _NARROW_PATCH * (patches - 1))
+    subtiles = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
+    drain = rows * columns * _EPILOGUE * (product.arithmetic + _NARROW_SUBTILE * (subtiles - 1))
     drain *= _GROUP_ENDS if product.group_by == "m" else 1
-    if tiling.teams == 2 or product.mma == "tcgen05":
+    if tiling.consumer_groups == 2 or product.mma == "tcgen05":
         total = drain * (_FEWER_WARPS + _OVERLAPPED * earlier)
     else:
         holds_back = product.mma == "wgmma" and rows <= 128 and split == 1 and not product.promotes
@@ -186,7 +190,7 @@ def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: in
 
     moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
     moved += n * product.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
-    moved *= k * (_SHORT_LINES if product.stage_depth(tiling) * product.b_bytes < 256 else 1)
+    moved *= k * (_SHORT_LINES if product.stage_k(tiling) * product.b_bytes < 256 else 1)
     memory = (moved + _WRITES * m * n * product.d_bytes) * batches / pieces / figures.dram
     memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
     total = (mainloop**_BLEND + ((last + 1) * memory) ** _BLEND) ** (1 / _BLEND)
@@ -204,6 +208,6 @@ def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
     m, n, k, *batches = (max(1, extent) for extent in problem)
     m, n = (n, m) if plan.swap_ab else (m, n)
     split = geometry.STREAM_K_PIECES // 2 if plan.scheduler == "stream_k" else plan.split_k
-    tiling = Tiling(plan.tile, plan.cluster, plan.cta_group, plan.teams, plan.swap_ab)
+    tiling = Tiling(plan.tile, plan.cluster, plan.cta_group, plan.consumer_groups, plan.swap_ab)
     tiling = tiling._replace(split_k=split, reduction=plan.reduction, stages=plan.stages)
     return clocks(Product.of(plan), tiling, m, n, k, *batches) / FIGURES[plan.arch].megahertz

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.exchange import MAX_RANKS
 from cutebuild.spec.expression import ACC, ARITIES, MAX_DEPTH, MAX_NODES, SIDES, Expr
 from cutebuild.spec.fusion import gating, steps

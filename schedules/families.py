@@ -7,17 +7,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cutebuild import rules
-from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
-from cutebuild.schedules import widening
+from cutebuild.rules.hardware import INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
+from cutebuild.schedules import mixed_input
 from cutebuild.schedules.candidates import CANDIDATES, Candidate
 from cutebuild.schedules.cost import clocks
 from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.product import Product, Tiling
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
-from cutebuild.spec.geometry import ULTRA_K, WIDE_STAGES
+from cutebuild.spec.geometry import CONVERTED_STAGES, ULTRA_K
 from cutebuild.spec.plan import Plan
 
 Extents = tuple[int, int, int]
@@ -32,7 +33,7 @@ class Freedom(NamedTuple):
     depths: tuple[int, ...]
     tile: Extents | None
     cluster: Extents | None
-    counts: tuple[int, ...]  # of teams or of CTAs to an MMA
+    counts: tuple[int, ...]  # of consumer warp groups or of CTAs to an MMA
     multicast: bool
     split: tuple[int, str | None] | None  # None leaves it open
     swaps: bool
@@ -47,7 +48,7 @@ def _depths(draft: Plan) -> tuple[int, ...]:
     if draft.instruction_k == ULTRA_K:
         return (ULTRA_TILE_K,)
     if draft.widened:
-        return (widening.STAGE_UNIT,)
+        return (mixed_input.STAGE_UNIT,)
     full = draft.instruction_k * 1024 // INSTRUCTION_K_BITS
     return (full // 2,) if draft.mma == "warp" and draft.kind.startswith("mxf4") else (full, full // 2)
 
@@ -56,7 +57,7 @@ def _counts(request: Request, draft: Plan) -> tuple[int, ...]:
     """With a tile, CUTLASS's choice between one CTA and a pair comes first."""
     wanted, tile = traits(request.schedule), request.tile
     if draft.mma != "tcgen05":
-        return (wanted.teams,) if wanted.teams else (1, 2)
+        return (wanted.consumer_groups,) if wanted.consumer_groups else (1, 2)
     if fixed := wanted.ctas or traits(request.epilogue_schedule).ctas:
         return (fixed,)
     if not tile:
@@ -96,16 +97,16 @@ def _deepening(product: Product, rows: int, columns: int, mma: str) -> int:
     """Narrow weights want lines of 128 bytes, as far as that leaves four stages."""
     few, many = sorted((rows, columns))
     line = 2 * few + many * min(product.a_bytes, product.b_bytes)
-    fitting = (x for x in (4, 2) if 5 * x * widening.STAGE_UNIT * line < 1.1 * product.smem)
+    fitting = (x for x in (4, 2) if 5 * x * mixed_input.STAGE_UNIT * line < 1.1 * product.smem)
     return next(fitting, 1) if mma == "warp" else 1
 
 
 def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     rows, columns, count, (down, across), split, swapped, mma = candidate
     product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
-    if product.stage_k and columns < ULTRA_TILE_N[0]:
-        depth = product.stage_k  # so few columns take the MMA with K = 64
-    elif any(product.widens):
+    if product.split_stage_k and columns < ULTRA_TILE_N[0]:
+        depth = product.split_stage_k  # so few columns take the MMA with K = 64
+    elif any(product.converts):
         depth *= _deepening(product, rows, columns, mma or product.mma)
     elif free.narrow_and_deep and depth == free.depths[0] and (rows + columns) * 256 * 5 <= product.smem:
         depth *= 2  # memory prefers lines of 256 bytes
@@ -127,9 +128,9 @@ def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
     if is_uneven and product.stage_bytes(tiling) > _ROOMY_STAGE:
         tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
     stages = product.variant(tiling.swap_ab, mma).stages
-    if any(product.widens) and product.mma == "tcgen05":
+    if any(product.converts) and product.mma == "tcgen05":
         deeper = tiling._replace(tile=(rows, columns, 2 * depth))  # fewer barriers, and longer lines
-        tiling = deeper if stages(deeper) > WIDE_STAGES else tiling
+        tiling = deeper if stages(deeper) > CONVERTED_STAGES else tiling
     return tiling._replace(stages=stages(tiling))
 
 
@@ -143,7 +144,7 @@ def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
     else:
         found = [
             x
-            for x in CANDIDATES["widening " * any(free.product.widens) + mma]
+            for x in CANDIDATES["converting " * any(free.product.converts) + mma]
             if x.members in free.counts and is_possible(free, x)
         ]
     return tuple(dict.fromkeys(tiling_of(free, candidate, depth) for candidate in found))
@@ -159,7 +160,7 @@ def is_possible(free: Freedom, x: Candidate) -> bool:
         return False  # it is slow beside a second accumulator or metadata
     if free.product.mma != "tcgen05":
         return free.warps or not x.mma
-    if free.product.stage_k and x.columns < ULTRA_TILE_N[0] and not (x.swap_ab and free.swaps):
+    if free.product.split_stage_k and x.columns < ULTRA_TILE_N[0] and not (x.swap_ab and free.swaps):
         return False
     return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.catalog import Tag
 from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
 from cutebuild.schedules.traits import counterpart, plain_counterpart, store_of, traits
 from cutebuild.spec import local
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 
 _LACKS = {

@@ -53,8 +53,8 @@ def _style(product: Product) -> str:
     """The key to `LARGE`."""
     if product.mma != "wgmma":
         return product.mma
-    if any(product.widens):
-        return "widening wgmma"
+    if any(product.converts):
+        return "converting wgmma"
     return "promoting wgmma" if product.promotes else "sparse wgmma" if product.sparse else "wgmma"
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from cutebuild import rules
-from cutebuild.rules.hardware import Chip, unscaled_kind
+from cutebuild.rules.hardware import unscaled_kind
 from cutebuild.rules.tags import Tag
-from cutebuild.schedules import widening
+from cutebuild.schedules import mixed_input
 from cutebuild.schedules.loads import K_MAJOR
 from cutebuild.schedules.pairs import both, with_scales
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.traits import sm100_equivalent, sparse_equivalent, traits
 from cutebuild.schedules.type_names import CPP_LAYOUTS, cpp_pair
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.formats import Format
 
 _PLAIN_F8F6F4 = ("KernelScheduleF8f6f4Sm120", "KernelScheduleSparseF8f6f4Sm120")
@@ -23,7 +24,7 @@ def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> T
     schedule, wanted = request.schedule, traits(request.schedule)
     is_f8f6f4 = unscaled_kind(a) == "f8f6f4"
     if wanted.mixed:
-        needs, types = widening.PAIRS, {"a": "bf16", "b": "int4"}
+        needs, types = mixed_input.PAIRS, {"a": "bf16", "b": "int4"}
     elif wanted.blockwise and not a.is_blockwise:
         needs, types = "FP8 with f32 block scales", {"a": "fp8_1x128", "b": "fp8_128x128"}
     elif wanted.scaled and not a.mma_scale:
@@ -38,7 +39,7 @@ def _check_schedule(request: Request, a: Format, b: Format, report: Report) -> T
     elif wanted.ultra:
         return sm100_equivalent(schedule, a)
     else:
-        return schedule if wanted.scaled or wanted.teams else AUTO
+        return schedule if wanted.scaled or wanted.consumer_groups else AUTO
     repairs = [{"schedule": None, "a": a.name}, types]
     message = f"{schedule} is for {needs}, not {a.name} x {b.name}"
     report.refuse("schedule_types", message, *(repairs if request.a else reversed(repairs)))

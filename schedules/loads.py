@@ -5,10 +5,10 @@ from __future__ import annotations
 from math import lcm
 
 from cutebuild import rules
-from cutebuild.rules.hardware import Chip
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.formats import Format
 from cutebuild.spec.geometry import round_up
 
@@ -36,7 +36,9 @@ def _is_aligned(element: str, given: int, kind: str, layout: str | None) -> bool
         scaled, plain = rules.sm1xx_blockscaled_sparse_gemm_is_aligned, rules.sm1xx_sparse_gemm_is_aligned
         check = scaled if kind.startswith("mx") else plain
         return check(element, given, CPP_LAYOUTS[layout], element, given, family)
-    if kind.startswith("mx") or (kind == "f16" and element in _NIBBLES):  # to be widened, they travel packed
+    if kind.startswith("mx") or (
+        kind == "f16" and element in _NIBBLES
+    ):  # to be converted, they travel packed
         return rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
     return rules.sm1xx_gemm_is_aligned(element, given, element, given)
 
@@ -50,7 +52,7 @@ def alignment(request: Request, key: str, operand: Format, kind: str, report: Re
     if not _is_aligned(element, given, kind, sparse_layout):
         reason = "needs addresses and pitches that are multiples of 16 bytes"
         if unpacks and operand.bits < 8:
-            reason = f"widens {operand.bits}-bit elements for the {kind} MMA only in runs of 128"
+            reason = f"converts {operand.bits}-bit elements for the {kind} MMA only in runs of 128"
         message = f"{key}={given}: TMA {reason}, so {operand.name} needs a multiple of {least} elements"
         message += ", half of which are stored" * (sparse_layout == "row")
         report.refuse(key, message, {key: round_up(given, least)})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules import scheduling, warps
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import schedule_name, traits
 from cutebuild.spec import geometry, sparsity, swap
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS, HALVED
 from cutebuild.spec.plan import Decision, Plan, amend
 
@@ -54,10 +54,10 @@ def _mainloop(plan: Plan) -> tuple[str, str]:
         )
         scaled += "_k96" * (plan.instruction_k == geometry.ULTRA_K)
         return f"tcgen05_{plan.cta_group}sm{scaled}", f"{who}; one accumulator drains while the next fills"
-    if plan.teams == 2:
+    if plan.consumer_groups == 2:
         return (
             f"{plan.mma}_pingpong{scaled}",
-            "two teams take tiles in turn, so one drains while one multiplies",
+            "two consumer warp groups take tiles in turn, so one drains while one multiplies",
         )
     return f"{plan.mma}_cooperative{scaled}", "all math warps share each tile"
 

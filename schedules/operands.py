@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from cutebuild.rules.hardware import CHIPS, INSTRUCTION_K_BITS
-from cutebuild.schedules import widening
+from cutebuild.rules.hardware import INSTRUCTION_K_BITS
+from cutebuild.schedules import mixed_input
 from cutebuild.schedules.kinds import choose_kind
 from cutebuild.schedules.loads import alignment, check_layouts
 from cutebuild.schedules.pairs import both, check_chip, check_pair, formats_of
@@ -11,6 +11,7 @@ from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.results import accumulator, addend, output
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
@@ -23,10 +24,10 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
     """A plan with everything settled that does not depend on the tile, and the reason for its instruction."""
     chip, wanted = CHIPS[arch], traits(request.schedule)
     a, b = formats_of(request, report)
-    given_b, widens = b, widening.applies(request, a, b, chip)
-    if widens:
-        widening.check_layouts(request, report)
-        kind, reason = "f16", f"no MMA takes {a.name} x {b.name}, so the mainloop widens them to 16 bits"
+    given_b, converts = b, mixed_input.applies(request, a, b, chip)
+    if converts:
+        mixed_input.check_layouts(request, report)
+        kind, reason = "f16", f"no MMA takes {a.name} x {b.name}, so the mainloop converts them to 16 bits"
     else:
         check_chip(a, b, chip, report)
         check_layouts(request, a, b, chip, report)
@@ -37,7 +38,7 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
     align_b = alignment(request, "align_b", given_b, kind if b is given_b else "mxf4", report)
     _check_promotion(request, a, report)
     packed = kind.startswith("mxf4")
-    bits = 4 if packed else 16 if widens else max(a.bits, 8)
+    bits = 4 if packed else 16 if converts else max(a.bits, 8)
     step = INSTRUCTION_K_BITS // bits * (2 if request.sparse else 1)
     ultra = (
         packed
@@ -55,8 +56,8 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         a=a.name,
         b=b.name,
         c=addend("c", request.c, report),
-        d=output(request, b if widens and b.bits == 16 else a, chip, report),
-        acc=accumulator(request, kind, a, widens, chip, report),
+        d=output(request, b if converts and b.bits == 16 else a, chip, report),
+        acc=accumulator(request, kind, a, converts, chip, report),
         fast_accum=bool(request.fast_accum or wanted.fast_accum),
         layout_a=request.layout_a,
         layout_b=request.layout_b,

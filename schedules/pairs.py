@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from cutebuild.rules.hardware import Chip, unscaled_kind
-from cutebuild.schedules import widening
+from cutebuild.rules.hardware import unscaled_kind
+from cutebuild.schedules import mixed_input
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.formats import DOUBLED, DYNAMIC_ELEMENTS, FORMATS, HALVED, Format
 
 
@@ -65,8 +66,8 @@ def check_pair(a: Format, b: Format, chip: Chip, report: Report) -> bool:
         repairs.insert(0, {"a": fixed_type(a), "b": fixed_type(b)})
     else:
         return True
-    if widening.is_pair(a, b, chip):
-        reason += "; only a dense weight is widened, under an automatic or a MixedInput schedule"
+    if mixed_input.is_pair(a, b, chip):
+        reason += "; only a dense weight is converted, under an automatic or a MixedInput schedule"
         repairs.insert(0, {"schedule": None})
     report.refuse("operand_types", f"{a.name} x {b.name}: {reason}", *repairs)
     return False

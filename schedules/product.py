@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.spec import geometry, swap
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -16,7 +16,7 @@ class Tiling(NamedTuple):
     tile: tuple[int, int, int]
     cluster: tuple[int, int, int]
     ctas: int  # per MMA
-    teams: int
+    consumer_groups: int
     # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
     swap_ab: bool | None = None
     mma: str | None = None
@@ -51,8 +51,8 @@ FIGURES = {
 }
 
 _STAGING = 32 << 10  # bytes
-# Counted in SASS, not fitted: an SM's clocks to widen one element, at four fifths of its rate of issue.
-_WIDEN = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
+# Counted in SASS, not fitted: an SM's clocks to convert one element, at four fifths of its rate of issue.
+_CONVERT = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
 _WARP_ROW = 0.085  # and for all its warps to read one of the other operand's
 
 
@@ -72,8 +72,8 @@ class Product(NamedTuple):
     scale_runs: tuple[int, int]  # with f32 scales, how many rows of A and of B share one; else 0
     arithmetic: float  # the epilogue's time, against that of a plain store
     group_by: str | None
-    widens: tuple[float, float]  # clocks for an element of A and of B
-    stage_k: int | None  # where a tile's K fills several stages, that of each
+    converts: tuple[float, float]  # clocks for an element of A and of B
+    split_stage_k: int | None  # where a tile's K fills several stages, that of each
 
     @staticmethod
     def of(plan: Plan) -> Product:
@@ -98,7 +98,7 @@ class Product(NamedTuple):
             (a.block_rows, b.block_rows) if a.is_blockwise else (0, 0),
             1.5 if plan.epilogue or plan.c or d.scale else 1,
             plan.group_by,
-            (_WIDEN.get(a.element, 0), _WIDEN.get(b.element, 0)) if plan.widened else (0, 0),
+            (_CONVERT.get(a.element, 0), _CONVERT.get(b.element, 0)) if plan.widened else (0, 0),
             geometry.ULTRA_STAGE_K if plan.instruction_k == geometry.ULTRA_K else None,
         )
 
@@ -109,46 +109,48 @@ class Product(NamedTuple):
             a_bytes=self.b_bytes,
             b_bytes=self.a_bytes,
             pitches=self.pitches[::-1],
-            widens=self.widens[::-1],
+            converts=self.converts[::-1],
             scale_runs=self.scale_runs[::-1],
         )
         own = swapped if swap_ab else self
         return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
 
-    def stage_depth(self, tiling: Tiling) -> int:
-        return self.stage_k or tiling.tile[2]
+    def stage_k(self, tiling: Tiling) -> int:
+        return self.split_stage_k or tiling.tile[2]
 
     def stage_bytes(self, tiling: Tiling) -> float:
         rows, columns, _ = tiling.tile
-        return (rows * self.a_bytes + columns * self.b_bytes) * self.stage_depth(tiling) / tiling.ctas
+        return (rows * self.a_bytes + columns * self.b_bytes) * self.stage_k(tiling) / tiling.ctas
 
     def stages(self, tiling: Tiling) -> int:
         """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
         values, split = tiling.tile[0] * tiling.tile[1] / tiling.ctas, tiling.split_k or 1
-        hidden = tiling.teams == 2 or self.mma != "wgmma"
+        hidden = tiling.consumer_groups == 2 or self.mma != "wgmma"
         staging = min(
             values * self.d_bytes,
             _STAGING / (2 if hidden else 1),
             self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
         )
-        inbox = 4 * values * tiling.teams * (split - 1) / split if tiling.reduction == "cluster" else 0
+        inbox = (
+            4 * values * tiling.consumer_groups * (split - 1) / split if tiling.reduction == "cluster" else 0
+        )
         room, stage = self.smem - 512 - staging - inbox, self.stage_bytes(tiling)
-        wide = self.wide_bytes(tiling) * self.stage_depth(tiling)
+        wide = self.converted_bytes(tiling) * self.stage_k(tiling)
         stages = room / (stage + wide)
         if self.mma == "tcgen05":
-            stages = max(stages, (room - geometry.WIDE_STAGES * wide) / stage)
+            stages = max(stages, (room - geometry.CONVERTED_STAGES * wide) / stage)
         return max(2, int(stages))
 
-    def wide_bytes(self, tiling: Tiling) -> float:
-        """What a CTA widens into shared memory, for each element of K."""
+    def converted_bytes(self, tiling: Tiling) -> float:
+        """What a CTA converts into shared memory, for each element of K."""
         if self.mma == "warp":
             return 0
-        (rows, columns, _), (of_a, of_b) = tiling.tile, self.widens
+        (rows, columns, _), (of_a, of_b) = tiling.tile, self.converts
         return 2 * (rows * bool(of_a) + columns * bool(of_b)) / tiling.ctas
 
-    def widening(self, tiling: Tiling) -> float:
-        """A CTA's clocks for each element of K. In a large tile, two warps or more widen the same weights."""
-        (rows, columns, _), (of_a, of_b) = tiling.tile, self.widens
+    def mixed_input(self, tiling: Tiling) -> float:
+        """A CTA's clocks for each element of K. In a large tile, several warps convert the same weights."""
+        (rows, columns, _), (of_a, of_b) = tiling.tile, self.converts
         once = (rows * of_a + columns * of_b) / tiling.ctas
         if not once or self.mma != "warp":
             return 1.3 * once

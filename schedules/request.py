@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutebuild.rules.elements import bare
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.rules.tags import Tag, as_tag
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.type_names import VOID, format_name
 from cutebuild.spec import exchange
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import KEYWORDS

@@ -29,7 +29,7 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
         tile=tiling.tile,
         cluster=tiling.cluster,
         cta_group=tiling.ctas,
-        teams=tiling.teams,
+        consumer_groups=tiling.consumer_groups,
         warp_grid=geometry.tmem_warp_grid(tiling.tile[0], tiling.ctas),
         split_k=split_k,
         scheduler=scheduler,

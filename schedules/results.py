@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from cutebuild.rules.hardware import Chip, accumulators
+from cutebuild.rules.hardware import accumulators
 from cutebuild.schedules.epilogues import PLAIN_TYPES
 from cutebuild.schedules.pairs import fixed_type
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.formats import FORMATS, Format
 
 
-def accumulator(request: Request, kind: str, a: Format, widens: bool, chip: Chip, report: Report) -> str:
-    legal = ("f32",) if a.is_blockwise or widens else accumulators(kind, a)
+def accumulator(request: Request, kind: str, a: Format, converts: bool, chip: Chip, report: Report) -> str:
+    legal = ("f32",) if a.is_blockwise or converts else accumulators(kind, a)
     is_warp = request.mma == "warp" or (request.tile and request.tile[0] < 64)
     if request.sparse and kind == "f8f6f4" and is_warp and not chip.is_blackwell:
         legal = ("f32",)  # Hopper's sparse warp MMA has no other for FP8

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.distributed import check_all_reduce
 from cutebuild.schedules.report import ASKED, Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
-from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
+from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
 from cutebuild.schedules import tiles
 from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.product import Tiling
@@ -15,6 +15,7 @@ from cutebuild.schedules.request import Request, parse
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.traits import epilogue_name, store_of, traits
 from cutebuild.spec import geometry
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan, amend
 
 CLUSTERS = [(m, n, 1) for m, n in product((1, 2, 4), repeat=2)]
@@ -33,15 +34,15 @@ def _tiles(draft: Plan, count: int) -> Iterator[tuple[int, ...]]:
 
 
 def _grid(request: Request, draft: Plan) -> Iterator[Tiling]:
-    """Every tile for one CTA or a pair, or one team or two, in the least cluster that the request allows."""
+    """Every tile for 1SM or 2SM, or Cooperative or Pingpong, in the least cluster that the request allows."""
     wanted, tcgen05 = traits(request.schedule), draft.mma == "tcgen05"
-    fixed = (wanted.ctas or traits(request.epilogue_schedule).ctas) if tcgen05 else wanted.teams
+    fixed = (wanted.ctas or traits(request.epilogue_schedule).ctas) if tcgen05 else wanted.consumer_groups
     for count in (fixed,) if fixed else (1, 2):
-        ctas, teams = (count, 1) if tcgen05 else (1, count)
+        ctas, consumer_groups = (count, 1) if tcgen05 else (1, count)
         down, across, _ = request.fallback_cluster or (ctas, 1, 1)
         cluster = request.cluster or (down * (2 if request.fallback_cluster else 1), across, 1)
         for m, n, k in (request.tile,) if request.tile else _tiles(draft, count):
-            yield Tiling((m, n, k), cluster, ctas, teams)
+            yield Tiling((m, n, k), cluster, ctas, consumer_groups)
 
 
 def _in_each_cluster(plan: Plan) -> Iterator[Plan]:

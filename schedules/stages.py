@@ -5,17 +5,17 @@ from __future__ import annotations
 from math import lcm
 
 from cutebuild import rules
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
 from cutebuild.schedules.traits import epilogue_name, store_of
 from cutebuild.spec import geometry
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
 MIN_STAGES = 2
-SECTOR_BITS = 256  # a shorter line of a patch wastes part of each write to L2
+SECTOR_BITS = 256  # a shorter line of a subtile wastes part of each write to L2
 
 
 def elements_in(bits: int, name: str) -> int:
@@ -30,37 +30,37 @@ def most_stages(plan: Plan) -> int:
     carveout = rules.compute_carveout_from_epi(tensors, geometry.control_bytes(plan))
     stages = rules.compute_stage_count(capacity, carveout, geometry.stage_bytes(plan))
     while stages and geometry.smem_map(amend(plan, stages=stages)).total > capacity:
-        stages -= 1  # the padding between regions, and tcgen05's widened copies
+        stages -= 1  # the padding between regions, and tcgen05's converted copies
     return stages
 
 
-def _leanest_tma(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
+def _leanest_tma(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
     """The least staging worth having, with all the stages that fit beside it."""
-    by_size = sorted(patches, key=lambda patch: patch[0] * patch[1])
+    by_size = sorted(subtiles, key=lambda subtile: subtile[0] * subtile[1])
     line, bits = int(plan.layout_d == "row"), FORMATS[plan.d].bits
-    whole_sectors = next((patch for patch in by_size if patch[line] * bits >= SECTOR_BITS), by_size[-1])
-    lean = amend(plan, patch=whole_sectors, store_buffers=1)
+    whole_sectors = next((subtile for subtile in by_size if subtile[line] * bits >= SECTOR_BITS), by_size[-1])
+    lean = amend(plan, subtile=whole_sectors, store_buffers=1)
     stages = most_stages(lean)
     if stages <= MIN_STAGES and by_size[0] != whole_sectors:  # a third stage is worth more than whole sectors
-        lean = amend(lean, patch=by_size[0])
+        lean = amend(lean, subtile=by_size[0])
         stages = most_stages(lean)
     return amend(lean, stages=stages)
 
 
-def _grow_staging(plan: Plan, patches: list[tuple[int, int]]) -> Plan:
-    """Spend what the stages leave: on the best patch first, and then on more buffers."""
+def _grow_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
+    """Spend what the stages leave: on the best subtile first, and then on more buffers."""
     room = CHIPS[plan.arch].smem_bytes - geometry.smem_map(plan).used + geometry.staging_bytes(plan)
-    for patch in patches:
-        grown = amend(plan, patch=patch)
+    for subtile in subtiles:
+        grown = amend(plan, subtile=subtile)
         if buffers := room // geometry.staging_bytes(grown):
-            return amend(grown, store_buffers=min(buffers, max(2, geometry.patch_count(grown)), 8))
+            return amend(grown, store_buffers=min(buffers, max(2, geometry.subtile_count(grown)), 8))
     return plan
 
 
-def _refuse_patches(plan: Plan, report: Report) -> None:
+def _refuse_subtiles(plan: Plan, report: Report) -> None:
     d, axis = FORMATS[plan.d], int(plan.layout_d == "row")
     warp = geometry.warp_tile(plan)
-    rows = 16 * warp.strips if warp.strip_step == 16 else 16
+    rows = 16 * warp.mma_rows if warp.mma_row_step == 16 else 16
     units = [f"blocks of {d.block}"] * bool(d.scale) + ["units of 16 bytes"] * (plan.store == "tma")
     units = units or ["units of 8 elements"]
     message = (
@@ -97,20 +97,20 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
         report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
     if asked == "tma" or (asked is None and tma_aligned):
         tma = amend(plan, store="tma")
-        if patches := geometry.patches(tma):
-            tma = _leanest_tma(tma, patches)
+        if subtiles := geometry.subtiles(tma):
+            tma = _leanest_tma(tma, subtiles)
             if asked or tma.stages >= MIN_STAGES:
                 return tma, ASKED if asked else "D is aligned for TMA, which stores while the warps go on"
         elif asked and shape_is_legal:
-            _refuse_patches(tma, report)
-        reason = "no staging fits beside two stages" if patches else "no warp has whole 16-byte lines of D"
+            _refuse_subtiles(tma, report)
+        reason = "no staging fits beside two stages" if subtiles else "no warp has whole 16-byte lines of D"
     elif asked is None:
         reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that TMA needs"
-    patches = geometry.patches(plan)
-    if patches:
-        plan = amend(plan, patch=next((patch for patch in patches if patch[1] <= 32), patches[-1]))
+    subtiles = geometry.subtiles(plan)
+    if subtiles:
+        plan = amend(plan, subtile=next((subtile for subtile in subtiles if subtile[1] <= 32), subtiles[-1]))
     elif shape_is_legal and asked != "tma":
-        _refuse_patches(plan, report)
+        _refuse_subtiles(plan, report)
     return amend(plan, stages=most_stages(plan)), reason
 
 
@@ -122,8 +122,8 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
     if inbox:
         others += f", {inbox:,} for partial sums"
     if plan.widened and plan.mma == "tcgen05":
-        copies = geometry.wide_stages(amend(plan, stages=stages))
-        others += f", {copies * sum(geometry.wide_bytes(plan, x) for x in 'ab'):,} for widened copies"
+        copies = geometry.converted_stages(amend(plan, stages=stages))
+        others += f", {copies * sum(geometry.converted_bytes(plan, x) for x in 'ab'):,} for converted copies"
     message = (
         f"{stages} stages of tile {by_x(plan.tile)} need {needed:,} bytes of shared memory "
         f"({geometry.stage_bytes(plan):,} a stage, {others}), and "
@@ -157,9 +157,9 @@ def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> 
     )
     plan = amend(plan, stages=stages)
     if plan.store == "tma":
-        plan = _grow_staging(plan, geometry.patches(plan))
+        plan = _grow_staging(plan, geometry.subtiles(plan))
     staging = (
-        f"{plan.store_buffers} x {by_x(plan.patch)} a warp" if plan.store == "tma" else "no shared memory"
+        f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.store == "tma" else "no shared memory"
     )
     name = (
         plan.epilogue_schedule

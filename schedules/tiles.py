@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from cutebuild import rules
 from cutebuild.rules.alignment import UNPACK_ELEMENTS
-from cutebuild.rules.hardware import CHIPS, tcgen05_m, tcgen05_n
-from cutebuild.schedules import widening
+from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
+from cutebuild.schedules import mixed_input
 from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, sparsity
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -84,9 +85,9 @@ def _check_k(plan: Plan, report: Report) -> None:
     reason, most = f"one {plan.kind} MMA takes {step} of K", MAX_STAGE_INSTRUCTIONS * step
     if plan.widened:
         reason = (
-            f"weights are widened in runs of {widening.STAGE_UNIT}, in step with the atoms of their scales"
+            f"weights are converted in runs of {mixed_input.STAGE_UNIT}, in step with their scales' atoms"
         )
-        _require(plan, 2, widening.stage_depths(operand, FORMATS[plan.b], most), reason, report)
+        _require(plan, 2, mixed_input.stage_ks(operand, FORMATS[plan.b], most), reason, report)
         return
     if operand.is_blockwise:
         step, most, reason = operand.block, operand.block, "a stage is the one block of K that shares a scale"
@@ -96,7 +97,7 @@ def _check_k(plan: Plan, report: Report) -> None:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
     legal: Sequence[int] = _multiples(step, most)
     if plan.sparse and not operand.is_blockwise:
-        atom = sparsity.atom_depth(sparsity.pattern_of(plan.kind))
+        atom = sparsity.atom_k(sparsity.pattern_of(plan.kind))
         legal = [depth for depth in legal if depth % atom == 0 or 2 * depth == atom]
         reason = (
             f"{reason}, and a stage takes whole atoms of metadata, each for {atom} elements, or half of one"
@@ -116,7 +117,7 @@ def _check_lines(plan: Plan, operand: str, report: Report) -> None:
         if not rules.sm1xx_gemm_check_for_f8f6f4_mix8bit_requirement(
             elements[0], elements[1], plan.tile, plan.cluster, *layouts, plan.sparse, ctas == 2
         ):
-            reason = f"TMA widens each CTA's {format.name} {operand.upper()} only in contiguous runs of 128"
+            reason = f"TMA converts each CTA's {format.name} {operand.upper()} only in contiguous runs of 128"
             if tile.k_major:
                 run = UNPACK_ELEMENTS * (2 if plan.sparse and operand == "a" else 1)
                 _require(plan, 2, _multiples(run, 1024), reason, report, rule="tile_unpacking")
@@ -169,9 +170,9 @@ def check_tmem(plan: Plan, report: Report) -> int:
         )
         report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
     warp = geometry.warp_tile(plan)
-    if plan.operands == "blockwise" and (needed := warp.strips * warp.columns // 2) > PROMOTED_REGISTERS:
+    if plan.operands == "blockwise" and (needed := warp.mma_rows * warp.columns // 2) > PROMOTED_REGISTERS:
         message = (
-            f"tile {by_x(plan.tile)} is scaled and summed in {needed} registers of each draining thread, and "
+            f"tile {by_x(plan.tile)} is scaled and summed in {needed} registers of each epilogue thread, and "
             f"{PROMOTED_REGISTERS} fit without spilling"
         )
         report.refuse("registers", message, *smaller_tiles(plan, (1,)))

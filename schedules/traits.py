@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from cutebuild import rules
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules.catalog import TAGS, Tag
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
@@ -31,14 +31,14 @@ class Traits:
     chips: tuple[str, ...]  # those that run it
     names_chip: bool  # whether it stands for the first of them
     ctas: int | None  # per MMA
-    teams: int | None
+    consumer_groups: int | None
     one_warpgroup: bool
     scaled: bool | None
     format: str | None  # the operands', where it has only one
     grouped: bool
     sparse: bool
     blockwise: bool
-    mixed: bool  # for narrow weights that are widened
+    mixed: bool  # for narrow weights that are converted
     ultra: bool  # SM103's K = 96 instruction
     fast_accum: bool
     lacks: str | None  # what it would need a kernel for
@@ -67,7 +67,7 @@ def traits(tag: Tag) -> Traits:
     has_one_format = tag.final and any(part in name for part in ("Nvf4", "Mxf4"))
     fp4 = "nvfp4" if "Vs16" in name or ("Nvf4" in name and not ultra) else "mxfp4"
     one_warpgroup = tag.derives_from(_TMA)
-    teams = 2 if "Pingpong" in lineage else 1 if "Cooperative" in lineage or one_warpgroup else None
+    consumer_groups = 2 if "Pingpong" in lineage else 1 if "Cooperative" in lineage or one_warpgroup else None
     sparse = tag.kind == "kernel" and ("Sparse" in name or "Acc2x4" in name)
     unscaled = "DenseGemm" in lineage or "SparseGemm" in lineage
     lacks = next((what for part, what in _NO_KERNEL.items() if part in name), None)
@@ -75,7 +75,7 @@ def traits(tag: Tag) -> Traits:
         chips=chips,
         names_chip=len(chips) <= 2,
         ctas=1 if "1Sm" in name else 2 if "2Sm" in name else None,
-        teams=teams or (1 if tag.final and "Sm120" in name else None),
+        consumer_groups=consumer_groups or (1 if tag.final and "Sm120" in name else None),
         one_warpgroup=one_warpgroup,
         scaled=True if ultra or "BlockScaled" in lineage else False if unscaled else None,
         format=fp4 if has_one_format else None,
@@ -86,7 +86,7 @@ def traits(tag: Tag) -> Traits:
         ultra=ultra,
         fast_accum="FastAccum" in name,
         lacks="mainloops without warp specialisation" if name == "KernelTma" else lacks,
-        concrete=(tag.final or teams is not None) and not name.endswith("Auto"),
+        concrete=(tag.final or consumer_groups is not None) and not name.endswith("Auto"),
     )
 
 
@@ -108,18 +108,24 @@ def schedule_name(plan: Plan) -> str:
     scaling = (
         {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.mma_scale else ""
     )
-    team = "Pingpong" if plan.teams == 2 else "Cooperative"
+    consumer_group = "Pingpong" if plan.consumer_groups == 2 else "Cooperative"
     if operand.is_blockwise:
         if plan.mma == "warp":
-            return f"{stem}{team}" if plan.grouped or plan.arch == "sm90" else f"{stem}Blockwise{team}Sm120"
+            return (
+                f"{stem}{consumer_group}"
+                if plan.grouped or plan.arch == "sm90"
+                else f"{stem}Blockwise{consumer_group}Sm120"
+            )
         return (
-            f"{stem}{team}FP8Blockwise" if plan.mma == "wgmma" else f"{stem}Blockwise{plan.cta_group}SmSm100"
+            f"{stem}{consumer_group}FP8Blockwise"
+            if plan.mma == "wgmma"
+            else f"{stem}Blockwise{plan.cta_group}SmSm100"
         )
     if plan.widened and plan.mma == "tcgen05" and not plan.grouped:
         return f"{stem}{plan.cta_group}SmMixedInputSm100"
     if plan.instruction_k == ULTRA_K:
         return str(TAGS[f"{stem}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
-    if plan.sparse and (plan.mma == "tcgen05" or (scaling and plan.teams == 1)):
+    if plan.sparse and (plan.mma == "tcgen05" or (scaling and plan.consumer_groups == 1)):
         stem = "KernelSparseTmaWarpSpecialized"  # for the others, CUTLASS uses the dense kernel's tag
         return f"{stem}{plan.cta_group}Sm{scaling}Sm100" if plan.mma == "tcgen05" else f"{stem}{scaling}Sm120"
     if plan.mma == "tcgen05":
@@ -127,17 +133,17 @@ def schedule_name(plan: Plan) -> str:
     # SM120's grouped tags leave the instruction open, so they cannot say that FP4 is to be unpacked.
     unpacked_fp4 = scaling == "Mxf8f6f4" and operand.bits == FORMATS[plan.b].bits == 4
     if scaling and (unpacked_fp4 or not plan.grouped):
-        return f"{_TMA}{'Pingpong' * (plan.teams == 2)}{scaling}Sm120"
+        return f"{_TMA}{'Pingpong' * (plan.consumer_groups == 2)}{scaling}Sm120"
     fast = plan.fast_accum and plan.mma == "wgmma" and plan.kind == "f8f6f4"
-    return f"{stem}{team}{'FP8FastAccum' * fast}"
+    return f"{stem}{consumer_group}{'FP8FastAccum' * fast}"
 
 
 def epilogue_name(plan: Plan, store: str) -> str:
     base = "PtrArray" * plan.grouped + ("TmaWarpSpecialized" if store == "tma" else "NoSmemWarpSpecialized")
     if plan.mma == "tcgen05":
         return f"{base}{plan.cta_group}Sm"
-    team = "Cooperative" if plan.teams == 1 else "Pingpong" * plan.grouped
-    return base + team * (store == "tma")
+    consumer_group = "Cooperative" if plan.consumer_groups == 1 else "Pingpong" * plan.grouped
+    return base + consumer_group * (store == "tma")
 
 
 def store_of(tag: Tag) -> str | None:

@@ -28,17 +28,17 @@ def hopper_mma(request: Request, draft: Plan) -> str:
 
 def accumulator_registers(plan: Plan) -> int:
     warp = geometry.warp_tile(plan)
-    own = warp.strips * warp.columns // (4 if plan.acc == "f16" else 2)
+    own = warp.mma_rows * warp.columns // (4 if plan.acc == "f16" else 2)
     if plan.operands != "blockwise":
         return own + geometry.promotion_columns(plan) // 2
-    scales = 2 * warp.strips + geometry.ceil_div(warp.columns, geometry.columns_per_scale(plan) or 32)
+    scales = 2 * warp.mma_rows + geometry.ceil_div(warp.columns, geometry.columns_per_scale(plan) or 32)
     return own + (own if plan.mma == "warp" else geometry.promotion_columns(plan) // 2) + 2 * scales
 
 
 def register_budget(plan: Plan) -> int:
     if plan.mma == "warp" and plan.widened:  # two steps of 32 along K are held as they are stored
         warp = geometry.warp_tile(plan)
-        bits = 16 * warp.strips * FORMATS[plan.a].bits + warp.columns * FORMATS[plan.b].bits
+        bits = 16 * warp.mma_rows * FORMATS[plan.a].bits + warp.columns * FORMATS[plan.b].bits
         return WARP_MMA_ACCUMULATOR_REGISTERS - bits // 16
     if plan.mma == "warp":
         return WARP_MMA_ACCUMULATOR_REGISTERS - 32 * plan.sparse  # B's fragments are twice the size
@@ -46,9 +46,9 @@ def register_budget(plan: Plan) -> int:
 
 
 def _warp_counts(request: Request, plan: Plan) -> tuple[int, ...]:
-    """The warps of one team, in order of preference."""
+    """The warps of one consumer warp group, in order of preference."""
     rows = plan.tile[0]
-    if plan.teams == 2 or traits(request.schedule).one_warpgroup:
+    if plan.consumer_groups == 2 or traits(request.schedule).one_warpgroup:
         return (4,)
     if plan.mma == "warp":
         return (8,) if "Acc2x4" in request.schedule.__name__ else (8, 4)
@@ -67,7 +67,7 @@ def _misfit(plan: Plan, warps: int) -> str | None:
     share = columns // across
     if share not in wgmma_n(plan.kind):
         return f"the N of an {plan.kind} wgmma is {one_of(wgmma_n(plan.kind))}, not {share}"
-    if across > 1 and plan.layout_b == "row" and share * 2 % geometry.operand_tile(plan, "b").span:
+    if across > 1 and plan.layout_b == "row" and share * 2 % geometry.operand_tile(plan, "b").swizzle_bytes:
         return f"{share} columns of a row-major B would split a swizzle between warpgroups"
     if warps == 12 and plan.acc != "f16" and share > WIDEST_OF_THREE_WARPGROUPS:
         return f"three warpgroups start with 128 registers a thread, too few for one wgmma of N = {share}"
@@ -82,7 +82,7 @@ def divide(request: Request, draft: Plan, report: Report) -> Plan:
     usual: tuple[str, ...] = (
         ("full_row", "square", "full_col") if wgmma else ("square", "full_row", "full_col")
     )
-    if draft.widened and not wgmma and min(draft.tile[:2]) <= 32:  # so that no weight is widened twice
+    if draft.widened and not wgmma and min(draft.tile[:2]) <= 32:  # so that no weight is converted twice
         usual = ("full_row" if FORMATS[draft.a].bits < FORMATS[draft.b].bits else "full_col", *usual)
     misfits: list[str] = []
     fitting: list[Plan] = []
@@ -98,7 +98,7 @@ def divide(request: Request, draft: Plan, report: Report) -> Plan:
                 misfits.append(f"{request.schedule} has its warps as 2x4, and {policy} gives {by_x(grid)}")
             elif misfit := _misfit(plan, warps):
                 misfits.append(misfit)
-            elif accumulator_registers(plan) <= register_budget(plan) and geometry.patches(plan):
+            elif accumulator_registers(plan) <= register_budget(plan) and geometry.subtiles(plan):
                 return plan
             else:
                 fitting.append(plan)

@@ -9,10 +9,10 @@ import random
 from expressions import EXPRESSIONS
 from hypothesis import strategies as st
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.schedules import TAGS
 from cutebuild.schedules.select import explain
 from cutebuild.schedules.traits import counterpart
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating

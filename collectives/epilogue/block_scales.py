@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64
 from cutebuild.collectives import convert, faults, ptx
 from cutebuild.collectives.contracts import Context, Work
 from cutebuild.collectives.epilogue.functions import maximum
-from cutebuild.collectives.epilogue.patch import Pair, Patch
+from cutebuild.collectives.epilogue.subtile import Pair, Subtile
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 from cutebuild.spec.geometry import SCALE_ATOM_BYTES, place_in_scale_atom
 from cutebuild.spec.scaling import LEAST_F32_SCALE, LEAST_UE4M3_SCALE, top_exponent
@@ -38,23 +38,23 @@ def scale_offset(ctx: Context, line: Int32, block: Int32, blocks: Int32) -> Int6
     return atom * SCALE_ATOM_BYTES + Int64(place_in_scale_atom(line) + (block & 3))
 
 
-def scale_blocks(ctx: Context, work: Work, patch: Patch) -> Patch:
+def scale_blocks(ctx: Context, work: Work, subtile: Subtile) -> Subtile:
     format, lane, args = FORMATS[ctx.plan.d], ctx.lane, ctx.args
-    blocks = ptx.ceil_divide(patch.places, format.block)
+    blocks = ptx.ceil_divide(subtile.places, format.block)
     scales = args["d_scales"] + Int64(work.batch) * args["d_scales_batch_pitch"]
 
     def one_block(offset: int, place: int, pairs: list[Pair]) -> list[Pair]:
-        line = patch.line + offset + (lane >> 2)
+        line = subtile.line + offset + (lane >> 2)
         values = [value for pair in pairs for value in pair]
         bits, reciprocal = _scale(ptx.largest_magnitude(values, 4), format)
-        address = scales + scale_offset(ctx, line, ptx.divide(patch.place + place, format.block)[0], blocks)
+        address = scales + scale_offset(ctx, line, ptx.divide(subtile.place + place, format.block)[0], blocks)
         size = 4 if format.is_blockwise else 1
-        ptx.store("global", address, size, (bits,), (lane & 3 == 0) & patch.holds(lane, offset, place))
+        ptx.store("global", address, size, (bits,), (lane & 3 == 0) & subtile.holds(lane, offset, place))
         return [(values[i] * reciprocal, values[i + 1] * reciprocal) for i in range(0, len(values), 2)]
 
-    count, patch = format.block // 8, patch.zeroed_outside(lane)  # or it would count towards a last block
+    count, subtile = format.block // 8, subtile.zeroed_outside(lane)  # or it would count towards a last block
     squares = [
         [pair for j in range(0, len(row), count) for pair in one_block(8 * i, 8 * j, row[j : j + count])]
-        for i, row in enumerate(patch.squares)
+        for i, row in enumerate(subtile.squares)
     ]
-    return replace(patch, squares=squares)
+    return replace(subtile, squares=squares)

@@ -9,19 +9,19 @@ from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Arguments, Context
-from cutebuild.collectives.epilogue.patch import Patch, pieces
 from cutebuild.collectives.epilogue.region import Region, Window
+from cutebuild.collectives.epilogue.subtile import Subtile, pieces
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.plan import Plan
 
 
-def store_patch(lane: Int32, window: Window, format: Format, patch: Patch) -> None:
+def store_subtile(lane: Int32, window: Window, format: Format, subtile: Subtile) -> None:
     bits, stride = format.bits, format.bits * window.step
     corner = (
-        window.start + Int64(patch.line + (lane >> 2)) * window.pitch + (Int64(patch.place) * stride >> 3)
+        window.start + Int64(subtile.line + (lane >> 2)) * window.pitch + (Int64(subtile.place) * stride >> 3)
     )
-    for line, place, pair in patch:
-        first, second = (patch.holds(lane, line, place + i) for i in (0, 1))
+    for line, place, pair in subtile:
+        first, second = (subtile.holds(lane, line, place + i) for i in (0, 1))
         for piece in pieces(pair, format.element, lane):
             address = corner + Int64(piece.offset * window.step) + line * window.pitch + place * stride // 8
             if bits < 8:
@@ -51,8 +51,8 @@ class DirectStore:
     def begin(self) -> tuple[()]:
         return ()
 
-    def write(self, region: Region, patch: Patch, state: tuple[()]) -> tuple[()]:
-        store_patch(region.ctx.lane, region.window(region.port("d")), FORMATS[region.ctx.plan.d], patch)
+    def write(self, region: Region, subtile: Subtile, state: tuple[()]) -> tuple[()]:
+        store_subtile(region.ctx.lane, region.window(region.port("d")), FORMATS[region.ctx.plan.d], subtile)
         return state
 
     def catch_up(self) -> None:

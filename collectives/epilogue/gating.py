@@ -12,16 +12,17 @@ from cutebuild.spec import geometry
 from cutebuild.spec.fusion import gating
 
 
-def read_sides(ctx: Context, acc: Accumulator, strip: int, column: int, width: int) -> dict[Any, list[Any]]:
+def read_sides(ctx: Context, acc: Accumulator, mma_row: int, column: int, width: int) -> dict[Any, list[Any]]:
     """The values under each `Step.side`."""
     pairing = gating(ctx.plan.epilogue)
     if pairing is None:
-        return {None: acc.read(strip, column, width)}
+        return {None: acc.read(mma_row, column, width)}
     if pairing == "halves":  # B's feed has put the halves next to each other, warp by warp
         return {
-            side: acc.read(strip, column + side * geometry.output_columns(ctx.plan), width) for side in (0, 1)
+            side: acc.read(mma_row, column + side * geometry.output_columns(ctx.plan), width)
+            for side in (0, 1)
         }
-    values = acc.read(strip, 2 * column, 2 * width)
+    values = acc.read(mma_row, 2 * column, 2 * width)
     return {
         side: [
             value

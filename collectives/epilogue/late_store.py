@@ -1,4 +1,4 @@
-"""The TMA store, with a tile's last patches held back in registers and sent under the next tile's MMAs.
+"""The TMA store, with a tile's last subtiles held back in registers and sent under the next tile's MMAs.
 
 All SMs finish their tiles at once, and L2 takes microseconds to absorb them. Shared memory has no room to
 stage a whole tile, so without this the tensor cores would idle for that long.
@@ -15,13 +15,13 @@ from cutlass import Int32
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context
 from cutebuild.collectives.epilogue import tma_store
-from cutebuild.collectives.epilogue.patch import Patch
 from cutebuild.collectives.epilogue.region import Region
+from cutebuild.collectives.epilogue.subtile import Subtile
 from cutebuild.collectives.epilogue.tma_store import TmaStore
 from cutebuild.collectives.ptx import read_registers
 from cutebuild.spec import geometry
 
-_GAP = 2  # stages from one held patch to the next
+_GAP = 2  # stages from one held subtile to the next
 
 
 def _set(**values: ptx.Int) -> None:
@@ -32,15 +32,15 @@ def _set(**values: ptx.Int) -> None:
 class LateStore(TmaStore):
     """Like the accumulator, the queue lives in named registers, so no mainloop has to carry it."""
 
-    written: list[Patch] = field(default_factory=list)
+    written: list[Subtile] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        count = geometry.held_patches(self.ctx.plan) * len(self.entry(0))
+        count = geometry.held_subtiles(self.ctx.plan) * len(self.entry(0))
         ptx.asm(f".reg .b32 held<{count}>, held_stages, held_buffer;")
 
     def entry(self, index: int) -> list[str]:
-        """A patch's three coordinates in the map, and its words."""
-        size = 3 + geometry.patch_bytes(self.ctx.plan) // 128
+        """A subtile's three coordinates in the map, and its words."""
+        size = 3 + geometry.subtile_bytes(self.ctx.plan) // 128
         return [f"held{index * size + i}" for i in range(size)]
 
     def hold(self, index: int, values: tuple[Int32, ...]) -> None:
@@ -50,21 +50,24 @@ class LateStore(TmaStore):
         _set(held_stages=0, held_buffer=0)
         return Int32(0)
 
-    def write(self, region: Region, patch: Patch, state: Int32) -> Int32:
-        plan, held = self.ctx.plan, geometry.held_patches(self.ctx.plan)
+    def write(self, region: Region, subtile: Subtile, state: Int32) -> Int32:
+        plan, held = self.ctx.plan, geometry.held_subtiles(self.ctx.plan)
         if not self.written:
             self.send_all()
-        self.written.append(patch)
-        index = len(self.written) - 1 - (geometry.patch_count(plan) - held)
+        self.written.append(subtile)
+        index = len(self.written) - 1 - (geometry.subtile_count(plan) - held)
 
         def now() -> None:
-            _set(held_buffer=TmaStore.write(self, region, patch, *read_registers("held_buffer")))
+            _set(held_buffer=TmaStore.write(self, region, subtile, *read_registers("held_buffer")))
 
         if index < 0:
             now()
             return state
-        whole, (place, line, batch) = tma_store.suits_tma(plan, patch), tma_store.coordinates(region, patch)
-        words = [word for row in tma_store.encoded(plan, patch) for word in row]
+        whole, (place, line, batch) = (
+            tma_store.suits_tma(plan, subtile),
+            tma_store.coordinates(region, subtile),
+        )
+        words = [word for row in tma_store.encoded(plan, subtile) for word in row]
         whole = reduce(operator.and_, region.work.followed, whole)
         flow.when(whole, lambda: None, now)
         self.hold(index, (place, ptx.select(whole, line, -1), batch, *words))
@@ -92,7 +95,7 @@ class LateStore(TmaStore):
         (buffer,) = read_registers("held_buffer")
         tma_store.stage_matrices(ctx, squares, self.acquire(buffer))
         _set(held_buffer=self.send(ctx, (place, line, batch), buffer, line >= 0))
-        for later in range(1, geometry.held_patches(ctx.plan)):
+        for later in range(1, geometry.held_subtiles(ctx.plan)):
             self.hold(later - 1, read_registers(*self.entry(later)))
 
     def end(self, state: Int32) -> None:

@@ -9,17 +9,17 @@ from typing import Protocol
 from cutlass import Int32, Int64
 
 from cutebuild.collectives import convert, ptx
-from cutebuild.collectives.epilogue.direct import store_patch
+from cutebuild.collectives.epilogue.direct import store_subtile
 from cutebuild.collectives.epilogue.overflow import kept_visible
-from cutebuild.collectives.epilogue.patch import Patch
 from cutebuild.collectives.epilogue.region import Region, Window
+from cutebuild.collectives.epilogue.subtile import Subtile
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import Port
 
 
 class Output(Protocol):
-    def take(self, patch: Patch, row: int, column: int) -> None:
-        """A patch whose lines are rows, and its offsets in the region."""
+    def take(self, subtile: Subtile, row: int, column: int) -> None:
+        """A subtile whose lines are rows, and its offsets in the region."""
 
     def close(self) -> None: ...
 
@@ -30,10 +30,10 @@ class Stored:
     port: Port
     window: Window
 
-    def take(self, patch: Patch, row: int, column: int) -> None:
-        patch = kept_visible(self.region.ctx, patch, FORMATS[self.port.dtype])
-        lined_up = patch if self.port.layout == "row" else patch.transposed()
-        store_patch(self.region.ctx.lane, self.window, FORMATS[self.port.dtype], lined_up)
+    def take(self, subtile: Subtile, row: int, column: int) -> None:
+        subtile = kept_visible(self.region.ctx, subtile, FORMATS[self.port.dtype])
+        lined_up = subtile if self.port.layout == "row" else subtile.transposed()
+        store_subtile(self.region.ctx.lane, self.window, FORMATS[self.port.dtype], lined_up)
 
     def close(self) -> None:
         pass
@@ -48,11 +48,13 @@ class Largest:
     window: Window
     lines: dict[int, Int32] = field(default_factory=dict)
 
-    def take(self, patch: Patch, row: int, column: int) -> None:
+    def take(self, subtile: Subtile, row: int, column: int) -> None:
         lane, by_column = self.region.ctx.lane, self.port.axes == "n"
-        for line, place, pair in patch:
+        for line, place, pair in subtile:
             for i, value in enumerate(pair):
-                size = ptx.select(patch.holds(lane, line, place + i), convert.bits_of(value) & 0x7FFFFFFF, 0)
+                size = ptx.select(
+                    subtile.holds(lane, line, place + i), convert.bits_of(value) & 0x7FFFFFFF, 0
+                )
                 at = column + place + i if by_column else row + line
                 self.lines[at] = ptx.maximum(self.lines[at], size) if at in self.lines else size
 

@@ -54,7 +54,7 @@ class Region:
             geometry.output_columns(plan),
             ctx.args["m"],
             ctx.args["n"] >> halved,
-            work.span[0] if plan.group_by == "m" and FORMATS[plan.a].scale_bytes else None,
+            work.bounds[0] if plan.group_by == "m" and FORMATS[plan.a].scale_bytes else None,
         )
 
     def port(self, name: str) -> Port:

@@ -1,6 +1,6 @@
 """What no tile writes: zeros in the rows past the last group, or NaN everywhere if the offsets are bad.
 
-Every CTA of the grid has a share. Its draining warps see to it while they wait for their first stage.
+Every CTA of the grid has a share. Its epilogue warps see to it while they wait for their first stage.
 """
 
 from __future__ import annotations
@@ -32,24 +32,24 @@ class Rest:
     def fill(self, block: Int32) -> None:
         """The share of that block of the grid."""
         ctx, plan, is_bad = self.ctx, self.ctx.plan, counts.are_bad(self.ctx)
-        warps = geometry.draining_warps(plan)
+        warps = geometry.epilogue_warps(plan)
         warp, everyone = block * warps + ctx.warp, cute.arch.grid_dim()[0] * warps
         matrices = Int32(1) if plan.group_by == "m" else ctx.args["batches"]
         flow.when(is_bad & (warp == 0), lambda: counts.report(ctx))
 
-        def in_teams() -> None:
-            team = ptx.maximum(ptx.divide(everyone, matrices)[0], 1)  # the warps to a matrix
+        def in_parts() -> None:
+            sharers = ptx.maximum(ptx.divide(everyone, matrices)[0], 1)  # the warps to a matrix
 
             def take(place: Int32) -> None:
-                batch, member = ptx.divide(place, team)
+                batch, member = ptx.divide(place, sharers)
                 end = counts.read(ctx, batch if plan.valid_rows else ctx.args["batches"] - 1)
-                self.fill_matrix(batch, ptx.select(is_bad, 0, end), is_bad, member, team)
+                self.fill_matrix(batch, ptx.select(is_bad, 0, end), is_bad, member, sharers)
 
-            _strided(warp, matrices * team, everyone, take)
+            _strided(warp, matrices * sharers, everyone, take)
 
-        flow.when(is_bad | (ctx.args.get("zero_rest", 0) != 0), in_teams)
+        flow.when(is_bad | (ctx.args.get("zero_rest", 0) != 0), in_parts)
 
-    def fill_matrix(self, batch: Int32, row: Int32, is_bad: Boolean, member: Int32, team: Int32) -> None:
+    def fill_matrix(self, batch: Int32, row: Int32, is_bad: Boolean, member: Int32, sharers: Int32) -> None:
         """From that row on. Bytes of 0xFF are NaN in every type that has one."""
         plan, args, format = self.ctx.plan, self.ctx.args, FORMATS[self.ctx.plan.d]
         columns, nan = args["n"] >> int(gating(plan.epilogue) is not None), ptx.select(is_bad, -1, 0)
@@ -65,7 +65,7 @@ class Rest:
             if format.scale:
                 self.fill_scales(batch, line, place, places, nan)
 
-        flow.when(row < args["m"], lambda: _strided(line + member, lines, team, fill_line))
+        flow.when(row < args["m"], lambda: _strided(line + member, lines, sharers, fill_line))
 
     def fill_bytes(self, begin: Int64, end: Int64, word: Int32) -> None:
         """The lower half of the warp has the bytes before the whole units, and the upper those after."""

@@ -1,7 +1,7 @@
-"""The store through shared memory. Each warp stages and sends its own patches, and waits for no other.
+"""The store through shared memory. Each warp stages and sends its own subtiles, and waits for no other.
 
 TMA clips a store only at the tensor's edges, and there only to whole units of 16 bytes. The warp itself
-copies out a patch in which a group ends, or a line ends within such a unit.
+copies out a subtile in which a group ends, or a line ends within such a unit.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import convert, flow, ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context
-from cutebuild.collectives.epilogue.patch import Patch, pieces
 from cutebuild.collectives.epilogue.region import Region
+from cutebuild.collectives.epilogue.subtile import Subtile, pieces
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
@@ -24,11 +24,11 @@ _UNIT = 16  # bytes
 
 
 def shape(plan: Plan) -> tuple[int, int]:
-    """A patch's lines, and the places in each."""
-    return plan.patch if plan.layout_d == "row" else (plan.patch[1], plan.patch[0])
+    """A subtile's lines, and the places in each."""
+    return plan.subtile if plan.layout_d == "row" else (plan.subtile[1], plan.subtile[0])
 
 
-def _span(plan: Plan) -> int:
+def _swizzle_bytes(plan: Plan) -> int:
     return shape(plan)[1] * FORMATS[plan.d].bits // 8
 
 
@@ -38,9 +38,9 @@ def _coordinate(plan: Plan, places: Int32) -> Int32:
     return places if bits >= 8 else ptx.ceil_divide(places * (bits // 2), 4)
 
 
-def coordinates(region: Region, patch: Patch) -> tuple[Int32, Int32, Int32]:
+def coordinates(region: Region, subtile: Subtile) -> tuple[Int32, Int32, Int32]:
     batch = tensor_maps.batch_coordinate(region.work.batch, region.ctx.args["d_batch_pitch"])
-    return _coordinate(region.ctx.plan, patch.place), patch.line, batch
+    return _coordinate(region.ctx.plan, subtile.place), subtile.line, batch
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ class TmaStore:
             f"u{unit}",
             (_coordinate(plan, places), lines),
             (args["d_pitch"],),
-            (_span(plan) * 8 // unit, shape(plan)[0]),
+            (_swizzle_bytes(plan) * 8 // unit, shape(plan)[0]),
             (args["batches"], args["d_batch_pitch"]),
-            _span(plan),
+            _swizzle_bytes(plan),
         )
         return {"d": map}
 
@@ -70,20 +70,22 @@ class TmaStore:
     def begin(self) -> Int32:
         return Int32(0)
 
-    def write(self, region: Region, patch: Patch, buffer: Int32) -> Int32:
+    def write(self, region: Region, subtile: Subtile, buffer: Int32) -> Int32:
         ctx, staging = region.ctx, self.acquire(buffer)
         if FORMATS[ctx.plan.d].bits == 16:
-            stage_matrices(ctx, encoded(ctx.plan, patch), staging)
+            stage_matrices(ctx, encoded(ctx.plan, subtile), staging)
         else:
-            _stage_pieces(ctx, patch, staging)
-        whole = suits_tma(ctx.plan, patch)
-        buffer = self.send(ctx, coordinates(region, patch), buffer, whole)
-        flow.when(whole, lambda: None, lambda: _copy_out(region, patch, staging))
+            _stage_pieces(ctx, subtile, staging)
+        whole = suits_tma(ctx.plan, subtile)
+        buffer = self.send(ctx, coordinates(region, subtile), buffer, whole)
+        flow.when(whole, lambda: None, lambda: _copy_out(region, subtile, staging))
         return buffer
 
     def address(self, buffer: Int32) -> Int32:
         ctx, plan = self.ctx, self.ctx.plan
-        return ctx.start_of("staging") + (ctx.warp * plan.store_buffers + buffer) * geometry.patch_bytes(plan)
+        return ctx.start_of("staging") + (ctx.warp * plan.store_buffers + buffer) * geometry.subtile_bytes(
+            plan
+        )
 
     def acquire(self, buffer: Int32) -> Int32:
         """The buffer's address, once TMA has read what it held."""
@@ -112,33 +114,33 @@ class TmaStore:
             ptx.asm("cp.async.bulk.wait_group.read 0;")
 
 
-def suits_tma(plan: Plan, patch: Patch) -> Boolean:
+def suits_tma(plan: Plan, subtile: Subtile) -> Boolean:
     (height, width), ragged = shape(plan), plan.has_ragged_rows
-    suits = patch.places - patch.place >= width
+    suits = subtile.places - subtile.place >= width
     if ragged and plan.layout_d == "col":
         return suits
-    suits |= patch.places * FORMATS[plan.d].bits & 8 * _UNIT - 1 == 0
-    if patch.first_line is not None:
-        suits &= patch.line >= patch.first_line
-    return suits & (patch.lines - patch.line >= height) if ragged else suits
+    suits |= subtile.places * FORMATS[plan.d].bits & 8 * _UNIT - 1 == 0
+    if subtile.first_line is not None:
+        suits &= subtile.line >= subtile.first_line
+    return suits & (subtile.lines - subtile.line >= height) if ragged else suits
 
 
-def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
+def _copy_out(region: Region, subtile: Subtile, staging: Int32) -> None:
     ctx, plan = region.ctx, region.ctx.plan
-    (height, width), span, bits = shape(plan), _span(plan), FORMATS[plan.d].bits
+    (height, width), swizzle_bytes, bits = shape(plan), _swizzle_bytes(plan), FORMATS[plan.d].bits
     window = region.window(region.port("d"))
-    lines = ptx.maximum(ptx.minimum(patch.lines - patch.line, height), 0)
-    line_bytes = ptx.maximum(ptx.minimum(patch.places - patch.place, width), 0) * bits + 7 >> 3
+    lines = ptx.maximum(ptx.minimum(subtile.lines - subtile.line, height), 0)
+    line_bytes = ptx.maximum(ptx.minimum(subtile.places - subtile.place, width), 0) * bits + 7 >> 3
 
     def copy_units(round: Int32) -> None:
-        line, byte = ptx.divide((32 * round + ctx.lane) * _UNIT, span)
+        line, byte = ptx.divide((32 * round + ctx.lane) * _UNIT, swizzle_bytes)
         inside = line < lines
-        if patch.first_line is not None:
-            inside &= patch.line + line >= patch.first_line
+        if subtile.first_line is not None:
+            inside &= subtile.line + line >= subtile.first_line
         left = ptx.select(inside, line_bytes - byte, 0)
-        source = staging + ptx.swizzled(line, byte, span)
-        target = window.start + Int64(patch.line + line) * window.pitch
-        target += (Int64(patch.place) * bits >> 3) + Int64(byte)
+        source = staging + ptx.swizzled(line, byte, swizzle_bytes)
+        target = window.start + Int64(subtile.line + line) * window.pitch
+        target += (Int64(subtile.place) * bits >> 3) + Int64(byte)
 
         def copy_byte(i: Int32) -> None:
             ptx.store("global", target + Int64(i), 1, ptx.load_shared(source + i, 1))
@@ -149,18 +151,18 @@ def _copy_out(region: Region, patch: Patch, staging: Int32) -> None:
             lambda: flow.for_each(left, copy_byte),
         )
 
-    flow.for_each(ptx.ceil_divide(lines * span, 32 * _UNIT), copy_units)
+    flow.for_each(ptx.ceil_divide(lines * swizzle_bytes, 32 * _UNIT), copy_units)
     cute.arch.sync_warp()
 
 
-def encoded(plan: Plan, patch: Patch) -> list[list[Int32]]:
+def encoded(plan: Plan, subtile: Subtile) -> list[list[Int32]]:
     """The lane's word of each square of 16-bit values."""
-    return [[convert.encode_pair(*pair, plan.d)[0] for pair in row] for row in patch.squares]
+    return [[convert.encode_pair(*pair, plan.d)[0] for pair in row] for row in subtile.squares]
 
 
 def stage_matrices(ctx: Context, squares: list[list[Int32]], staging: Int32) -> None:
     """stmatrix takes up to four squares, and from each lane the address of one line of one."""
-    lane, span, trans = ctx.lane, _span(ctx.plan), ".trans" * (ctx.plan.layout_d == "col")
+    lane, swizzle_bytes, trans = ctx.lane, _swizzle_bytes(ctx.plan), ".trans" * (ctx.plan.layout_d == "col")
     down, across = min(2, len(squares)), min(2, len(squares[0]))
     right, lower = ptx.divide(lane >> 3 & down * across - 1, down)
     for i in range(0, len(squares), down):
@@ -168,15 +170,18 @@ def stage_matrices(ctx: Context, squares: list[list[Int32]], staging: Int32) -> 
             words = [squares[i + di][j + dj] for dj in range(across) for di in range(down)]
             ptx.asm(
                 f"stmatrix.sync.aligned.m8n8.x{len(words)}{trans}.shared.b16 "
-                f"[$0+{8 * i * span}], {ptx.vector('$', len(words), 1)};",
-                staging + ptx.swizzled(8 * lower + (lane & 7), 16 * (j + right), span),
+                f"[$0+{8 * i * swizzle_bytes}], {ptx.vector('$', len(words), 1)};",
+                staging + ptx.swizzled(8 * lower + (lane & 7), 16 * (j + right), swizzle_bytes),
                 *words,
             )
 
 
-def _stage_pieces(ctx: Context, patch: Patch, staging: Int32) -> None:
-    lane, span, format = ctx.lane, _span(ctx.plan), FORMATS[ctx.plan.d]
-    for line, place, pair in patch:
+def _stage_pieces(ctx: Context, subtile: Subtile, staging: Int32) -> None:
+    lane, swizzle_bytes, format = ctx.lane, _swizzle_bytes(ctx.plan), FORMATS[ctx.plan.d]
+    for line, place, pair in subtile:
         for piece in pieces(pair, format.element, lane):
-            offset = ptx.swizzled(lane >> 2, place * format.bits // 8 + piece.offset, span) + line * span
+            offset = (
+                ptx.swizzled(lane >> 2, place * format.bits // 8 + piece.offset, swizzle_bytes)
+                + line * swizzle_bytes
+            )
             ptx.store("shared", staging + offset, piece.size, piece.words, piece.only_if)

@@ -58,7 +58,10 @@ def load_box(ctx: Context, feed: Feed, load: Load, offset: ptx.Int, at: Sequence
     at = (*at[:axis], row, *at[axis + 1 :])
     if not _splits(feed):
         return load(ctx.maps[feed.name], offset, at)
-    is_last, rest = rows - row <= feed.box_lines - _LINES, _last_lines(feed, ctx.args) * feed.tile.span
+    is_last, rest = (
+        rows - row <= feed.box_lines - _LINES,
+        _last_lines(feed, ctx.args) * feed.tile.swizzle_bytes,
+    )
 
     def in_two() -> None:
         load(ctx.maps[f"{feed.name}_last"], offset, at)

@@ -11,7 +11,7 @@ from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Work, row_of_b, rows_of
-from cutebuild.collectives.load.metadata import MetadataFeed, stored_depth
+from cutebuild.collectives.load.metadata import MetadataFeed, stored_k
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import largest_divisor
@@ -84,33 +84,33 @@ class OperandFeed:
         unit = {32: "tf32", 16: "u16"}.get(tile.bits, "u8")
         if tile.smem_bits != tile.bits:
             unit = f"unpack{tile.bits}"
-        depth = stored_depth(self.plan, args) if self.plan.sparse and name == "a" else args["k"]
-        along, lines = (depth, rows_of(args, name)) if tile.k_major else (rows_of(args, name), depth)
+        k = stored_k(self.plan, args) if self.plan.sparse and name == "a" else args["k"]
+        along, lines = (k, rows_of(args, name)) if tile.k_major else (rows_of(args, name), k)
         address, pitch = args[name], args[f"{name}_pitch"]
         batches = args["batches"], args[f"{name}_batch_pitch"]
         if self.plan.group_by == "k":  # see `boxes`
-            lines, batches = tile.depth, (lines, pitch)
+            lines, batches = tile.k, (lines, pitch)
         return tensor_maps.batched_map(
             address,
             unit,
             (ptx.ceil_divide(along, self._unit_bits // tile.smem_bits), lines),
             (pitch,),
-            (tile.span * 8 // self._unit_bits, self.box_lines if box_lines is None else box_lines),
+            (tile.swizzle_bytes * 8 // self._unit_bits, self.box_lines if box_lines is None else box_lines),
             batches,
-            tile.span,
+            tile.swizzle_bytes,
             tile.wide_atoms,
         )
 
     def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
-        tile, units = self.tile, self.tile.span * 8 // self._unit_bits
+        tile, units = self.tile, self.tile.swizzle_bytes * 8 // self._unit_bits
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.operand}_batch_pitch"])
-        first_k = k * (tile.panels * units if tile.k_major else tile.depth)
+        first_k = k * (tile.panels * units if tile.k_major else tile.k)
         if self.plan.group_by == "k":
             # The map is one stage of lines at every K. A group's last box starts before its stage does, by
             # as many lines as the group lacks, and TMA fills those with zeros in both operands.
-            start = work.span[0] + first_k
-            lines = ptx.maximum(ptx.minimum(work.span[1] - start, tile.depth), 0)
-            first_k, batch = lines - tile.depth, start
+            start = work.bounds[0] + first_k
+            lines = ptx.maximum(ptx.minimum(work.bounds[1] - start, tile.k), 0)
+            first_k, batch = lines - tile.k, start
         slice_lines = tile.lines // self.slices
         for panel in range(tile.panels):
             for piece in range(0, slice_lines, self.box_lines):
@@ -119,7 +119,7 @@ class OperandFeed:
                     at = first_k + panel * units, self.row(ctx, work, line)
                 else:
                     at = self.row(ctx, work, panel * units), first_k + line
-                yield panel * tile.panel_bytes + line * tile.span, (*at, batch)
+                yield panel * tile.panel_bytes + line * tile.swizzle_bytes, (*at, batch)
 
     def row(self, ctx: Context, work: Work, offset: ptx.Int) -> Int32:
         """Where a row of this CTA's tile comes from."""
@@ -144,8 +144,8 @@ class ScaleFeed:
         return geometry.scale_tile(self.plan, self.operand)
 
     @property
-    def atom_depth(self) -> int:
-        return FORMATS[getattr(self.plan, self.operand)].atom_depth
+    def atom_k(self) -> int:
+        return FORMATS[getattr(self.plan, self.operand)].atom_k
 
     @property
     def slices(self) -> int:
@@ -161,7 +161,7 @@ class ScaleFeed:
 
     def tensor_map(self, args: Arguments) -> Any:
         atom = geometry.SCALE_ATOM_BYTES
-        k_atoms = ptx.ceil_divide(args["k"], self.atom_depth)
+        k_atoms = ptx.ceil_divide(args["k"], self.atom_k)
         rows = rows_of(args, self.operand)
         if geometry.in_halves(self.plan, self.operand):
             rows = args["up_scale_row"] + (rows >> 1)
@@ -181,7 +181,7 @@ class ScaleFeed:
             starts = [work.n >> 1, (work.n >> 1) + ctx.args["up_scale_row"]]
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
         k_atom = slice * (tile.k_atoms // self.slices)
-        stages_per_atom = geometry.ceil_div(self.atom_depth, geometry.stage_depth(self.plan))
+        stages_per_atom = geometry.ceil_div(self.atom_k, geometry.stage_k(self.plan))
         k = k >> stages_per_atom.bit_length() - 1
         for row_atom in range(tile.row_atoms):
             offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES

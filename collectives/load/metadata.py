@@ -13,30 +13,30 @@ from cutebuild.collectives.contracts import Arguments, Context, Work
 from cutebuild.spec import geometry, sparsity
 from cutebuild.spec.plan import Plan
 
-STRIP_BYTES = sparsity.STRIP_ROWS * sparsity.LINE_BYTES
+MMA_ROW_BYTES = sparsity.MMA_ROW_HEIGHT * sparsity.LINE_BYTES
 
 
-def atom_depth(plan: Plan) -> int:
-    return sparsity.atom_depth(sparsity.pattern_of(plan.kind))
+def atom_k(plan: Plan) -> int:
+    return sparsity.atom_k(sparsity.pattern_of(plan.kind))
 
 
 def stored_rows(args: Arguments) -> Int32:
     return ptx.ceil_divide(args["m"], sparsity.ATOM_ROWS) * sparsity.ATOM_ROWS
 
 
-def stored_depth(plan: Plan, args: Arguments) -> Int32:
+def stored_k(plan: Plan, args: Arguments) -> Int32:
     """The values in a row of A: half of K, once that is padded."""
     unit = sparsity.padding(geometry.operand_tile(plan, "a").bits, sparsity.pattern_of(plan.kind))
     return ptx.ceil_divide(args["k"], unit) * (unit // 2)
 
 
 def first_atom(plan: Plan, k: Int32) -> Int32:
-    return k >> 1 if plan.tile[2] < atom_depth(plan) else k * geometry.metadata_atoms(plan)
+    return k >> 1 if plan.tile[2] < atom_k(plan) else k * geometry.metadata_atoms(plan)
 
 
 def first_half(plan: Plan, k: Int32) -> ptx.Int:
     """Which half of its first atom a K tile starts in."""
-    return k & 1 if plan.tile[2] < atom_depth(plan) else 0
+    return k & 1 if plan.tile[2] < atom_k(plan) else 0
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class MetadataFeed:
     operand = "a"
 
     @property
-    def strips(self) -> int:
-        return geometry.cta_tile(self.plan)[0] // sparsity.STRIP_ROWS
+    def mma_rows(self) -> int:
+        return geometry.cta_tile(self.plan)[0] // sparsity.MMA_ROW_HEIGHT
 
     @property
     def slices(self) -> int:
-        return geometry.largest_divisor(self.strips, self.sharers)
+        return geometry.largest_divisor(self.mma_rows, self.sharers)
 
     @property
     def stage_bytes(self) -> int:
@@ -67,9 +67,9 @@ class MetadataFeed:
         return tensor_maps.batched_map(
             args[self.name],
             "u32",
-            (STRIP_BYTES // 4, rows >> 4, ptx.ceil_divide(args["k"], atom_depth(self.plan))),
-            (STRIP_BYTES, Int64(rows) * sparsity.LINE_BYTES),
-            (STRIP_BYTES // 4, self.strips // self.slices, 1),
+            (MMA_ROW_BYTES // 4, rows >> 4, ptx.ceil_divide(args["k"], atom_k(self.plan))),
+            (MMA_ROW_BYTES, Int64(rows) * sparsity.LINE_BYTES),
+            (MMA_ROW_BYTES // 4, self.mma_rows // self.slices, 1),
             (args["batches"], args[f"{self.name}_batch_pitch"]),
         )
 
@@ -77,7 +77,7 @@ class MetadataFeed:
         self, ctx: Context, work: Work, k: Int32, slice: ptx.Int
     ) -> Iterator[tuple[ptx.Int, tuple[ptx.Int, ...]]]:
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
-        strip = slice * (self.strips // self.slices)
+        mma_row = slice * (self.mma_rows // self.slices)
         for atom in range(geometry.metadata_atoms(self.plan)):
-            at = 0, (work.m >> 4) + strip, first_atom(self.plan, k) + atom, batch
-            yield (atom * self.strips + strip) * STRIP_BYTES, at
+            at = 0, (work.m >> 4) + mma_row, first_atom(self.plan, k) + atom, batch
+            yield (atom * self.mma_rows + mma_row) * MMA_ROW_BYTES, at

@@ -1,4 +1,4 @@
-"""The loading warp: it keeps a ring of stages full."""
+"""The loading warp: it keeps a pipeline of stages full."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cutebuild.collectives import flow, pipelines, ptx, tensor_maps
 from cutebuild.collectives.contracts import Context, Role, Work
 from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import Feed, feeds, sharers
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import abi
 from cutebuild.spec.swap import as_run
 
@@ -37,7 +37,7 @@ def readers(ctx: Context) -> int:
 @dataclass(frozen=True)
 class Loader:
     ctx: Context
-    ring: Ring
+    pipeline: Pipeline
 
     @property
     def feeds(self) -> list[Feed]:
@@ -46,36 +46,38 @@ class Loader:
 
     @property
     def as_pair(self) -> bool:
-        """Where stages are widened, each CTA of a pair waits for its own."""
+        """Where stages are converted, each CTA of a pair waits for its own."""
         return self.ctx.plan.cta_group == 2 and not self.ctx.plan.widened
 
     def role(self, registers: int | None = None, idle_warps: int = 0) -> Role:
-        end = self.ring.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
-        return Role(1, Ring.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
+        end = self.pipeline.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
+        return Role(1, Pipeline.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
 
     def within(self, work: Work) -> Loader:
-        return Loader(self.ctx.within(work), self.ring) if self.ctx.plan.group_by == "list" else self
+        return Loader(self.ctx.within(work), self.pipeline) if self.ctx.plan.group_by == "list" else self
 
-    def load_tile(self, work: Work, slot: Slot) -> Slot:
+    def load_tile(self, work: Work, pipe_state: PipelineState) -> PipelineState:
         own = self.within(work)
-        return flow.repeat(work.k_begin, work.k_end, slot, lambda k, slot: own.load_stage(work, k, slot))
+        return flow.repeat(
+            work.k_begin, work.k_end, pipe_state, lambda k, pipe_state: own.load_stage(work, k, pipe_state)
+        )
 
-    def load_stage(self, work: Work, k: Int32, slot: Slot) -> Slot:
+    def load_stage(self, work: Work, k: Int32, pipe_state: PipelineState) -> PipelineState:
         group = 2 if self.as_pair else 1
-        self.ring.wait_empty(slot)
+        self.pipeline.wait_empty(pipe_state)
         with cute.arch.elect_one():
-            barrier = self.ring.full(slot)
+            barrier = self.pipeline.full(pipe_state)
             size = group * sum(feed.transaction_bytes for feed in self.feeds)
             pipelines.expect_bytes(barrier, size, self.ctx.rank & 1 == 0 if group == 2 else None)
             if group == 2:  # the leader multiplies for the pair, so its barrier counts the bytes of both
                 barrier = ptx.in_cta(barrier, self.ctx.rank & ~1)
             for feed in self.feeds:
-                self.fetch(feed, work, k, slot, barrier)
-        return self.ring.after(slot)
+                self.fetch(feed, work, k, pipe_state, barrier)
+        return self.pipeline.after(pipe_state)
 
-    def fetch(self, feed: Feed, work: Work, k: Int32, slot: Slot, barrier: Int32) -> None:
+    def fetch(self, feed: Feed, work: Work, k: Int32, pipe_state: PipelineState, barrier: Int32) -> None:
         ctx, plan = self.ctx, self.ctx.plan
-        stage = ctx.start_of(feed.name) + slot.stage * feed.stage_bytes
+        stage = ctx.start_of(feed.name) + pipe_state.stage * feed.stage_bytes
         mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
         def load(map: Any, offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
@@ -88,7 +90,7 @@ class Loader:
 
         The tiles that read the same rows each ask for a different stage, so nothing is asked for twice.
         """
-        own, end = self.within(work), ptx.minimum(work.k_end, work.k_begin + self.ring.stages)
+        own, end = self.within(work), ptx.minimum(work.k_end, work.k_begin + self.pipeline.stages)
         for feed in self.feeds:
             axis = int(feed.operand == "a")  # the one along which its readers lie
             extent, step = own.ctx.args["mn"[axis]], abi.cluster_tile(self.ctx.asked)[axis]

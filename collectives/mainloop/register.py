@@ -1,6 +1,6 @@
 """The mainloop of SM90 and SM120: the warps that multiply hold the accumulator and drain it too.
 
-Cooperative is one team of such warps. Pingpong is two that take tiles in turn, so that one team's
+Cooperative has one consumer warp group. Pingpong has two that take tiles in turn, so that one group's
 epilogue runs under the other's MMAs.
 """
 
@@ -14,14 +14,14 @@ from cutlass import Boolean, Int32
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
-from cutebuild.collectives.math import sparse_wgmma
-from cutebuild.collectives.math.blockwise import BlockwiseWarpMma, BlockwiseWgmma
-from cutebuild.collectives.math.sparse_warp_mma import SparseWarpMma
-from cutebuild.collectives.math.warp_mma import WarpMma
-from cutebuild.collectives.math.wgmma import Wgmma
-from cutebuild.collectives.math.widening_warp_mma import WideningWarpMma
-from cutebuild.collectives.math.widening_wgmma import WideningWgmma
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma import sparse_wgmma
+from cutebuild.collectives.mma.blockwise import BlockwiseWarpMma, BlockwiseWgmma
+from cutebuild.collectives.mma.mixed_input_warp_mma import MixedInputWarpMma
+from cutebuild.collectives.mma.mixed_input_wgmma import MixedInputWgmma
+from cutebuild.collectives.mma.sparse_warp_mma import SparseWarpMma
+from cutebuild.collectives.mma.warp_mma import WarpMma
+from cutebuild.collectives.mma.wgmma import Wgmma
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
@@ -30,20 +30,20 @@ MATHS: dict[str, dict[str, Callable[[Context, Int32], Any]]] = {
         "plain": Wgmma.create,
         "sparse": sparse_wgmma.create,
         "blockwise": BlockwiseWgmma.create,
-        "weight_only": WideningWgmma.create,
+        "weight_only": MixedInputWgmma.create,
     },
     "warp": {
         "plain": WarpMma.create,
         "sparse": SparseWarpMma.create,
         "blockwise": BlockwiseWarpMma.create,
-        "weight_only": WideningWarpMma.create,
+        "weight_only": MixedInputWarpMma.create,
     },
 }
 
 
 class MathState(NamedTuple):
-    slot: Slot
-    tiles: Int32  # how many this CTA has begun, in either team
+    pipe_state: PipelineState
+    tiles: Int32  # how many this CTA has begun, in either consumer warp group
     epilogue: State
 
 
@@ -51,55 +51,59 @@ class RegisterMainloop:
     @staticmethod
     def warps(plan: Plan) -> int:
         """Registers move between whole warpgroups, so the loader gets one if the math needs them."""
-        math = geometry.draining_warps(plan)
+        math = geometry.epilogue_warps(plan)
         return math + (4 if math > 4 else 1)
 
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue = ctx, epilogue
-        team_warps = geometry.team_warps(plan)
-        self.team, member = ptx.divide(ctx.warp, team_warps)
+        consumer_group_warps = geometry.consumer_group_warps(plan)
+        self.consumer_group, member = ptx.divide(ctx.warp, consumer_group_warps)
         self.math = MATHS[plan.mma][plan.operands](ctx, member)
-        self.ring = Ring.create(ctx.barriers, plan.stages, 1, team_warps * tma.readers(ctx))
-        self.turns = ctx.barriers.add(2, team_warps) if plan.teams == 2 else None
+        self.pipeline = Pipeline.create(ctx.barriers, plan.stages, 1, consumer_group_warps * tma.readers(ctx))
+        self.turns = ctx.barriers.add(2, consumer_group_warps) if plan.consumer_groups == 2 else None
 
     def roles(self) -> list[Role]:
-        plan, math = self.ctx.plan, geometry.draining_warps(self.ctx.plan)
+        plan, math = self.ctx.plan, geometry.epilogue_warps(self.ctx.plan)
         idle = self.warps(plan) - math - 1
         few, many = geometry.register_limits(plan) if idle else (None, None)
-        step = self.take_turn if plan.teams == 2 else self.compute
+        step = self.take_turn if plan.consumer_groups == 2 else self.compute
         return [
             Role(math, self.begin, step, lambda state: self.epilogue.end(state.epilogue), many),
-            tma.Loader(self.ctx, self.ring).role(few, idle),
+            tma.Loader(self.ctx, self.pipeline).role(few, idle),
         ]
 
     def finish(self) -> None:
         pass
 
     def begin(self) -> MathState:
-        return MathState(Ring.start(), Int32(0), self.epilogue.begin())
+        return MathState(Pipeline.start(), Int32(0), self.epilogue.begin())
 
     def compute(self, work: Work, state: MathState, issued: Callable[[], None] = lambda: None) -> MathState:
-        drain = self.epilogue.prepare(work, self.math.place)
-        slot = self.math.multiply(work, self.ring, state.slot, self.release, issued)
-        return MathState(slot, state.tiles + 1, drain(self.math.acc, state.epilogue))
+        consume = self.epilogue.prepare(work, self.math.place)
+        pipe_state = self.math.multiply(work, self.pipeline, state.pipe_state, self.release, issued)
+        return MathState(pipe_state, state.tiles + 1, consume(self.math.acc, state.epilogue))
 
     def take_turn(self, work: Work, state: MathState) -> MathState:
-        """The turn also keeps a team from waiting on a stage more than a lap before it is filled."""
+        """The turn also keeps a group from waiting on a stage more than a phase before it is filled."""
 
         def mine(state: MathState) -> MathState:
-            pipelines.wait(self.turns + self.team * geometry.BARRIER_BYTES, state.tiles - 1 >> 1 & 1)
-            other = self.turns + (self.team ^ 1) * geometry.BARRIER_BYTES
+            pipelines.wait(
+                self.turns + self.consumer_group * geometry.BARRIER_BYTES, state.tiles - 1 >> 1 & 1
+            )
+            other = self.turns + (self.consumer_group ^ 1) * geometry.BARRIER_BYTES
             return self.compute(work, state, lambda: pipelines.arrive(other, self.ctx.lane == 0))
 
         def theirs(state: MathState) -> MathState:
             return MathState(
-                self.ring.skip(state.slot, work.k_end - work.k_begin), state.tiles + 1, state.epilogue
+                self.pipeline.skip(state.pipe_state, work.k_end - work.k_begin),
+                state.tiles + 1,
+                state.epilogue,
             )
 
-        return flow.either(state.tiles & 1 == self.team, state, mine, theirs)
+        return flow.either(state.tiles & 1 == self.consumer_group, state, mine, theirs)
 
-    def release(self, slot: Slot, only_if: Boolean | None) -> None:
+    def release(self, pipe_state: PipelineState, only_if: Boolean | None) -> None:
         """Lane i tells the i-th CTA that loads for this one: those of its column, then of its row."""
         ctx, (along_m, _, _) = self.ctx, self.ctx.plan.cluster
         rank, signals = None, ctx.lane < tma.readers(ctx)
@@ -109,5 +113,7 @@ class RegisterMainloop:
                 ctx.lane < along_m, ctx.lane + along_m * ctx.cta[1], ctx.cta[0] + along_m * other_n
             )
             rank = ptx.select(signals, rank, 0) + ctx.layer * ctx.layer_size
-        pipelines.arrive(self.ring.empty(slot), signals if only_if is None else signals & only_if, rank)
+        pipelines.arrive(
+            self.pipeline.empty(pipe_state), signals if only_if is None else signals & only_if, rank
+        )
         self.epilogue.catch_up()

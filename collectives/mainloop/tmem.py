@@ -12,29 +12,29 @@ from cutlass import Int32, cute
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Place, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
-from cutebuild.collectives.math import tensor_memory, umma
-from cutebuild.collectives.math.sparse_umma import SparseUmma
-from cutebuild.collectives.math.ultra_umma import UltraUmma
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma import tensor_memory, umma
+from cutebuild.collectives.mma.sparse_umma import SparseUmma
+from cutebuild.collectives.mma.ultra_umma import UltraUmma
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
-DRAINING_WARPS = 4
-MMA_WARP = DRAINING_WARPS
+EPILOGUE_WARPS = 4
+MMA_WARP = EPILOGUE_WARPS
 
 
 class Turn(NamedTuple):
     """A role's view of the accumulators, and whatever else it carries."""
 
     tmem: Int32
-    handover: Slot
+    handover: PipelineState
     carried: State
 
 
 class TmemMainloop:
     @staticmethod
     def warps(plan: Plan) -> int:
-        return DRAINING_WARPS + 2
+        return EPILOGUE_WARPS + 2
 
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
@@ -42,28 +42,33 @@ class TmemMainloop:
         dense = UltraUmma if plan.instruction_k == geometry.ULTRA_K else umma.Umma
         self.math: type[umma.Umma] = SparseUmma if plan.sparse else dense
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
-        self.ring = Ring.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
-        self.ready = self.ring  # as the MMAs see it
+        self.pipeline = Pipeline.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
+        self.ready = self.pipeline  # as the MMAs see it
         # Accumulators that overlap are handed back one at a time, as soon as the shared part is saved.
         in_flight = 1 if self.layout.overlap else 2
-        self.handovers = Ring.create(ctx.barriers, in_flight, 1, DRAINING_WARPS * plan.cta_group)
+        self.handovers = Pipeline.create(ctx.barriers, in_flight, 1, EPILOGUE_WARPS * plan.cta_group)
         self.allocation = ctx.barriers.reserve(4)
 
     def roles(self) -> list[Role]:
         return [
-            Role(DRAINING_WARPS, self.begin_drain, self.drain, lambda turn: self.epilogue.end(turn.carried)),
+            Role(
+                EPILOGUE_WARPS,
+                self.begin_epilogue,
+                self.consume,
+                lambda turn: self.epilogue.end(turn.carried),
+            ),
             Role(1, self.begin_multiply, self.multiply, lambda _: None),
-            tma.Loader(self.ctx, self.ring).role(),
+            tma.Loader(self.ctx, self.pipeline).role(),
         ]
 
     def attach(self, carried: State) -> Turn:
         tensor_memory.fence_before_sync()
-        ptx.asm(f"bar.sync 1, {32 * (DRAINING_WARPS + 1)};")
+        ptx.asm(f"bar.sync 1, {32 * (EPILOGUE_WARPS + 1)};")
         tensor_memory.fence_after_sync()
-        return Turn(ptx.shuffle(ptx.load_shared(self.allocation)[0], 0), Ring.start(), carried)
+        return Turn(ptx.shuffle(ptx.load_shared(self.allocation)[0], 0), Pipeline.start(), carried)
 
     def accumulator(self, turn: Turn) -> Int32:
-        which = turn.handover.lap if self.layout.overlap else turn.handover.stage
+        which = turn.handover.phase if self.layout.overlap else turn.handover.stage
         return turn.tmem + which * self.layout.second
 
     def begin_multiply(self) -> Turn:
@@ -88,16 +93,16 @@ class TmemMainloop:
         pair = 2 * ctx.plan.cta_group - 1  # times a mask of leaders, it adds their peers
         loaders = (tma.multicast_mask(ctx, "a") | tma.multicast_mask(ctx, "b")) * pair
 
-        def release(slot: Slot) -> None:
-            umma.commit(ctx, self.ring.empty(slot), loaders)
+        def release(pipe_state: PipelineState) -> None:
+            umma.commit(ctx, self.pipeline.empty(pipe_state), loaders)
 
         self.handovers.wait_empty(turn.handover)
-        slot = math.multiply(work, self.ready, turn.carried, self.accumulator(turn), release)
+        pipe_state = math.multiply(work, self.ready, turn.carried, self.accumulator(turn), release)
         with cute.arch.elect_one():
             umma.commit(ctx, self.handovers.full(turn.handover), Int32(pair) << ctx.rank)
-        return Turn(turn.tmem, self.handovers.after(turn.handover), slot)
+        return Turn(turn.tmem, self.handovers.after(turn.handover), pipe_state)
 
-    def begin_drain(self) -> Turn:
+    def begin_epilogue(self) -> Turn:
         return self.attach(self.epilogue.begin())
 
     @property
@@ -117,9 +122,11 @@ class TmemMainloop:
             self.ctx.plan, self.accumulator(turn) + (32 * self.ctx.warp << 16), release
         )
 
-    def drain(self, work: Work, turn: Turn) -> Turn:
-        drain = self.epilogue.prepare(work, self.place)
-        return Turn(turn.tmem, self.handovers.after(turn.handover), drain(self.take_over(turn), turn.carried))
+    def consume(self, work: Work, turn: Turn) -> Turn:
+        consume = self.epilogue.prepare(work, self.place)
+        return Turn(
+            turn.tmem, self.handovers.after(turn.handover), consume(self.take_over(turn), turn.carried)
+        )
 
     def finish(self) -> None:
         """Free the tensor memory once nobody, in either CTA of a pair, can still use it or signal here."""

@@ -15,14 +15,14 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cutebuild.collectives import convert, flow, ptx
-from cutebuild.collectives.contracts import Accumulator, Context, Drain, Place, Sink, State, Work
+from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Sink, State, Work
 from cutebuild.collectives.epilogue.inputs import open_input
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.reduce import flags
 from cutebuild.spec import exchange, geometry
 from cutebuild.spec.fusion import own_part
 
-Piece = tuple[int, int]  # a strip, and the first of the columns that a lane moves in one access
+Piece = tuple[int, int]  # an MMA row, and the first of the columns that a lane moves in one access
 _PIECES_AT_ONCE = 4
 
 
@@ -41,8 +41,8 @@ class AllReduce:
         self.epilogue.end(state[1])
         flags.count_call(self.ctx, state[0])
 
-    def prepare(self, work: Work, place: Place) -> Drain:
-        region, drain = Region.of(self.ctx, work, place), self.epilogue.prepare(work, place)
+    def prepare(self, work: Work, place: Place) -> Consume:
+        region, consume = Region.of(self.ctx, work, place), self.epilogue.prepare(work, place)
         scales = [open_input(region, node.name, None) for node in own_part(self.ctx.asked).find("load")]
 
         def scaled(acc: Accumulator, slot: Slot, piece: Piece) -> list[Float32]:
@@ -60,7 +60,7 @@ class AllReduce:
             parts = ((piece, slot.packed(scaled(acc, slot, piece))) for piece in slot.pieces())
             exchanged = _one_shot if self.ctx.plan.all_reduce == "one_shot" else _two_shot
             total = exchanged(slot, parts)
-            return state[0], drain(total, state[1])
+            return state[0], consume(total, state[1])
 
         return reduce
 
@@ -79,7 +79,7 @@ class Slot:
     @staticmethod
     def of(region: Region, call: Int32) -> Slot:
         ctx, work, args = region.ctx, region.work, region.ctx.args
-        (height, width), warps = geometry.cta_tile(ctx.plan), geometry.team_warps(ctx.plan)
+        (height, width), warps = geometry.cta_tile(ctx.plan), geometry.consumer_group_warps(ctx.plan)
         down, across = ptx.ceil_divide(args["m"], height), ptx.ceil_divide(args["n"], width)
         tile = (work.batch * down + ptx.divide(work.m, height)[0]) * across + ptx.divide(work.n, width)[0]
         number = tile * warps + ptx.divide(ctx.warp, warps)[1]
@@ -94,7 +94,7 @@ class Slot:
 
     @property
     def width(self) -> int:
-        return 16 if self.wire != "f32" and self.ctx.plan.patch[1] % 16 == 0 else 8
+        return 16 if self.wire != "f32" and self.ctx.plan.subtile[1] % 16 == 0 else 8
 
     @property
     def lane_bytes(self) -> int:
@@ -105,8 +105,10 @@ class Slot:
         return (self.region.row < self.region.rows) & (self.region.column < self.region.columns)
 
     def pieces(self) -> Iterator[Piece]:
-        strips = range(len(self.region.row_offsets) // 2)
-        return ((strip, column) for column in range(0, self.region.width, self.width) for strip in strips)
+        mma_rows = range(len(self.region.row_offsets) // 2)
+        return (
+            (mma_row, column) for column in range(0, self.region.width, self.width) for mma_row in mma_rows
+        )
 
     def place(self, buffer: Int64, index: Int32) -> Int64:
         """Where this lane's part of one of the half's slot-sized places begins."""
@@ -118,10 +120,10 @@ class Slot:
         )
 
     def locate(self, place: Int64, piece: Piece) -> tuple[Int64, Boolean]:
-        (strip, column), region, lane = piece, self.region, self.ctx.lane
-        row_inside = region.rows - region.row - (lane >> 2) > region.row_offsets[2 * strip]
+        (mma_row, column), region, lane = piece, self.region, self.ctx.lane
+        row_inside = region.rows - region.row - (lane >> 2) > region.row_offsets[2 * mma_row]
         inside = row_inside & (region.columns - region.column - 2 * (lane & 3) > column)
-        return place + (strip * region.width + column) // self.width * 32 * self.lane_bytes, inside
+        return place + (mma_row * region.width + column) // self.width * 32 * self.lane_bytes, inside
 
     def packed(self, values: Sequence[Float32]) -> list[Int32]:
         pairs = zip(values[::2], values[1::2], strict=True)
@@ -165,10 +167,10 @@ class Total:
     places: Sequence[Int64]
     arrived: Boolean
 
-    def read(self, strip: int, column: int, width: int) -> list[Any]:
+    def read(self, mma_row: int, column: int, width: int) -> list[Any]:
         start = ptx.select(self.arrived, 0.0, math.nan, Float32)
         columns = range(column, column + width, self.slot.width)
-        return [x for at in columns for x in self.slot.total(self.places, (strip, at), start)]
+        return [x for at in columns for x in self.slot.total(self.places, (mma_row, at), start)]
 
     def fork(self) -> Total:
         return self

@@ -27,7 +27,7 @@ def call_number(ctx: Context) -> Int32:
 def count_call(ctx: Context, call: Int32) -> None:
     """The launch's last warp to finish does it, when every other has long since read the count."""
     own = buffer_of(ctx, ctx.args["rank"])
-    others = cute.arch.grid_dim()[0] * geometry.draining_warps(ctx.plan) - 1
+    others = cute.arch.grid_dim()[0] * geometry.epilogue_warps(ctx.plan) - 1
     cute.arch.sync_warp()
     arrive = "mov.b32 #0, -1;\n@$2 atom.acq_rel.gpu.global.inc.u32 #0, [$0], $1;"
     (before,) = ptx.asm(arrive, own + exchange.FINISHED_WARPS, others, ctx.lane == 0, out=[Int32])

@@ -13,7 +13,7 @@ from typing import Any
 from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx
-from cutebuild.collectives.contracts import Accumulator, Context, Drain, Place, Sink, State, Work
+from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Sink, State, Work
 from cutebuild.collectives.reduce import partials
 from cutebuild.spec import geometry
 
@@ -22,7 +22,7 @@ class ClusterReduction:
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue, self.bytes = ctx, epilogue, geometry.partial_bytes(plan)
-        self.barrier = ctx.barriers.add(geometry.draining_warps(plan), 1) + ctx.warp * geometry.BARRIER_BYTES
+        self.barrier = ctx.barriers.add(geometry.epilogue_warps(plan), 1) + ctx.warp * geometry.BARRIER_BYTES
         box, self.owner = ptx.divide(ctx.warp, plan.split_k)
         inbox = ctx.start_of("inbox") + box * ((plan.split_k - 1) * self.bytes)
         self.inbox = inbox + ctx.lane * partials.LANE_BYTES
@@ -34,31 +34,31 @@ class ClusterReduction:
         self.epilogue.catch_up()
 
     def end(self, state: State) -> None:
-        lap, state = state
-        flow.when(self.owner != self.ctx.layer, lambda: pipelines.wait(self.barrier, lap ^ 1))
+        phase, state = state
+        flow.when(self.owner != self.ctx.layer, lambda: pipelines.wait(self.barrier, phase ^ 1))
         self.epilogue.end(state)
 
-    def prepare(self, work: Work, place: Place) -> Drain:
-        ctx, drain = self.ctx, self.epilogue.prepare(work, place)
+    def prepare(self, work: Work, place: Place) -> Consume:
+        ctx, consume = self.ctx, self.epilogue.prepare(work, place)
 
         def combine(acc: Accumulator, carried: State) -> State:
-            lap, state = carried
+            phase, state = carried
 
             def receive(state: State) -> State:
                 pipelines.expect_bytes(self.barrier, (ctx.plan.split_k - 1) * self.bytes, ctx.lane == 0)
-                pipelines.wait(self.barrier, lap, from_cluster=True)
-                state = drain(partials.Sum(acc.fork(), self.total), state)
+                pipelines.wait(self.barrier, phase, from_cluster=True)
+                state = consume(partials.Sum(acc.fork(), self.total), state)
                 cute.arch.sync_warp()
                 sends = (ctx.lane < ctx.plan.split_k) & (ctx.lane != ctx.layer)
                 pipelines.arrive(self.barrier, sends, self.twin(ptx.select(sends, ctx.lane, 0)))
                 return state
 
             def send(state: State) -> State:
-                pipelines.wait(self.barrier, lap ^ 1)
+                pipelines.wait(self.barrier, phase ^ 1)
                 self.send(acc.fork())
                 return state
 
-            return lap ^ 1, flow.either(self.owner == ctx.layer, state, receive, send)
+            return phase ^ 1, flow.either(self.owner == ctx.layer, state, receive, send)
 
         return combine
 
@@ -77,8 +77,8 @@ class ClusterReduction:
                 *words,
             )
 
-    def total(self, acc: Accumulator, strip: int, column: int, width: int) -> list[Any]:
-        plan, offsets = self.ctx.plan, partials.offsets(self.ctx.plan, strip, column, width)
+    def total(self, acc: Accumulator, mma_row: int, column: int, width: int) -> list[Any]:
+        plan, offsets = self.ctx.plan, partials.offsets(self.ctx.plan, mma_row, column, width)
 
         def received(sender: int) -> list[Any]:
             loads = (ptx.load_shared(self.inbox + (sender * self.bytes + at), 16) for at in offsets)
@@ -95,5 +95,5 @@ class ClusterReduction:
                 waiting = ptx.select(earlier, waiting, other, type(own))
             return reduce(add, [*terms, waiting])
 
-        columns = [acc.read(strip, column, width), *map(received, range(plan.split_k - 1))]
+        columns = [acc.read(mma_row, column, width), *map(received, range(plan.split_k - 1))]
         return [in_order(*values) for values in zip(*columns, strict=True)]

@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import flow, ptx
-from cutebuild.collectives.contracts import Accumulator, Context, Drain, Place, Share, Sink, State, Work
+from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Share, Sink, State, Work
 from cutebuild.collectives.reduce import partials
 from cutebuild.spec import geometry
 
@@ -31,8 +31,8 @@ class GlobalReduction:
     def end(self, state: State) -> None:
         self.epilogue.end(state)
 
-    def prepare(self, work: Work, place: Place) -> Drain:
-        share, drain = Share(*work.share), self.epilogue.prepare(work, place)
+    def prepare(self, work: Work, place: Place) -> Consume:
+        share, consume = Share(*work.share), self.epilogue.prepare(work, place)
 
         def reduce(acc: Accumulator, state: State) -> State:
             counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.counter)
@@ -44,14 +44,14 @@ class GlobalReduction:
             def finish(state: State) -> State:
                 clears = (self.ctx.lane == 0) & (share.pieces > 1)
                 ptx.asm("st.relaxed.gpu.global.u32 [$0], 0;", counter, only_if=clears)
-                return drain(partials.Sum(acc.fork(), lambda *run: self.total(share, kept, *run)), state)
+                return consume(partials.Sum(acc.fork(), lambda *run: self.total(share, kept, *run)), state)
 
             return flow.either(last, state, finish, lambda state: state)
 
         return reduce
 
     def of_this_warp(self, slot: Int32) -> Int64:
-        warps = geometry.team_warps(self.ctx.plan)
+        warps = geometry.consumer_group_warps(self.ctx.plan)
         return Int64(slot) * warps + Int64(ptx.divide(self.ctx.warp, warps)[1])
 
     def address(self, share: Share, piece: Int32) -> Int64:
@@ -74,15 +74,15 @@ class GlobalReduction:
         return self.is_last(share, counter, "atom.acq_rel.gpu.global.add.u32 #0, [$0], 1;")
 
     def total(
-        self, share: Share, kept: Boolean, acc: Accumulator, strip: int, column: int, width: int
+        self, share: Share, kept: Boolean, acc: Accumulator, mma_row: int, column: int, width: int
     ) -> list[Any]:
         plan = self.ctx.plan
         zeros = (partials.value(plan, Int32(0)),) * (width // 2)
-        own = flow.either(kept, zeros, lambda _: tuple(acc.read(strip, column, width)), lambda x: x)
+        own = flow.either(kept, zeros, lambda _: tuple(acc.read(mma_row, column, width)), lambda x: x)
 
         def add(piece: Int32, total: tuple[Any, ...]) -> tuple[Any, ...]:
             def load(_: State) -> tuple[Any, ...]:
-                address, offsets = self.address(share, piece), partials.offsets(plan, strip, column, width)
+                address, offsets = self.address(share, piece), partials.offsets(plan, mma_row, column, width)
                 loads = (ptx.load_global(address + offset, partials.LANE_BYTES) for offset in offsets)
                 return tuple(partials.value(plan, word) for words in loads for word in words)
 

@@ -18,8 +18,8 @@ _BLOCK_BYTES = 32 * LANE_BYTES
 _AT_ONCE = 32  # columns: more would cost the registers that a full accumulator leaves
 
 
-def offsets(plan: Plan, strip: int, column: int, width: int) -> range:
-    first = (strip * geometry.warp_tile(plan).columns + column) // 8 * _BLOCK_BYTES
+def offsets(plan: Plan, mma_row: int, column: int, width: int) -> range:
+    first = (mma_row * geometry.warp_tile(plan).columns + column) // 8 * _BLOCK_BYTES
     return range(first, first + width // 8 * _BLOCK_BYTES, _BLOCK_BYTES)
 
 
@@ -30,10 +30,10 @@ def _runs(column: int, width: int) -> Iterator[tuple[int, int]]:
 def blocks(plan: Plan, acc: Accumulator) -> Iterator[tuple[int, list[Int32]]]:
     """Each block's offset, and the lane's four words of it."""
     tile = geometry.warp_tile(plan)
-    for strip in range(tile.strips):
+    for mma_row in range(tile.mma_rows):
         for run in _runs(0, tile.columns):
-            words = [convert.bits_of(x) for x in acc.read(strip, *run)]
-            yield from ((at, words[4 * i : 4 * i + 4]) for i, at in enumerate(offsets(plan, strip, *run)))
+            words = [convert.bits_of(x) for x in acc.read(mma_row, *run)]
+            yield from ((at, words[4 * i : 4 * i + 4]) for i, at in enumerate(offsets(plan, mma_row, *run)))
 
 
 def value(plan: Plan, word: Int32) -> Any:
@@ -47,8 +47,8 @@ class Sum:
     own: Accumulator
     total: Callable[[Accumulator, int, int, int], list[Any]]
 
-    def read(self, strip: int, column: int, width: int) -> list[Any]:
-        return [x for run in _runs(column, width) for x in self.total(self.own, strip, *run)]
+    def read(self, mma_row: int, column: int, width: int) -> list[Any]:
+        return [x for run in _runs(column, width) for x in self.total(self.own, mma_row, *run)]
 
     def fork(self) -> Sum:
         return Sum(self.own.fork(), self.total)

@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Order, State, Work
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.collectives.scheduler.order import locate
 
 _ANSWERS = 3  # the loader may be two tiles ahead of the epilogue when it asks for one more
@@ -32,41 +32,43 @@ class ClcScheduler:
     def __init__(self, ctx: Context, order: Order, warps: int) -> None:
         self.ctx, self.order = ctx, order
         self.answers = ctx.barriers.reserve(_ANSWERS * _ANSWER_BYTES, _ANSWER_BYTES)
-        self.ring = Ring.create(ctx.barriers, _ANSWERS, 1, warps * ctx.cluster_size)
+        self.pipeline = Pipeline.create(ctx.barriers, _ANSWERS, 1, warps * ctx.cluster_size)
 
     def first(self) -> tuple[Work, State]:
         work, cursor = self.order.tile(*locate(self.ctx, cute.arch.block_idx()[0]), self.order.begin())
-        return work._replace(adopted=(Int32(-1),)), (Ring.start(), cursor)
+        return work._replace(adopted=(Int32(-1),)), (Pipeline.start(), cursor)
 
     def look_ahead(self, position: State) -> None:
-        ctx, slot = self.ctx, position[0]
-        flow.when(ctx.rank == 0, lambda: self.ring.wait_empty(slot))
+        ctx, pipe_state = self.ctx, position[0]
+        flow.when(ctx.rank == 0, lambda: self.pipeline.wait_empty(pipe_state))
         with cute.arch.elect_one():
-            pipelines.expect_bytes(self.ring.full(slot), _ANSWER_BYTES)
+            pipelines.expect_bytes(self.pipeline.full(pipe_state), _ANSWER_BYTES)
             ptx.asm(
                 "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
                 f"{'.multicast::cluster::all' * (ctx.cluster_size > 1)}.b128 [$0], [$1];",
-                self.answers + slot.stage * _ANSWER_BYTES,
-                self.ring.full(slot),
+                self.answers + pipe_state.stage * _ANSWER_BYTES,
+                self.pipeline.full(pipe_state),
                 only_if=ctx.rank == 0 if ctx.cluster_size > 1 else None,
             )
 
     def next(self, position: State) -> tuple[Work, State]:
-        ctx, (slot, cursor) = self.ctx, position
-        self.ring.wait_full(slot)
-        block = ptx.asm(_DECODE, self.answers + slot.stage * _ANSWER_BYTES, out=[Int32])[0]
+        ctx, (pipe_state, cursor) = self.ctx, position
+        self.pipeline.wait_full(pipe_state)
+        block = ptx.asm(_DECODE, self.answers + pipe_state.stage * _ANSWER_BYTES, out=[Int32])[0]
         ptx.fence_async_shared()
         cute.arch.sync_warp()
-        pipelines.arrive(self.ring.empty(slot), ctx.lane == 0, Int32(0) if ctx.cluster_size > 1 else None)
+        pipelines.arrive(
+            self.pipeline.empty(pipe_state), ctx.lane == 0, Int32(0) if ctx.cluster_size > 1 else None
+        )
         cancelled: Boolean = block >= 0
         work, cursor = self.order.tile(*locate(ctx, ptx.maximum(block, 0)), cursor)
         adopted = ptx.select(cancelled, block + ctx.rank, -1)
         return work._replace(valid=work.valid & cancelled, adopted=(adopted,)), (
-            self.ring.after(slot),
+            self.pipeline.after(pipe_state),
             cursor,
         )
 
     def end(self, position: State) -> None:
-        slot: Slot = position[0]
+        pipe_state: PipelineState = position[0]
         if self.ctx.cluster_size > 1:
-            flow.when(self.ctx.rank == 0, lambda: self.ring.wait_until_idle(slot))
+            flow.when(self.ctx.rank == 0, lambda: self.pipeline.wait_until_idle(pipe_state))

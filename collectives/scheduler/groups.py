@@ -14,7 +14,7 @@ from cutlass import Int32
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Arguments, Context, Cta, State, Work, listed
 from cutebuild.collectives.scheduler import counts
-from cutebuild.collectives.scheduler.order import Bands, Batches, tile_counts
+from cutebuild.collectives.scheduler.order import Batches, RasterGroups, tile_counts
 from cutebuild.spec import abi, geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
@@ -52,7 +52,7 @@ class RowGroups:
         return start._replace(next_group=ptx.select(counts.are_bad(self.ctx), self.ctx.args["batches"], 0))
 
     def tile(self, index: Int32, cta: Cta, cursor: Cursor) -> tuple[Work, Cursor]:
-        ctx, (_, columns, depth) = self.ctx, self.tiles
+        ctx, (_, columns, k_tiles) = self.ctx, self.tiles
         if ctx.plan.scheduler == "clc":  # which does not promise rising numbers
             cursor = Cursor(*(ptx.select(index < cursor.first_tile, 0, each) for each in cursor))
         cursor = flow.repeat_while(
@@ -61,10 +61,10 @@ class RowGroups:
         lane = ptx.minimum(ptx.count_lanes(cursor.own_end_tile <= index), 31)
         end_tile, first, end = (ptx.shuffle(own, lane) for own in cursor[3:])
         top, rows = self.rows(first, end)
-        bands = Bands.of(ctx.plan, ptx.maximum(rows, 1), columns, ctx.args["band"])
-        m, n = bands.corner(ctx, index - end_tile + rows * columns, cta)
+        raster_groups = RasterGroups.of(ctx.plan, ptx.maximum(rows, 1), columns, ctx.args["band"])
+        m, n = raster_groups.corner(ctx, index - end_tile + rows * columns, cta)
         group = cursor.next_group - 32 + lane
-        return Work(top + m, n, group, Int32(0), depth, index < end_tile, (first, end)), cursor
+        return Work(top + m, n, group, Int32(0), k_tiles, index < end_tile, (first, end)), cursor
 
     def rows(self, first: Int32, end: Int32) -> tuple[Int32, Int32]:
         """Where a group's tiles start, and how many rows of them it has.
@@ -90,7 +90,7 @@ class RowGroups:
 
 
 @dataclass(frozen=True)
-class DepthGroups(Batches):
+class KGroups(Batches):
     """Groups along K, each with a result of its own. An empty one multiplies one stage of zeros."""
 
     reads_device = True
@@ -101,8 +101,8 @@ class DepthGroups(Batches):
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
         ctx, (work, cursor) = self.ctx, super().tile(index, cta, cursor)
         first, end = (counts.read(ctx, work.batch + i) for i in (-1, 0))
-        depth = ptx.ceil_divide(ptx.maximum(end - first, 1), geometry.stage_depth(ctx.plan))
-        return work._replace(k_end=depth, span=(first, end), valid=work.valid & (cursor == 0)), cursor
+        k_tiles = ptx.ceil_divide(ptx.maximum(end - first, 1), geometry.stage_k(ctx.plan))
+        return work._replace(k_end=k_tiles, bounds=(first, end), valid=work.valid & (cursor == 0)), cursor
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,6 @@ class ProblemList:
         for end in self.end_tiles:
             problem, first_tile = problem + Int32(index >= end), ptx.select(index >= end, end, first_tile)
         sizes = {name: value for name, value in ctx.args.items() if name.partition(".")[0] in ("m", "n", "k")}
-        rows, columns, depth = tile_counts(ctx.asked, listed(sizes, problem))
-        m, n = Bands.of(ctx.plan, rows, columns, ctx.args["band"]).corner(ctx, index - first_tile, cta)
-        return Work(m, n, problem, Int32(0), depth, index < self.end_tiles[-1]), cursor
+        rows, columns, k_tiles = tile_counts(ctx.asked, listed(sizes, problem))
+        m, n = RasterGroups.of(ctx.plan, rows, columns, ctx.args["band"]).corner(ctx, index - first_tile, cta)
+        return Work(m, n, problem, Int32(0), k_tiles, index < self.end_tiles[-1]), cursor

@@ -30,32 +30,34 @@ class Divisor(NamedTuple):
         return quotient, x - quotient * self.value
 
 
-class Bands(NamedTuple):
-    """Tiles run across a band of lines, step after step along them, and the next band runs back."""
+class RasterGroups(NamedTuple):
+    """Tiles run across a group of lines, step after step along them, and the next group runs back."""
 
     lines: Int32
     length: Int32
-    per_band: Divisor
-    band: Divisor
-    last_band: Divisor
+    per_group: Divisor
+    raster_group: Divisor
+    last_group: Divisor
 
     @staticmethod
-    def of(plan: Plan, rows: Int32, columns: Int32, band: Int32, on_host: bool = False) -> Bands:
+    def of(
+        plan: Plan, rows: Int32, columns: Int32, raster_group: Int32, on_host: bool = False
+    ) -> RasterGroups:
         lines, length = (rows, columns) if plan.raster == "n" else (columns, rows)
-        divisors = (band * length, band, ptx.divide(lines - 1, band)[1] + 1)
-        return Bands(lines, length, *(Divisor.of(each, on_host) for each in divisors))
+        divisors = (raster_group * length, raster_group, ptx.divide(lines - 1, raster_group)[1] + 1)
+        return RasterGroups(lines, length, *(Divisor.of(each, on_host) for each in divisors))
 
     def corner(self, ctx: Context, index: Int32, cta: Cta) -> tuple[Int32, Int32]:
         """The first row and column of a CTA's tile."""
-        band, in_band = self.per_band.divide(index)
-        first = band * self.band.value
-        whole = first + self.band.value <= self.lines
-        reciprocals = zip(self.band.reciprocal, self.last_band.reciprocal, strict=True)
+        raster_group, in_group = self.per_group.divide(index)
+        first = raster_group * self.raster_group.value
+        whole = first + self.raster_group.value <= self.lines
+        reciprocals = zip(self.raster_group.reciprocal, self.last_group.reciprocal, strict=True)
         step, line = Divisor(
-            ptx.select(whole, self.band.value, self.last_band.value),
+            ptx.select(whole, self.raster_group.value, self.last_group.value),
             tuple(ptx.select(whole, x, y, Uint64) for x, y in reciprocals),
-        ).divide(in_band)
-        step = ptx.select(band & 1 == 1, self.length - 1 - step, step)
+        ).divide(in_group)
+        step = ptx.select(raster_group & 1 == 1, self.length - 1 - step, step)
         row, column = (first + line, step) if ctx.plan.raster == "n" else (step, first + line)
         (height, width), cluster = geometry.cta_tile(ctx.plan), ctx.asked.cluster
         return (row * cluster[0] + cta[0]) * height, (column * cluster[1] + cta[1]) * width
@@ -63,9 +65,9 @@ class Bands(NamedTuple):
 
 def tile_counts(plan: Plan, args: Arguments) -> tuple[Int32, Int32, Int32]:
     """The cluster tiles along M and N, and the stages along K."""
-    extents = zip("mnk", (*abi.cluster_tile(plan), geometry.stage_depth(plan)), strict=True)
-    rows, columns, depth = (ptx.ceil_divide(args[name], extent) for name, extent in extents)
-    return rows, columns, depth
+    extents = zip("mnk", (*abi.cluster_tile(plan), geometry.stage_k(plan)), strict=True)
+    rows, columns, k_tiles = (ptx.ceil_divide(args[name], extent) for name, extent in extents)
+    return rows, columns, k_tiles
 
 
 def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
@@ -79,9 +81,9 @@ def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
 
 
 class Grid(NamedTuple):
-    depth: Int32
+    k_tiles: Int32
     per_batch: Divisor
-    bands: Bands
+    raster_groups: RasterGroups
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,14 @@ class Batches:
 
     @staticmethod
     def parameters(plan: Plan, args: Arguments) -> Grid:
-        rows, columns, depth = tile_counts(plan, args)
-        bands = Bands.of(plan, rows, columns, args["band"], on_host=True)
-        return Grid(depth, Divisor.of(rows * columns, on_host=True), bands)
+        rows, columns, k_tiles = tile_counts(plan, args)
+        raster_groups = RasterGroups.of(plan, rows, columns, args["band"], on_host=True)
+        return Grid(k_tiles, Divisor.of(rows * columns, on_host=True), raster_groups)
 
     def begin(self) -> State:
         return ()
 
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
         batch, in_batch = self.grid.per_batch.divide(index)
-        m, n = self.grid.bands.corner(self.ctx, in_batch, cta)
-        return Work(m, n, batch, Int32(0), self.grid.depth, batch < self.ctx.args["batches"]), cursor
+        m, n = self.grid.raster_groups.corner(self.ctx, in_batch, cta)
+        return Work(m, n, batch, Int32(0), self.grid.k_tiles, batch < self.ctx.args["batches"]), cursor

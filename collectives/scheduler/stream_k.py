@@ -32,22 +32,22 @@ class StreamKScheduler(StaticScheduler):
     def first(self) -> tuple[Work, Position]:
         args, grid = self.ctx.args, self.order.grid
         cluster, tiles = locate(self.ctx, cute.arch.block_idx()[0])[0], grid.per_batch.value * args["batches"]
-        left = ptx.select(grid.depth < _DEEPEST, ptx.divide(tiles, args["clusters"])[1], 0)
-        fair = ptx.ceil_divide(left * grid.depth, args["clusters"])
-        run = ptx.maximum(fair, ptx.ceil_divide(ptx.minimum(grid.depth, _DEEPEST), STREAM_K_PIECES))
-        end = ptx.minimum((cluster + 1) * run, left * grid.depth)
+        left = ptx.select(grid.k_tiles < _DEEPEST, ptx.divide(tiles, args["clusters"])[1], 0)
+        fair = ptx.ceil_divide(left * grid.k_tiles, args["clusters"])
+        run = ptx.maximum(fair, ptx.ceil_divide(ptx.minimum(grid.k_tiles, _DEEPEST), STREAM_K_PIECES))
+        end = ptx.minimum((cluster + 1) * run, left * grid.k_tiles)
         return self.next(Position(cluster, tiles - left, run, cluster * run, end))
 
     def next(self, position: Position) -> tuple[Work, Position]:
-        ctx, depth, (index, whole_tiles, run, at, end) = self.ctx, self.order.grid.depth, position
+        ctx, k_tiles, (index, whole_tiles, run, at, end) = self.ctx, self.order.grid.k_tiles, position
         cluster, cta = locate(ctx, cute.arch.block_idx()[0])
         whole = index < whole_tiles
-        tile, begin = ptx.divide(at, depth)
-        length = ptx.minimum(depth - begin, end - at)
-        first, last = (ptx.divide(tile * depth + k, run)[0] for k in (0, depth - 1))
+        tile, begin = ptx.divide(at, k_tiles)
+        length = ptx.minimum(k_tiles - begin, end - at)
+        first, last = (ptx.divide(tile * k_tiles + k, run)[0] for k in (0, k_tiles - 1))
         work = self.order.tile(ptx.select(whole, index, whole_tiles + tile), cta, ())[0]._replace(
             k_begin=ptx.select(whole, 0, begin),
-            k_end=ptx.select(whole, depth, begin + length),
+            k_end=ptx.select(whole, k_tiles, begin + length),
             valid=whole | (at < end),
             # Tiles and clusters both rise from one piece to the next, so their sum numbers the pieces.
             share=share(

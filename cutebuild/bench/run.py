@@ -16,9 +16,9 @@ from cutebuild.bench.cases import CASES, GROUPS, Shape, Source, case_named, draw
 from cutebuild.bench.report import Printer
 from cutebuild.bench.tune import tune
 from cutebuild.bench.worker import Lost, Worker
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import cache, machine
 from cutebuild.schedules.select import select
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.spelling import UnknownName
 

@@ -50,7 +50,7 @@ class Tuned:
 def describe(plan: Plan) -> str:
     words = ["×".join(map(str, plan.tile)), f"c{plan.cluster[0]}×{plan.cluster[1]}", f"s{plan.stages}"]
     words += (
-        ["pingpong"] * (plan.teams > 1)
+        ["pingpong"] * (plan.consumer_groups > 1)
         + ["swapped"] * plan.swap_ab
         + [f"k/{plan.split_k}"] * (plan.split_k > 1)
     )

@@ -193,7 +193,7 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     *batch, rows, depth = *w.shape[:-1], round_up(w.shape[-1], unit)
     values = _zeros(w, (*batch, rows, depth // 2), _stored(format))
     size = (
-        ceil_div(depth, sparsity.atom_depth(pattern)),
+        ceil_div(depth, sparsity.atom_k(pattern)),
         round_up(rows, sparsity.ATOM_ROWS),
         sparsity.LINE_BYTES,
     )
@@ -296,7 +296,7 @@ def _put(whole: Dense, tile: tiles.Tile, part: Dense) -> None:
 
 def _lines_of(tile: tiles.Tile, pattern: str) -> tiles.Tile:
     """Where a tile's metadata is."""
-    *batch, rows, atoms = tiles.scaled(tile, 1, sparsity.atom_depth(pattern))
+    *batch, rows, atoms = tiles.scaled(tile, 1, sparsity.atom_k(pattern))
     return (*batch, atoms, rows)
 
 
@@ -397,7 +397,7 @@ def _interleaved(lines: torch.Tensor, format: Format) -> torch.Tensor:
         return lines
     *lead, rows, _ = lines.shape
     return (
-        lines.reshape(*lead, rows // sparsity.STRIP_ROWS, 2, 8, 4, 2, 2)
+        lines.reshape(*lead, rows // sparsity.MMA_ROW_HEIGHT, 2, 8, 4, 2, 2)
         .transpose(-5, -2)
         .reshape(lines.shape)
     )

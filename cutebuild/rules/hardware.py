@@ -1,40 +1,11 @@
-"""What each chip has, and the shapes and types of its MMA instructions, after the PTX ISA."""
+"""The shapes and types of the MMA instructions, after the PTX ISA."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from cutebuild.rules.trail import recorded
 from cutebuild.spec.formats import Format
-
-
-@dataclass(frozen=True)
-class Chip:
-    name: str
-    mmas: tuple[str, ...]  # its tensor-core instructions that cutebuild has a mainloop for, the fastest first
-    smem_bytes: int  # the most that one CTA can have
-    max_cluster: int
-
-    @property
-    def target(self) -> str:
-        return f"sm_{self.name[2:]}a"
-
-    @property
-    def is_blackwell(self) -> bool:
-        return self.name != "sm90"
-
-
-CHIPS = {
-    chip.name: chip
-    for chip in (
-        Chip("sm90", ("wgmma", "warp"), 232_448, 16),
-        Chip("sm100", ("tcgen05",), 232_448, 16),
-        Chip("sm103", ("tcgen05",), 232_448, 16),
-        Chip("sm120", ("warp",), 101_376, 1),
-        Chip("sm121", ("warp",), 101_376, 1),
-    )
-}
 
 INSTRUCTION_K_BITS = 256
 """Of each row's K, in every dense MMA but SM103's FP4 one. A sparse MMA covers twice as much."""

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import overlap
 from cutebuild.runtime.batches import Batching
 from cutebuild.runtime.problem import Problem
 from cutebuild.spec import geometry, sparsity
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
@@ -77,7 +77,7 @@ def _maps(
         line = geometry.ceil_div(extents[both.replace(view.pitch_axis, "")] * format.bits, 8)
         axes = [(line, 1), (extents[view.pitch_axis], view.pitch)]
         if plan.group_by == "k" and name != "d":
-            axes.append((geometry.stage_depth(plan), view.pitch))
+            axes.append((geometry.stage_k(plan), view.pitch))
         yield name, axes
         for part, own_axes in ((f"{name}_scales", 2), (f"{name}_metadata", 3)):
             if name != "d" and part in flat and not format.is_blockwise:

@@ -86,7 +86,7 @@ def signature(plan: Plan, m: int, n: int, batches: int) -> int:
         plan.tile[:2],
         plan.cluster,
         plan.warp_grid,
-        plan.patch,
+        plan.subtile,
         plan.mma,
     )
     order = plan.swap_ab, plan.raster, plan.swizzle, plan.cta_group

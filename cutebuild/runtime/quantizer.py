@@ -21,7 +21,6 @@ from cutebuild.collectives.quantize.job import (
 )
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.runtime import faults, guards, machine
 from cutebuild.runtime.allocate import like
 from cutebuild.runtime.cache import kernel_for
@@ -29,6 +28,7 @@ from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.program import QuantizeProgram
 from cutebuild.spec import scaling
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import ceil_div
 

@@ -18,7 +18,7 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | fault_word | the address at which to report a bad value: see `faults` |
 | partials, counters | the addresses of `workspace`: 16-aligned bytes, and int32 zeros that stay zeros |
 | an all-reduce's | see `exchange.arguments` |
-| clusters, band | from `tile_order` |
+| clusters, band | from `tile_order`. `band` is the height of a raster group |
 
 An input matrix whose address is 0 reads as zeros, which is how `beta=0` never reads C.
 
@@ -112,7 +112,7 @@ def tile_order(
 ) -> dict[str, int]:
     """How many clusters to launch, and how many rows of cluster tiles they sweep along N at a time.
 
-    The band makes the tiles that are in flight together cover a near-square of D, which is what reads
+    The raster group makes the tiles that are in flight together cover a near-square of D, which is what reads
     the fewest bytes of A and B. For a list, `batches` is 1 and `others` has the later problems' (M, N).
     """
     along = int(plan.raster == "m")
@@ -120,14 +120,14 @@ def tile_order(
     # Ranks wait for each other's tiles, so they must take them in one order whatever SMs each has.
     together = exchange.TYPICAL_SMS / geometry.cluster_size(plan) if plan.all_reduce else resident_clusters
     square = (together * extents[1 - along] / extents[along]) ** 0.5
-    band = ceil_div(lines, min(max(1, round(lines / square)), lines))
+    raster_group = ceil_div(lines, min(max(1, round(lines / square)), lines))
     if plan.group_by in ("m", "list"):
-        band = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly under one band
+        raster_group = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly less
     pieces = _tiles(plan, m, n, batches, others) * (plan.split_k if plan.reduction == "global" else 1)
     if plan.scheduler == "stream_k":
         pieces *= geometry.STREAM_K_PIECES
     clusters = pieces if plan.scheduler in ("data_parallel", "clc") else min(pieces, resident_clusters)
-    return {"clusters": clusters, "band": min(plan.swizzle, lines) if plan.swizzle else band}
+    return {"clusters": clusters, "band": min(plan.swizzle, lines) if plan.swizzle else raster_group}
 
 
 def _tiles(plan: Plan, m: int, n: int, batches: int, others: Sequence[tuple[int, int]]) -> int:
@@ -148,5 +148,5 @@ def workspace(
     if plan.scheduler == "stream_k":
         tiles = min(tiles, clusters)
         slots = tiles + clusters
-    warps = plan.cluster[0] * plan.cluster[1] * geometry.team_warps(plan)
+    warps = plan.cluster[0] * plan.cluster[1] * geometry.consumer_group_warps(plan)
     return Workspace(slots * warps * geometry.partial_bytes(plan), tiles * warps)

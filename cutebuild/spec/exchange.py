@@ -52,7 +52,7 @@ def half_bytes(plan: Plan, m: int, n: int, batches: int) -> int:
     """The least that a call needs. In one shot each rank's part has a place; in two, one part and the sum."""
     (m, n), (height, width) = (n, m) if plan.swap_ab else (m, n), geometry.cta_tile(plan)
     slots = round_up(
-        batches * ceil_div(m, height) * ceil_div(n, width) * geometry.team_warps(plan), plan.ranks
+        batches * ceil_div(m, height) * ceil_div(n, width) * geometry.consumer_group_warps(plan), plan.ranks
     )
     data = slots * slot_bytes(plan) * (plan.ranks if plan.all_reduce == "one_shot" else 2)
     parts = 1 << FLAGS_SHIFT

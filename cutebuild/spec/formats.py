@@ -62,7 +62,7 @@ class Format:
         return 1 if self.mma_scale else 2 if self.scale in ("bf16", "f16") else 0
 
     @property
-    def atom_depth(self) -> int:
+    def atom_k(self) -> int:
         """The elements of a row that one such atom scales."""
         return 4 // self.scale_bytes * self.block
 

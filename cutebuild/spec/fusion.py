@@ -41,7 +41,7 @@ def own_part(plan: Plan) -> Expr:
     return reduce(operator.mul, vectors, ACC * factor)
 
 
-def drained(plan: Plan) -> Expr:
+def after_all_reduce(plan: Plan) -> Expr:
     """What is left of `fusion` for the epilogue, after an all-reduce if there is one."""
     return fusion(plan).replace(own_part(plan), ACC) if plan.all_reduce else fusion(plan)
 

@@ -23,7 +23,7 @@ SCALE_ATOM_BYTES = 512
 BARRIER_BYTES = 8
 CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
 STREAM_K_PIECES = 8  # stream-K gives a cluster no less than this part of a tile's K
-WIDE_STAGES = 3  # for tcgen05: one being widened, one being multiplied, and one between them
+CONVERTED_STAGES = 3  # for tcgen05: one being converted, one being multiplied, and one between them
 ULTRA_K = 96  # SM103's FP4 MMA
 ULTRA_STAGE_K = 256  # 128 bytes
 ULTRA_STAGES = 3  # after which MMAs of 48 bytes end with a stage again
@@ -42,9 +42,9 @@ def largest_divisor(number: int, at_most: int) -> int:
     return max(d for d in range(1, at_most + 1) if number % d == 0)
 
 
-def widest_span(line_bytes: int) -> int:
+def widest_swizzle(line_bytes: int) -> int:
     """The widest swizzle that tiles a line. 16 stands for none."""
-    return next((span for span in (128, 64, 32) if line_bytes % span == 0), 16)
+    return next((swizzle_bytes for swizzle_bytes in (128, 64, 32) if line_bytes % swizzle_bytes == 0), 16)
 
 
 def cta_tile(plan: Plan) -> tuple[int, int]:
@@ -61,38 +61,38 @@ def cluster_size(plan: Plan) -> int:
     return plan.cluster[0] * plan.cluster[1] * cluster_layers(plan)
 
 
-def stage_depth(plan: Plan) -> int:
+def stage_k(plan: Plan) -> int:
     """The elements of K in one stage. The K tiles that the device code counts are this deep."""
     return plan.tile[2] // (ULTRA_STAGES if plan.instruction_k == ULTRA_K else 1)
 
 
 class OperandTile(NamedTuple):
-    """One stage of A or B in one CTA, as panels of `lines` lines that are each `span` bytes long.
+    """One stage of A or B in one CTA, as panels of `lines` lines that are each `swizzle_bytes` bytes long.
 
     A K-major tile has a line per row, and its panels follow each other along K. An MN-major tile has
     a line per K index, and its panels follow each other along M or N.
     """
 
     rows: int
-    depth: int
+    k: int
     k_major: bool
     bits: int  # per element in global memory
     smem_bits: int  # TMA gives each FP4 or FP6 element a byte of its own for the f8f6f4 instructions
     run: int = 0  # for a gate and its up in two halves of B: the rows of each that follow each other here
-    longest_span: int = 128
+    max_swizzle: int = 128
 
     @property
     def lines(self) -> int:
-        return self.rows if self.k_major else self.depth
+        return self.rows if self.k_major else self.k
 
     @property
     def line_bytes(self) -> int:
-        return (self.depth if self.k_major else self.rows) * self.smem_bits // 8
+        return (self.k if self.k_major else self.rows) * self.smem_bits // 8
 
     @property
-    def span(self) -> int:
+    def swizzle_bytes(self) -> int:
         run_bytes = 0 if self.k_major else self.run * self.smem_bits // 8
-        return widest_span(gcd(self.line_bytes, run_bytes, self.longest_span))
+        return widest_swizzle(gcd(self.line_bytes, run_bytes, self.max_swizzle))
 
     @property
     def wide_atoms(self) -> bool:
@@ -101,20 +101,20 @@ class OperandTile(NamedTuple):
 
     @property
     def panels(self) -> int:
-        return self.line_bytes // self.span
+        return self.line_bytes // self.swizzle_bytes
 
     @property
     def panel_bytes(self) -> int:
-        return self.lines * self.span
+        return self.lines * self.swizzle_bytes
 
     @property
     def bytes(self) -> int:
-        return self.rows * self.depth * self.smem_bits // 8
+        return self.rows * self.k * self.smem_bits // 8
 
     @property
     def transaction_bytes(self) -> int:
         """What TMA reports to the barrier: the bytes read, not those that they unpack to."""
-        return self.rows * self.depth * self.bits // 8
+        return self.rows * self.k * self.bits // 8
 
 
 def operand_tile(plan: Plan, operand: str) -> OperandTile:
@@ -124,13 +124,13 @@ def operand_tile(plan: Plan, operand: str) -> OperandTile:
     k_major = plan.layout_a == "row" if operand == "a" else plan.layout_b == "col"
     smem_bits = 8 if plan.kind.endswith("f8f6f4") else bits
     run = output_columns(plan) if in_halves(plan, operand) else 0
-    depth = stage_depth(plan) // (2 if plan.sparse and operand == "a" else 1)  # counts what is stored
+    k = stage_k(plan) // (2 if plan.sparse and operand == "a" else 1)  # counts what is stored
     # Beside a narrow operand, a warp's lanes read 64 bytes of each row at once: two rows must fill the banks.
-    span = 64 if bits == 16 and plan.mma == "warp" and plan.widened else 128
-    return OperandTile(rows, depth, k_major, bits, smem_bits, run, span)
+    swizzle_bytes = 64 if bits == 16 and plan.mma == "warp" and plan.widened else 128
+    return OperandTile(rows, k, k_major, bits, smem_bits, run, swizzle_bytes)
 
 
-def wide_tile(plan: Plan, operand: str) -> OperandTile | None:
+def converted_tile(plan: Plan, operand: str) -> OperandTile | None:
     """A stage's second copy of a narrow operand, for an MMA that reads 16-bit ones from shared memory."""
     if plan.mma == "warp" or not plan.widened:
         return None
@@ -138,14 +138,14 @@ def wide_tile(plan: Plan, operand: str) -> OperandTile | None:
     return tile._replace(bits=16, smem_bits=16) if tile.bits < 16 else None
 
 
-def wide_bytes(plan: Plan, operand: str) -> int:
-    tile = wide_tile(plan, operand)
+def converted_bytes(plan: Plan, operand: str) -> int:
+    tile = converted_tile(plan, operand)
     return tile.bytes if tile else 0
 
 
-def wide_stages(plan: Plan) -> int:
-    """tcgen05's widened copies have a short ring of their own, which leaves the room to loads in flight."""
-    return min(plan.stages, WIDE_STAGES) if plan.mma == "tcgen05" else plan.stages
+def converted_stages(plan: Plan) -> int:
+    """tcgen05's converted copies have a short pipeline of their own, leaving the room to loads in flight."""
+    return min(plan.stages, CONVERTED_STAGES) if plan.mma == "tcgen05" else plan.stages
 
 
 def in_halves(plan: Plan, operand: str) -> bool:
@@ -178,13 +178,13 @@ def scale_tile(plan: Plan, operand: str) -> ScaleTile:
     rows = cta_tile(plan)["ab".index(operand)] // runs
     latest_start = max(i * rows % SCALE_ATOM_ROWS for i in range(16))
     return ScaleTile(
-        runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), ceil_div(stage_depth(plan), format.atom_depth)
+        runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), ceil_div(stage_k(plan), format.atom_k)
     )
 
 
 def metadata_atoms(plan: Plan) -> int:
     """A stage's atoms of metadata along K. A stage of half an atom's depth holds the whole of it."""
-    return ceil_div(stage_depth(plan), sparsity.atom_depth(sparsity.pattern_of(plan.kind))) * plan.sparse
+    return ceil_div(stage_k(plan), sparsity.atom_k(sparsity.pattern_of(plan.kind))) * plan.sparse
 
 
 def metadata_bytes(plan: Plan) -> int:
@@ -193,16 +193,16 @@ def metadata_bytes(plan: Plan) -> int:
 
 
 class WarpTile(NamedTuple):
-    """A warp's share of the accumulator: strips of 16 rows by `columns`, `strip_step` rows apart."""
+    """A warp's share of the accumulator: MMA rows of 16 rows by `columns`, `mma_row_step` rows apart."""
 
-    strips: int
-    strip_step: int
+    mma_rows: int
+    mma_row_step: int
     columns: int
 
     @property
     def row_offsets(self) -> list[int]:
         """Of its 8 x 8 squares."""
-        return [strip * self.strip_step + half for strip in range(self.strips) for half in (0, 8)]
+        return [mma_row * self.mma_row_step + half for mma_row in range(self.mma_rows) for half in (0, 8)]
 
 
 def warp_tile(plan: Plan) -> WarpTile:
@@ -216,38 +216,38 @@ def output_columns(plan: Plan) -> int:
 
 
 def tmem_warp_grid(tile_m: int, cta_group: int) -> tuple[int, int]:
-    """The hardware deals tensor memory to the four draining warps; a pair with M = 128 folds N in two."""
+    """The hardware deals tensor memory to the four epilogue warps; a pair with M = 128 folds N in two."""
     return (2, 2) if (tile_m, cta_group) == (128, 2) else (4, 1)
 
 
-def team_warps(plan: Plan) -> int:
+def consumer_group_warps(plan: Plan) -> int:
     """The warps that hold one tile's accumulator."""
     return plan.warp_grid[0] * plan.warp_grid[1]
 
 
-def draining_warps(plan: Plan) -> int:
-    return plan.teams * team_warps(plan)
+def epilogue_warps(plan: Plan) -> int:
+    return plan.consumer_groups * consumer_group_warps(plan)
 
 
 def partial_bytes(plan: Plan) -> int:
     """A warp's share of the accumulator on its way to be summed, at 32 bits a value."""
     warp = warp_tile(plan)
-    return 16 * warp.strips * warp.columns * 4
+    return 16 * warp.mma_rows * warp.columns * 4
 
 
 def inbox_bytes(plan: Plan) -> int:
     """Where K is split in a cluster, its layers deal out the warps, and each gets the others' partials."""
     layers = cluster_layers(plan)
-    return ceil_div(draining_warps(plan), layers) * (layers - 1) * partial_bytes(plan)
+    return ceil_div(epilogue_warps(plan), layers) * (layers - 1) * partial_bytes(plan)
 
 
 def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
-    if plan.mma == "warp" and plan.widened and draining_warps(plan) == 8:
+    if plan.mma == "warp" and plan.widened and epilogue_warps(plan) == 8:
         return 56, 224  # the loader has many boxes to a stage
     busy_loader = plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
     two_groups = (24, 240) if plan.mma == "wgmma" and not busy_loader else (40, 232)
-    return {4: (255, 255), 8: two_groups, 12: (32, 160), 16: (32, 112)}[draining_warps(plan)]
+    return {4: (255, 255), 8: two_groups, 12: (32, 160), 16: (32, 112)}[epilogue_warps(plan)]
 
 
 def promotion_columns(plan: Plan) -> int:
@@ -265,18 +265,18 @@ def columns_per_scale(plan: Plan) -> int:
     return run if run >= 32 else 0
 
 
-def patch_bytes(plan: Plan) -> int:
-    return round_up(plan.patch[0] * plan.patch[1] * FORMATS[plan.d].bits // 8, 128)
+def subtile_bytes(plan: Plan) -> int:
+    return round_up(plan.subtile[0] * plan.subtile[1] * FORMATS[plan.d].bits // 8, 128)
 
 
-def patch_count(plan: Plan) -> int:
+def subtile_count(plan: Plan) -> int:
     """A warp's, in one tile."""
-    return 16 * warp_tile(plan).strips * output_columns(plan) // (plan.patch[0] * plan.patch[1])
+    return 16 * warp_tile(plan).mma_rows * output_columns(plan) // (plan.subtile[0] * plan.subtile[1])
 
 
-def held_patches(plan: Plan) -> int:
+def held_subtiles(plan: Plan) -> int:
     """Those that wait in spare registers to be stored under the next tile's MMAs."""
-    if (plan.mma, plan.teams, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
+    if (plan.mma, plan.consumer_groups, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
         return 0
     if plan.reduction or plan.operands != "plain":
         return 0
@@ -284,14 +284,14 @@ def held_patches(plan: Plan) -> int:
         return 0
     taken = partial_bytes(plan) // 128 + promotion_columns(plan) // 2
     spare = register_limits(plan)[1] - taken - (56 if plan.epilogue or plan.c else 36)  # for the arithmetic
-    return max(0, min(patch_count(plan), spare // (3 + patch_bytes(plan) // 128)))
+    return max(0, min(subtile_count(plan), spare // (3 + subtile_bytes(plan) // 128)))
 
 
-def patches(plan: Plan) -> list[tuple[int, int]]:
-    """The patches that the plan's store can work in, the best first. Empty if there is none."""
+def subtiles(plan: Plan) -> list[tuple[int, int]]:
+    """The subtiles that the plan's store can work in, the best first. Empty if there is none."""
     plan = as_run(plan)
     warp, format = warp_tile(plan), FORMATS[plan.d]
-    tall = 16 * warp.strips if warp.strip_step == 16 else 16
+    tall = 16 * warp.mma_rows if warp.mma_row_step == 16 else 16
     widths = [w for w in (*[128] * (format.block == 128), 64, 32, 16, 8) if output_columns(plan) % w == 0]
     if plan.layout_d == "row":
         shapes = [((16, w), w) for w in widths]
@@ -310,8 +310,8 @@ class SmemMap(NamedTuple):
 
     a: int
     b: int
-    a_wide: int
-    b_wide: int
+    a_converted: int
+    b_converted: int
     a_scales: int
     b_scales: int
     staging: int
@@ -323,19 +323,19 @@ class SmemMap(NamedTuple):
 
 
 def stage_barrier_bytes(plan: Plan) -> int:
-    """Full and empty, and one between them where other warps widen a stage for tcgen05."""
+    """Full and empty, and one between them where other warps convert a stage for tcgen05."""
     return (3 if plan.mma == "tcgen05" and plan.widened else 2) * BARRIER_BYTES
 
 
 def stage_bytes(plan: Plan) -> int:
-    """What one more stage costs, once the ring of widened copies is whole."""
+    """What one more stage costs, once the pipeline of converted copies is whole."""
     tiles = sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab")
-    wide = 0 if plan.mma == "tcgen05" else sum(wide_bytes(plan, x) for x in "ab")
+    wide = 0 if plan.mma == "tcgen05" else sum(converted_bytes(plan, x) for x in "ab")
     return tiles + wide + metadata_bytes(plan) + stage_barrier_bytes(plan)
 
 
 def staging_bytes(plan: Plan) -> int:
-    return draining_warps(plan) * plan.store_buffers * patch_bytes(plan)
+    return epilogue_warps(plan) * plan.store_buffers * subtile_bytes(plan)
 
 
 def control_bytes(plan: Plan) -> int:
@@ -354,9 +354,9 @@ def least_smem_bytes(plan: Plan) -> int:
 
 def smem_map(plan: Plan) -> SmemMap:
     b = round_up(plan.stages * operand_tile(plan, "a").bytes, 1024)
-    a_wide = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
-    b_wide = a_wide + wide_stages(plan) * wide_bytes(plan, "a")
-    staging = b_wide + wide_stages(plan) * wide_bytes(plan, "b")
+    a_converted = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
+    b_converted = a_converted + converted_stages(plan) * converted_bytes(plan, "a")
+    staging = b_converted + converted_stages(plan) * converted_bytes(plan, "b")
     a_scales = staging + staging_bytes(plan)
     b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
     a_metadata = b_scales + plan.stages * scale_tile(plan, "b").bytes
@@ -365,7 +365,7 @@ def smem_map(plan: Plan) -> SmemMap:
     used = barriers + plan.stages * stage_barrier_bytes(plan) + control_bytes(plan)
     total = max(used, least_smem_bytes(plan))
     return SmemMap(
-        0, b, a_wide, b_wide, a_scales, b_scales, staging, a_metadata, inbox, barriers, used, total
+        0, b, a_converted, b_converted, a_scales, b_scales, staging, a_metadata, inbox, barriers, used, total
     )
 
 

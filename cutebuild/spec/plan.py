@@ -11,6 +11,8 @@ from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS, Format
 
 PLAN_FORMAT = 1
+_STORED_NAMES = {"consumer_groups": "teams", "subtile": "patch"}  # in JSON and in pickles, where they differ
+_FIELD_NAMES = {stored: name for name, stored in _STORED_NAMES.items()}
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,11 @@ class Plan:
     kind: str  # f16, tf32, i8, f8f6f4, mxf8f6f4, mxf4 or mxf4nvf4, as the PTX ISA names them
     instruction_k: int
     cta_group: int = 1  # CTAs that share one MMA
-    teams: int = 1  # sets of math warps that take tiles in turn: 2 for Pingpong
+    consumer_groups: int = 1  # sets of math warps that take tiles in turn: 2 for Pingpong
     warp_grid: tuple[int, int]  # how the warps that hold a tile's accumulator divide it, along M and N
     store: str  # "tma" or "direct"
-    patch: tuple[int, int] = (16, 8)  # the rows and columns of D that a warp finishes at a time
-    store_buffers: int = 0  # patches of shared memory per warp
+    subtile: tuple[int, int] = (16, 8)  # the rows and columns of D that a warp finishes at a time
+    store_buffers: int = 0  # subtiles of shared memory per warp
     metadata: str | None = None  # where the MMA's side reads a sparse A's metadata: "smem" or "global"
     smem_bytes: int = 0
     tmem_columns: int = 0
@@ -90,7 +92,7 @@ class Plan:
 
     @property
     def widened(self) -> str | None:
-        """The 16-bit type that the MMA multiplies, if the mainloop first widens an operand to it."""
+        """The 16-bit type that the MMA multiplies, if the mainloop first converts an operand to it."""
         if self.kind != "f16" or self.a == self.b:
             return None
         types = {self.a, self.b, FORMATS[self.a].scale, FORMATS[self.b].scale}
@@ -123,7 +125,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """The plan as data for `json.dumps`."""
-        data = {each.name: getattr(self, each.name) for each in fields(self)}
+        data = {_STORED_NAMES.get(x.name, x.name): getattr(self, x.name) for x in fields(self)}
         data = {name: list(value) if isinstance(value, tuple) else value for name, value in data.items()}
         data["decisions"] = [list(astuple(decision)) for decision in self.decisions]
         if isinstance(self.epilogue, Expr):
@@ -137,7 +139,9 @@ class Plan:
         version = stored.get("format") if isinstance(stored, dict) else None
         if version != PLAN_FORMAT:
             raise ValueError(f"this cutebuild reads plans of format {PLAN_FORMAT}, not {version!r}")
-        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        values: dict[str, Any] = {
+            _FIELD_NAMES.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+        }
         del values["format"]
         try:
             values["decisions"] = tuple(Decision(*each) for each in values.get("decisions", ()))
@@ -146,6 +150,9 @@ class Plan:
             return Plan(**values)
         except TypeError as error:
             raise ValueError(f"not a plan that this cutebuild can read: {error}") from error
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({_FIELD_NAMES.get(name, name): value for name, value in state.items()})
 
     @property
     def headline(self) -> str:

@@ -17,7 +17,7 @@ GROUPS = {"1:2": 2, "2:4": 4, "4:8": 8}
 LINE_BYTES = 16
 LINE_GROUPS = 32
 ATOM_ROWS = 128
-STRIP_ROWS = 16  # for 16- and 32-bit elements, this many rows are interleaved over as many lines
+MMA_ROW_HEIGHT = 16  # for 16- and 32-bit elements, this many rows are interleaved over as many lines
 
 
 def operand(plan: Plan) -> str | None:
@@ -30,7 +30,7 @@ def pattern_of(kind: str) -> str:
     return "1:2" if kind == "tf32" else "4:8" if kind.startswith("mxf4") else "2:4"
 
 
-def atom_depth(pattern: str) -> int:
+def atom_k(pattern: str) -> int:
     return LINE_GROUPS * GROUPS[pattern]
 
 
@@ -40,5 +40,5 @@ def padding(bits: int, pattern: str) -> int:
 
 
 def lane_place(lane: Any, half: Any) -> tuple[Any, Any]:
-    """The line of a strip, and the byte in it, of the word that a lane gives mma.sp or wgmma.sp."""
+    """The line of an MMA row, and the byte in it, of the word that a lane gives mma.sp or wgmma.sp."""
     return (lane >> 2) + 8 * (lane & 1), 8 * half + 2 * (lane & 2)

@@ -43,7 +43,7 @@ def _tensor(plan: Plan, name: str, element: str) -> str:
 
 
 def _schedules(plan: Plan) -> tuple[str, str]:
-    """CUTLASS's SM120 builders take only their own epilogue, and its SM90 one has a tag for each team."""
+    """CUTLASS's SM120 builders take only their own epilogue, and its SM90 one has a tag for each schedule."""
     epilogue = plan.epilogue_schedule
     if plan.arch in ("sm120", "sm121"):
         epilogue = (
@@ -66,7 +66,7 @@ def _differences(asked: Plan) -> list[str]:
     a, is_sm120 = FORMATS[asked.a], asked.arch in ("sm120", "sm121")
     notes = {
         "This is the transposed product, which is what swap_ab runs.": asked.swap_ab,
-        "This is the GEMM after widening, which is left out.": asked.widened,
+        "This is the GEMM after converting, which is left out.": asked.widened,
         "CUTLASS has no builder for this mainloop.": asked.mma == "warp"
         and (not is_sm120 or a.bits > 8 or a.is_integer),
         "The epilogue's expression needs a visitor tree, which is left out.": asked.epilogue

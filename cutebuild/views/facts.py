@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cutebuild.rules.hardware import CHIPS
 from cutebuild.rules.trail import trail_of
 from cutebuild.schedules.report import by_x
 from cutebuild.schedules.resolve import resolve
 from cutebuild.spec import geometry
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan
 
 
@@ -47,12 +47,12 @@ def trail(plan: Plan) -> list[tuple[str, str, str]]:
 
 
 def shared_memory(plan: Plan) -> Bar:
-    stages, wide = plan.stages, geometry.wide_stages(plan)
+    stages, wide = plan.stages, geometry.converted_stages(plan)
     scales = sum(geometry.scale_tile(plan, x).bytes for x in "ab")
     segments = [
         Segment("A", stages * geometry.operand_tile(plan, "a").bytes, "a", stages),
         Segment("B", stages * geometry.operand_tile(plan, "b").bytes, "b", stages),
-        Segment("wide", wide * sum(geometry.wide_bytes(plan, x) for x in "ab"), "d2", wide),
+        Segment("wide", wide * sum(geometry.converted_bytes(plan, x) for x in "ab"), "d2", wide),
         Segment("scales", stages * scales, "scales"),
         Segment("metadata", stages * geometry.metadata_bytes(plan), "metadata"),
         Segment("epilogue", geometry.staging_bytes(plan), "d"),
@@ -83,9 +83,9 @@ def budgets(plan: Plan) -> list[Bar]:
 
 
 def roles(plan: Plan) -> list[Role]:
-    loader = Role("1 warp", "loads by TMA", f"{plan.stages} stages of K = {geometry.stage_depth(plan)}")
+    loader = Role("1 warp", "loads by TMA", f"{plan.stages} stages of K = {geometry.stage_k(plan)}")
     if plan.widened and plan.mma == "tcgen05":
-        loader = loader._replace(warps="1 + 4 warps", does="load by TMA; widen")
+        loader = loader._replace(warps="1 + 4 warps", does="load by TMA; convert")
     store = "stores by TMA" if plan.store == "tma" else "stores directly"
     if plan.mma == "tcgen05":
         issuer = "1 warp" + " of the leader" * (plan.cta_group == 2)
@@ -94,12 +94,12 @@ def roles(plan: Plan) -> list[Role]:
             Role(issuer, "issues tcgen05", "2 accumulators"),
             Role("4 warps", f"drain; {store}", ""),
         ]
-    warps = f"{geometry.team_warps(plan)} warps"
+    warps = f"{geometry.consumer_group_warps(plan)} warps"
     mma = "wgmma" if plan.mma == "wgmma" else "mma.sync"
-    team = f"2 teams of {warps}, in turn" if plan.teams == 2 else warps
+    consumer_group = f"2 consumer warp groups of {warps}, in turn" if plan.consumer_groups == 2 else warps
     return [
         loader,
-        Role(team, f"{'widen; ' if plan.widened else 'multiply with '}{mma}", "registers"),
+        Role(consumer_group, f"{'widen; ' if plan.widened else 'multiply with '}{mma}", "registers"),
         Role("the same warps", f"drain; {store}", ""),
     ]
 
@@ -114,7 +114,7 @@ def split(plan: Plan) -> list[str]:
             f"Two CTAs share each {by_x(plan.tile[:2])} MMA, and each keeps {rows} of its rows.",
             f"Each loads its {rows} rows of A, and only {b} of B's {columns} columns.",
         ]
-    lines.append(f"{by_x(plan.warp_grid)} warps drain it, {16 * warp.strips}x{warp.columns} each.")
+    lines.append(f"{by_x(plan.warp_grid)} warps drain it, {16 * warp.mma_rows}x{warp.columns} each.")
     sharers = {"A": plan.cluster[1], "B": plan.cluster[0] // plan.cta_group}
     lines += [
         f"Each load of {name} is multicast to {count} CTAs." for name, count in sharers.items() if count > 1

@@ -30,7 +30,9 @@ def test_whatever_is_left_of_k(chip, depth):
 
 def test_the_rest_of_k_would_race_without_its_wait(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTEBUILD_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("cutebuild.collectives.pipelines.Ring.wait_released", lambda ring, slot: None)
+    monkeypatch.setattr(
+        "cutebuild.collectives.pipelines.Pipeline.wait_released", lambda pipeline, state: None
+    )
     with simulating("sm103"), pytest.raises(Race, match="another shape"):
         check(
             cb.build_gemm(schedule=ULTRA.format(1, 32), tile=(128, 128, 768), stages=3),
@@ -43,7 +45,7 @@ def test_the_rest_of_k_would_race_without_its_wait(monkeypatch, tmp_path):
 @pytest.mark.parametrize("a", ["nvfp4", "mxfp4"])
 def test_a_default_plan_has_stages_of_256_and_at_least_five(a, problem):
     plan = cb.select(arch="sm103", a=a, problem=problem)
-    assert (geometry.stage_depth(plan), plan.stages >= 5) == (256, True)
+    assert (geometry.stage_k(plan), plan.stages >= 5) == (256, True)
 
 
 def test_the_automatic_choice_takes_it_where_it_pays():

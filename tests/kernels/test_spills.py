@@ -50,7 +50,7 @@ def values_per_thread(plan):
 def tightest(request, count):
     """The candidates whose threads hold the most of a tile, one of each shape."""
     plans = resolve.ranked({**request, "problem": (2048, 4096, 4096)})
-    shapes = {(x.tile[:2], x.teams, x.mma, x.split_k > 1): x for x in reversed(list(plans))}
+    shapes = {(x.tile[:2], x.consumer_groups, x.mma, x.split_k > 1): x for x in reversed(list(plans))}
     return sorted(shapes.values(), key=values_per_thread, reverse=True)[:count]
 
 

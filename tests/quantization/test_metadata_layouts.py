@@ -36,7 +36,7 @@ def compressed(kind):
     """One atom's metadata, and each group's nibble as the PTX ISA defines it."""
     pattern = {"tf32": "1:2", "f4": "4:8"}.get(kind, "2:4")
     torch.manual_seed(0)
-    w = cb.prune(torch.rand(128, sparsity.atom_depth(pattern)) + 1, pattern)
+    w = cb.prune(torch.rand(128, sparsity.atom_k(pattern)) + 1, pattern)
     slots = (w != 0).repeat_interleave(2, -1).unflatten(-1, (32, 4, -1)).any(-1)
     first, second = slots.nonzero()[:, -1].view(128, 32, 2).unbind(-1)
     return cb.compress(TYPES[kind](w)).metadata[0], (first | second << 2).tolist(), sparsity.GROUPS[pattern]

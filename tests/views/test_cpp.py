@@ -8,7 +8,7 @@ import pytest
 from problems import label
 
 import cutebuild as cb
-from cutebuild.rules.hardware import CHIPS
+from cutebuild.spec.arch import CHIPS
 
 REQUESTS = [
     {"arch": "sm90", "a": "bf16", "bias": "bf16", "epilogue": "gelu"},

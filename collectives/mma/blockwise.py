@@ -14,10 +14,10 @@ from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Context, Place, Work, row_of_b, rows_of
-from cutebuild.collectives.math.registers import RegisterTile
-from cutebuild.collectives.math.warp_mma import WarpMma
-from cutebuild.collectives.math.wgmma import PromotingWgmma, Release, Wgmma
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma.registers import RegisterTile
+from cutebuild.collectives.mma.warp_mma import WarpMma
+from cutebuild.collectives.mma.wgmma import PromotingWgmma, Release, Wgmma
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 
@@ -74,12 +74,12 @@ class Scales:
         ptx.asm("\n".join(f"mov.b32 {now}{i}, {ahead}{i};" for i in range(count)))
         self.fetch(work, k + 1)
 
-    def add(self, acc: RegisterTile, strip: int, column: int, parts: Sequence[str], *inputs: Any) -> None:
-        """Add scaled partial sums, which are registers or the `inputs`, to a strip from `column` on."""
-        lines, lane, totals = [], f"${len(inputs)}", acc.names(strip, column, 2 * len(parts))
+    def add(self, acc: RegisterTile, mma_row: int, column: int, parts: Sequence[str], *inputs: Any) -> None:
+        """Add scaled partial sums, which are registers or the `inputs`, to an MMA row from `column` on."""
+        lines, lane, totals = [], f"${len(inputs)}", acc.names(mma_row, column, 2 * len(parts))
         for i, (total, part) in enumerate(zip(totals, parts, strict=True)):
             at, half, odd = column + i // 4 * 8, i >> 1 & 1, i & 1
-            of_row = f"{self.names[0]}{2 * strip + half}"
+            of_row = f"{self.names[0]}{2 * mma_row + half}"
             of_column = f"{self.names[0]}{len(self.rows) + at // (self.run or 32)}"
             if self.run:
                 if not odd and (at == column or at % self.run == 0):
@@ -112,18 +112,23 @@ class BlockwiseWgmma(PromotingWgmma):
         return BlockwiseWgmma(**vars(plain), scales=Scales(ctx, plain.place).declare())
 
     def multiply(
-        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
-    ) -> Slot:
+        self,
+        work: Work,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
+        release: Release,
+        issued: Callable[[], None],
+    ) -> PipelineState:
         self.scales.fetch(work, work.k_begin)
-        return super().multiply(work, ring, slot, release, issued)
+        return super().multiply(work, pipeline, pipe_state, release, issued)
 
-    def issue_piece(self, work: Work, k: Int32, slot: Slot, strip: int, column: int) -> None:
-        super().issue_piece(work, k, slot, strip, column)
-        if strip == column == 0:  # under the MMAs
+    def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:
+        super().issue_piece(work, k, pipe_state, mma_row, column)
+        if mma_row == column == 0:  # under the MMAs
             self.scales.advance(work, k)
 
-    def promote(self, strip: int, column: int) -> None:
-        self.scales.add(self.acc, strip, column, self.partial.names(0, 0, self.partial.columns))
+    def promote(self, mma_row: int, column: int) -> None:
+        self.scales.add(self.acc, mma_row, column, self.partial.names(0, 0, self.partial.columns))
 
 
 @dataclass(frozen=True)
@@ -138,20 +143,25 @@ class BlockwiseWarpMma:
     @staticmethod
     def create(ctx: Context, warp: Int32) -> BlockwiseWarpMma:
         plain = WarpMma.create(ctx, warp)
-        total = RegisterTile("total", plain.acc.strips, plain.acc.columns, "f32").declare()
+        total = RegisterTile("total", plain.acc.mma_rows, plain.acc.columns, "f32").declare()
         return BlockwiseWarpMma(plain, total, plain.place, Scales(ctx, plain.place).declare())
 
     def multiply(
-        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
-    ) -> Slot:
+        self,
+        work: Work,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
+        release: Release,
+        issued: Callable[[], None],
+    ) -> PipelineState:
         partial = self.plain.acc
 
         def promote(k: Int32) -> None:
             self.scales.advance(work, k)
-            for strip in range(partial.strips):
-                self.scales.add(self.acc, strip, 0, partial.names(strip, 0, partial.columns))
+            for mma_row in range(partial.mma_rows):
+                self.scales.add(self.acc, mma_row, 0, partial.names(mma_row, 0, partial.columns))
             partial.clear()
 
         self.scales.fetch(work, work.k_begin)
         self.acc.clear()
-        return self.plain.multiply(work, ring, slot, release, issued, promote)
+        return self.plain.multiply(work, pipeline, pipe_state, release, issued, promote)

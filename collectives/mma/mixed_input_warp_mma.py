@@ -1,4 +1,4 @@
-"""Warp MMA on narrow weights, which are widened in registers on their way from shared memory.
+"""Warp MMA on narrow weights, which are converted in registers on their way from shared memory.
 
 An MMA sums over K in any order that A and B agree on. So of each 32 elements of K, lane t of four takes the
 eight from 8t on, of both operands, and gives them to two MMAs: weights need no order but their own.
@@ -12,8 +12,8 @@ from cutlass import Int32
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Work
-from cutebuild.collectives.math.warp_mma import Fragment, FragmentReader, WarpMma
-from cutebuild.collectives.math.widen import Widener
+from cutebuild.collectives.mma.conversion import Converter
+from cutebuild.collectives.mma.warp_mma import Fragment, FragmentReader, WarpMma
 
 STEP = 32
 
@@ -22,18 +22,25 @@ class NarrowReader(FragmentReader):
     """A lane's eight elements and their scale as they are stored, for each 8 rows."""
 
     def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
-        source, lane = Widener(self.ctx, self.operand), self.ctx.lane
-        format, row, depth, along = source.format, self.first_row + (lane >> 2), STEP * step, 8 * (lane & 3)
-        first, rows = source.address(stage, row, depth, along), range(0, self.rows, 8)
-        words = tuple(x for i in rows for x in ptx.load_shared(first + i * source.tile.span, format.bits))
-        if not format.scale or (previous and depth % format.block):
+        source, lane = Converter(self.ctx, self.operand), self.ctx.lane
+        format, row, k_offset, along = (
+            source.format,
+            self.first_row + (lane >> 2),
+            STEP * step,
+            8 * (lane & 3),
+        )
+        first, rows = source.address(stage, row, k_offset, along), range(0, self.rows, 8)
+        words = tuple(
+            x for i in rows for x in ptx.load_shared(first + i * source.tile.swizzle_bytes, format.bits)
+        )
+        if not format.scale or (previous and k_offset % format.block):
             return Fragment(words, previous.scales if previous else ())
         along = along if format.block < STEP else 0
-        return Fragment(words, tuple(source.scale(work, k, stage, row + i, depth, along) for i in rows))
+        return Fragment(words, tuple(source.scale(work, k, stage, row + i, k_offset, along) for i in rows))
 
 
 @dataclass(frozen=True)
-class WideningWarpMma(WarpMma):
+class MixedInputWarpMma(WarpMma):
     readers = NarrowReader, NarrowReader
 
     @property
@@ -49,7 +56,7 @@ class WideningWarpMma(WarpMma):
 
     def widened(self, operand: str, stored: Fragment) -> list[list[Int32]]:
         """Four pairs for each 8 rows."""
-        source = Widener(self.ctx, operand)
+        source = Converter(self.ctx, operand)
         count = source.format.bits // 4
         blocks = [stored.registers[i : i + count] for i in range(0, len(stored.registers), count)]
         scales = stored.scales or [None] * len(blocks)

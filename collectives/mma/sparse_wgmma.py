@@ -9,9 +9,9 @@ from cutlass import Boolean, Int32, cute
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.math.metadata import MetadataReader, steps_per_half
-from cutebuild.collectives.math.wgmma import Metadata, PromotingWgmma, Release, Wgmma
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma.metadata import MetadataReader, steps_per_half
+from cutebuild.collectives.mma.wgmma import Metadata, PromotingWgmma, Release, Wgmma
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 
 
 def create(ctx: Context, warp: Int32) -> Wgmma:
@@ -26,28 +26,35 @@ class SparseWgmma(Wgmma):
 
     @property
     def groups(self) -> list[range]:
-        steps = range(len(self.depths))
+        steps = range(len(self.k_offsets))
         return [group for group in (steps[: len(steps) // 2], steps[len(steps) // 2 :]) if group]
 
     @property
     def groups_in_flight(self) -> int:
         return len(self.groups) - 1
 
-    def metadata(self, work: Work, k: Int32, slot: Slot, strip: int, steps: range) -> dict[int, Metadata]:
+    def metadata(
+        self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, steps: range
+    ) -> dict[int, Metadata]:
         reader, count = MetadataReader(self.ctx, self.place.row), steps_per_half(self.ctx.plan)
         halves = sorted({step // count for step in steps})
-        words = {half: reader.word(work, k, slot.stage, 64 * strip, half * count) for half in halves}
+        words = {half: reader.word(work, k, pipe_state.stage, 64 * mma_row, half * count) for half in halves}
         return {step: (words[step // count], step % count) for step in steps}
 
     def multiply(
-        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
-    ) -> Slot:
-        def fenced(slot: Slot, only_if: Boolean | None) -> None:
+        self,
+        work: Work,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
+        release: Release,
+        issued: Callable[[], None],
+    ) -> PipelineState:
+        def fenced(pipe_state: PipelineState, only_if: Boolean | None) -> None:
             ptx.fence_async_shared()  # the metadata must have been read before TMA writes the stage again
             cute.arch.sync_warp()
-            release(slot, only_if)
+            release(pipe_state, only_if)
 
-        return super().multiply(work, ring, slot, fenced, issued)
+        return super().multiply(work, pipeline, pipe_state, fenced, issued)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.math import descriptors, tensor_memory
-from cutebuild.collectives.math.descriptors import OperandDescriptors
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma import descriptors, tensor_memory
+from cutebuild.collectives.mma.descriptors import OperandDescriptors
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.abi import FORMAT_CODES
 
@@ -22,7 +22,7 @@ STEP_BITS = 256  # of each row's K, in one MMA
 # A descriptor's upper half: 8 lines of 16 bytes to a group.
 UNSWIZZLED = 128 >> 4 | descriptors.TCGEN05_VERSION
 
-Release = Callable[[Slot], None]
+Release = Callable[[PipelineState], None]
 
 
 def instruction_descriptor(ctx: Context) -> Int32:
@@ -70,33 +70,41 @@ class Umma:
     def create(cls, ctx: Context, tmem: Int32) -> Umma:
         return cls(ctx, tmem, OperandDescriptors.create(ctx, "a"), OperandDescriptors.create(ctx, "b"))
 
-    def multiply(self, work: Work, ring: Ring, slot: Slot, acc: Int32, release: Release) -> Slot:
-        return self.multiply_from(work.k_begin, work, ring, slot, acc, release)
+    def multiply(
+        self, work: Work, pipeline: Pipeline, pipe_state: PipelineState, acc: Int32, release: Release
+    ) -> PipelineState:
+        return self.multiply_from(work.k_begin, work, pipeline, pipe_state, acc, release)
 
     def multiply_from(
-        self, first: Int32, work: Work, ring: Ring, slot: Slot, acc: Int32, release: Release
-    ) -> Slot:
-        def stage(k: Int32, slot: Slot) -> Slot:
-            ring.wait_full(slot)
+        self,
+        first: Int32,
+        work: Work,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
+        acc: Int32,
+        release: Release,
+    ) -> PipelineState:
+        def stage(k: Int32, pipe_state: PipelineState) -> PipelineState:
+            pipeline.wait_full(pipe_state)
             tensor_memory.fence_after_sync()
             with cute.arch.elect_one():
-                self.multiply_stage(work, k, slot, acc)
-                release(slot)
-            return ring.after(slot)
+                self.multiply_stage(work, k, pipe_state, acc)
+                release(pipe_state)
+            return pipeline.after(pipe_state)
 
-        return flow.repeat(first, work.k_end, slot, stage)
+        return flow.repeat(first, work.k_end, pipe_state, stage)
 
-    def multiply_stage(self, work: Work, k: Int32, slot: Slot, acc: Int32) -> None:
+    def multiply_stage(self, work: Work, k: Int32, pipe_state: PipelineState, acc: Int32) -> None:
         """The tensor core runs copies and MMAs in order, so one set of scale columns serves every stage."""
         plan = self.ctx.plan
         for k_atom in range(geometry.scale_tile(plan, "a").k_atoms):
-            self.copy_scales(slot.stage, k_atom, k_atom)
-        self.issue_stages(work, k, slot.stage, slot.stage, acc)
+            self.copy_scales(pipe_state.stage, k_atom, k_atom)
+        self.issue_stages(work, k, pipe_state.stage, pipe_state.stage, acc)
 
     def issue_stages(self, work: Work, k: Int32, of_a: Int32, of_b: Int32, acc: Int32) -> None:
-        for depth in range(0, self.a.tile.depth, STEP_BITS // self.a.tile.smem_bits):
-            operands = self.a.at(of_a, depth), self.b.at(of_b, depth)
-            self.issue(work, acc, operands, depth, True if depth else k != work.k_begin)
+        for k_offset in range(0, self.a.tile.k, STEP_BITS // self.a.tile.smem_bits):
+            operands = self.a.at(of_a, k_offset), self.b.at(of_b, k_offset)
+            self.issue(work, acc, operands, k_offset, True if k_offset else k != work.k_begin)
 
     def copy_scales(self, stage: Int32, k_atom: int, place: int) -> None:
         """One of a stage's atoms along K, of both operands, to that place among their columns."""
@@ -122,17 +130,17 @@ class Umma:
         work: Work,
         acc: Int32,
         operands: tuple[Int64, Int64],
-        depth: int,
+        k_offset: int,
         keep: Boolean | bool,
         flags: int = 0,
         metadata: Int32 | None = None,
     ) -> None:
-        """`depth` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
+        """`k_offset` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
         plan, format = self.ctx.plan, self.ctx.plan.multiplied("a")
         opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}"
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
         if format.mma_scale:
-            k_atom, byte = divmod(depth // format.block, 4)
+            k_atom, byte = divmod(k_offset // format.block, 4)
             # A tile of 64 or 192 columns may start in the middle of an atom, 32 rows to a column.
             skipped = (work.n & 127) >> 5 if plan.tile[1] % 128 else 0
             scales = [self.scale_columns("a", k_atom), self.scale_columns("b", k_atom) + skipped]

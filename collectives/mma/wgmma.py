@@ -9,13 +9,13 @@ from cutlass import Boolean, Int32
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Place, Work
-from cutebuild.collectives.math.descriptors import OperandDescriptors
-from cutebuild.collectives.math.registers import RegisterTile
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma.descriptors import OperandDescriptors
+from cutebuild.collectives.mma.registers import RegisterTile
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
-Release = Callable[[Slot, Boolean | None], None]
+Release = Callable[[PipelineState, Boolean | None], None]
 Metadata = tuple[Int32, int]  # a sparse MMA's word and selector
 
 
@@ -42,10 +42,10 @@ class Wgmma:
     def create(ctx: Context, warp: Int32) -> Wgmma:
         plan, tile = ctx.plan, geometry.warp_tile(ctx.plan)
         group_n, group_m = ptx.divide(warp >> 2, plan.warp_grid[0] // 4)
-        row, column = group_m * tile.strips * 64, group_n * tile.columns
+        row, column = group_m * tile.mma_rows * 64, group_n * tile.columns
         parts = (
             ctx,
-            RegisterTile("acc", tile.strips, tile.columns, plan.acc).declare(),
+            RegisterTile("acc", tile.mma_rows, tile.columns, plan.acc).declare(),
             Place(row + (warp & 3) * 16, column),
             OperandDescriptors.create(ctx, "a", row),
             OperandDescriptors.create(ctx, "b", column),
@@ -55,62 +55,73 @@ class Wgmma:
         return Wgmma(*parts)
 
     def multiply(
-        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
-    ) -> Slot:
+        self,
+        work: Work,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
+        release: Release,
+        issued: Callable[[], None],
+    ) -> PipelineState:
         groups = self.groups
 
-        def stage(k: Int32, slots: tuple[Slot, Slot]) -> tuple[Slot, Slot]:
-            previous, slot = slots
-            self.await_stage(work, k, ring, slot)
+        def stage(
+            k: Int32, pipe_states: tuple[PipelineState, PipelineState]
+        ) -> tuple[PipelineState, PipelineState]:
+            previous, pipe_state = pipe_states
+            self.await_stage(work, k, pipeline, pipe_state)
             for group in groups:
-                self.issue_group(work, k, slot, group)
+                self.issue_group(work, k, pipe_state, group)
                 _commit_and_wait(self.groups_in_flight)
                 if group is groups[0]:
                     release(previous, k != work.k_begin)
-            return slot, ring.after(slot)
+            return pipe_state, pipeline.after(pipe_state)
 
-        last, slot = flow.repeat(work.k_begin, work.k_end, (slot, slot), stage)
+        last, pipe_state = flow.repeat(work.k_begin, work.k_end, (pipe_state, pipe_state), stage)
         issued()
         ptx.asm("wgmma.wait_group.sync.aligned 0;")
         release(last, None)
-        return slot
+        return pipe_state
 
-    def await_stage(self, work: Work, k: Int32, ring: Ring, slot: Slot) -> None:
-        ring.wait_full(slot)
+    def await_stage(self, work: Work, k: Int32, pipeline: Pipeline, pipe_state: PipelineState) -> None:
+        pipeline.wait_full(pipe_state)
 
     @property
-    def depths(self) -> range:
+    def k_offsets(self) -> range:
         return range(0, self.ctx.plan.tile[2], self.ctx.plan.instruction_k)
 
     @property
     def groups(self) -> list[range]:
         """A stage's steps, in the runs that are committed together."""
-        return [range(len(self.depths))]
+        return [range(len(self.k_offsets))]
 
     @property
     def groups_in_flight(self) -> int:
         return 1
 
-    def metadata(self, work: Work, k: Int32, slot: Slot, strip: int, steps: range) -> dict[int, Metadata]:
+    def metadata(
+        self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, steps: range
+    ) -> dict[int, Metadata]:
         """That of each step, for a sparse MMA."""
         return {}
 
-    def issue_group(self, work: Work, k: Int32, slot: Slot, steps: range) -> None:
+    def issue_group(self, work: Work, k: Int32, pipe_state: PipelineState, steps: range) -> None:
         width = self.acc.columns
-        metadata = [self.metadata(work, k, slot, strip, steps) for strip in range(self.acc.strips)]
+        metadata = [
+            self.metadata(work, k, pipe_state, mma_row, steps) for mma_row in range(self.acc.mma_rows)
+        ]
         ptx.asm("wgmma.fence.sync.aligned;")
         for step in steps:
             keep = True if step else k != work.k_begin
-            for strip, own in enumerate(metadata):
-                into = self.acc.operand(strip, 0, width)
-                self.issue(into, slot, self.depths[step], strip, 0, width, keep, own.get(step))
+            for mma_row, own in enumerate(metadata):
+                into = self.acc.operand(mma_row, 0, width)
+                self.issue(into, pipe_state, self.k_offsets[step], mma_row, 0, width, keep, own.get(step))
 
     def issue(
         self,
         into: str,
-        slot: Slot,
-        depth: int,
-        strip: int,
+        pipe_state: PipelineState,
+        k_offset: int,
+        mma_row: int,
         column: int,
         width: int,
         keep: Boolean | bool,
@@ -124,8 +135,8 @@ class Wgmma:
             "{\n.reg .pred keep;\nsetp.ne.b32 keep, $2, 0;\n"
             f"wgmma.mma_async{sp}.sync.aligned.m64n{width}k{plan.instruction_k}.{types} "
             f"{into}, $0, $1, {sparsity}keep{options.get(plan.kind, ', 1, 1')};\n}}",
-            self.a.at(slot.stage, depth >> plan.sparse, 64 * strip),
-            self.b.at(slot.stage, depth, column),
+            self.a.at(pipe_state.stage, k_offset >> plan.sparse, 64 * mma_row),
+            self.b.at(pipe_state.stage, k_offset, column),
             Int32(keep),
             *(metadata or ())[:1],
         )
@@ -138,34 +149,39 @@ class PromotingWgmma(Wgmma):
     partial: RegisterTile
 
     def multiply(
-        self, work: Work, ring: Ring, slot: Slot, release: Release, issued: Callable[[], None]
-    ) -> Slot:
+        self,
+        work: Work,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
+        release: Release,
+        issued: Callable[[], None],
+    ) -> PipelineState:
         width = self.partial.columns
-        pieces = [(s, c) for s in range(self.acc.strips) for c in range(0, self.acc.columns, width)]
+        pieces = [(s, c) for s in range(self.acc.mma_rows) for c in range(0, self.acc.columns, width)]
 
-        def stage(k: Int32, slot: Slot) -> Slot:
-            ring.wait_full(slot)
-            for strip, column in pieces:
-                self.issue_piece(work, k, slot, strip, column)
+        def stage(k: Int32, pipe_state: PipelineState) -> PipelineState:
+            pipeline.wait_full(pipe_state)
+            for mma_row, column in pieces:
+                self.issue_piece(work, k, pipe_state, mma_row, column)
                 _commit_and_wait(0)
-                if (strip, column) == pieces[-1]:
-                    release(slot, None)
-                self.promote(strip, column)
-            return ring.after(slot)
+                if (mma_row, column) == pieces[-1]:
+                    release(pipe_state, None)
+                self.promote(mma_row, column)
+            return pipeline.after(pipe_state)
 
         self.acc.clear()
-        slot = flow.repeat(work.k_begin, work.k_end, slot, stage)
+        pipe_state = flow.repeat(work.k_begin, work.k_end, pipe_state, stage)
         issued()
-        return slot
+        return pipe_state
 
-    def issue_piece(self, work: Work, k: Int32, slot: Slot, strip: int, column: int) -> None:
+    def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:
         width, into = self.partial.columns, self.partial.operand(0, 0, self.partial.columns)
-        metadata = self.metadata(work, k, slot, strip, range(len(self.depths)))
+        metadata = self.metadata(work, k, pipe_state, mma_row, range(len(self.k_offsets)))
         ptx.asm("wgmma.fence.sync.aligned;")
-        for step, depth in enumerate(self.depths):
-            self.issue(into, slot, depth, strip, column, width, depth > 0, metadata.get(step))
+        for step, k_offset in enumerate(self.k_offsets):
+            self.issue(into, pipe_state, k_offset, mma_row, column, width, k_offset > 0, metadata.get(step))
 
-    def promote(self, strip: int, column: int) -> None:
+    def promote(self, mma_row: int, column: int) -> None:
         width = self.partial.columns
-        sums = zip(self.acc.names(strip, column, width), self.partial.names(0, 0, width), strict=True)
+        sums = zip(self.acc.names(mma_row, column, width), self.partial.names(0, 0, width), strict=True)
         ptx.asm("\n".join(f"add.f32 {total}, {total}, {part};" for total, part in sums))

@@ -1,4 +1,4 @@
-"""For the MMAs that read shared memory: a stage's narrow operands are copied there again, widened."""
+"""For the MMAs that read shared memory: a stage's narrow operands are copied there again, converted."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from cutlass import Int32
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.math.widen import Widener
+from cutebuild.collectives.mma.conversion import Converter
 from cutebuild.spec import geometry
 
 _PIECE_BYTES = 16
@@ -25,15 +25,15 @@ class StageWidener:
     thread: Int32
     threads: int
 
-    def widen(self, work: Work, k: Int32, stage: Int32, copy: Int32) -> None:
+    def conversion(self, work: Work, k: Int32, stage: Int32, copy: Int32) -> None:
         """The tensor cores may read the copy once every thread has run this and they have all met."""
         for operand in "ab":
-            if geometry.wide_tile(self.ctx.plan, operand):
-                source = Widener(self.ctx, operand)
-                self.widen_operand(partial(self.load, source, work, k, stage, copy), operand)
+            if geometry.converted_tile(self.ctx.plan, operand):
+                source = Converter(self.ctx, operand)
+                self.convert_operand(partial(self.load, source, work, k, stage, copy), operand)
         ptx.fence_async_shared()
 
-    def widen_operand(self, load: Callable[[int], Callable[[], None]], operand: str) -> None:
+    def convert_operand(self, load: Callable[[int], Callable[[], None]], operand: str) -> None:
         pieces = geometry.operand_tile(self.ctx.plan, operand).bytes // _PIECE_BYTES
         whole = range(0, pieces - self.threads + 1, self.threads)
         for i in range(0, len(whole), _PIECES_AT_ONCE):
@@ -43,25 +43,30 @@ class StageWidener:
             flow.when(self.thread < rest, lambda: load(pieces - rest)())
 
     def load(
-        self, source: Widener, work: Work, k: Int32, stage: Int32, copy: Int32, first: int
+        self, source: Converter, work: Work, k: Int32, stage: Int32, copy: Int32, first: int
     ) -> Callable[[], None]:
-        """Read the thread's piece of those from `first` on. The result widens it and stores it."""
-        format, wide = source.format, geometry.wide_tile(self.ctx.plan, source.operand)
+        """Read the thread's piece of those from `first` on. The result converts it and stores it."""
+        format, wide = source.format, geometry.converted_tile(self.ctx.plan, source.operand)
         assert wide
         length = 8 * _PIECE_BYTES // format.bits
         column, row = ptx.divide(first + self.thread, wide.rows)
-        depth = column * length
-        words = ptx.load_shared(source.address(stage, row, depth), _PIECE_BYTES)
+        k_offset = column * length
+        words = ptx.load_shared(source.address(stage, row, k_offset), _PIECE_BYTES)
         blocks = range(0, length, format.block) if format.scale else ()
-        scales = [source.scale(work, k, stage, row, depth, along) for along in blocks]
+        scales = [source.scale(work, k, stage, row, k_offset, along) for along in blocks]
 
         def store() -> None:
             each = [scales[i * len(scales) // 4] if scales else None for i in range(4)]
             pairs = [x for word, scale in zip(words, each, strict=True) for x in source.pairs(word, scale)]
-            panel, byte = ptx.divide(2 * depth, wide.span)
-            start = self.ctx.start_of(f"{source.operand}_wide") + copy * wide.bytes
+            panel, byte = ptx.divide(2 * k_offset, wide.swizzle_bytes)
+            start = self.ctx.start_of(f"{source.operand}_converted") + copy * wide.bytes
             first = start + panel * wide.panel_bytes
             for i in range(0, len(pairs), 4):
-                ptx.store("shared", first + ptx.swizzled(row, byte + 4 * i, wide.span), 16, pairs[i : i + 4])
+                ptx.store(
+                    "shared",
+                    first + ptx.swizzled(row, byte + 4 * i, wide.swizzle_bytes),
+                    16,
+                    pairs[i : i + 4],
+                )
 
         return store

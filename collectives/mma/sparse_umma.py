@@ -9,10 +9,10 @@ from cutlass import Int32
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Work
 from cutebuild.collectives.load.metadata import first_half
-from cutebuild.collectives.math import descriptors
-from cutebuild.collectives.math.metadata import steps_per_half
-from cutebuild.collectives.math.umma import UNSWIZZLED, Umma
-from cutebuild.collectives.pipelines import Slot
+from cutebuild.collectives.mma import descriptors
+from cutebuild.collectives.mma.metadata import steps_per_half
+from cutebuild.collectives.mma.umma import UNSWIZZLED, Umma
+from cutebuild.collectives.pipelines import PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.sparsity import ATOM_ROWS, LINE_BYTES
 
@@ -21,19 +21,19 @@ _SPARSE = 1 << 2  # in the instruction descriptor, above the selector
 
 @dataclass(frozen=True)
 class SparseUmma(Umma):
-    def multiply_stage(self, work: Work, k: Int32, slot: Slot, acc: Int32) -> None:
+    def multiply_stage(self, work: Work, k: Int32, pipe_state: PipelineState, acc: Int32) -> None:
         """An atom of metadata is four columns. An MMA names two, and with wide elements selects one."""
-        plan, stage = self.ctx.plan, slot.stage
+        plan, stage = self.ctx.plan, pipe_state.stage
         columns = self.tmem + geometry.tmem_map(plan).a_metadata
         self.copy_metadata(stage, columns)
         for k_atom in range(geometry.scale_tile(plan, "a").k_atoms):
             self.copy_scales(stage, k_atom, k_atom)
-        for step, depth in enumerate(range(0, plan.tile[2], plan.instruction_k)):
+        for step, k_offset in enumerate(range(0, plan.tile[2], plan.instruction_k)):
             half, selector = divmod(step, steps_per_half(plan))
-            operands = self.a.at(stage, depth // 2), self.b.at(stage, depth)
-            keep = True if depth else k != work.k_begin
+            operands = self.a.at(stage, k_offset // 2), self.b.at(stage, k_offset)
+            keep = True if k_offset else k != work.k_begin
             metadata = columns + 2 * (first_half(plan, k) + half)
-            self.issue(work, acc, operands, depth, keep, _SPARSE | selector, metadata)
+            self.issue(work, acc, operands, k_offset, keep, _SPARSE | selector, metadata)
 
     def copy_metadata(self, stage: Int32, columns: Int32) -> None:
         ctx, plan = self.ctx, self.ctx.plan

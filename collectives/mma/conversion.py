@@ -85,7 +85,7 @@ def _scale_pair(bits: Int32, scale: str, wide: str) -> Int32:
 
 
 @dataclass(frozen=True)
-class Widener:
+class Converter:
     """One operand's stages as TMA left them."""
 
     ctx: Context
@@ -99,22 +99,22 @@ class Widener:
     def tile(self) -> geometry.OperandTile:
         return geometry.operand_tile(self.ctx.plan, self.operand)
 
-    def address(self, stage: Int32, row: Int32, depth: ptx.Int, along: ptx.Int = 0) -> Int32:
-        """Of element `depth + along` of a row, where the second term stays within a panel."""
+    def address(self, stage: Int32, row: Int32, k_offset: ptx.Int, along: ptx.Int = 0) -> Int32:
+        """Of element `k_offset + along` of a row, where the second term stays within a panel."""
         tile, start = self.tile, getattr(geometry.smem_map(self.ctx.plan), self.operand)
-        panel, byte = _split(depth * tile.bits >> 3, tile.span)
-        place = ptx.swizzled(row, byte + (along * tile.bits >> 3), tile.span)
+        panel, byte = _split(k_offset * tile.bits >> 3, tile.swizzle_bytes)
+        place = ptx.swizzled(row, byte + (along * tile.bits >> 3), tile.swizzle_bytes)
         return self.ctx.smem + stage * tile.bytes + place + (start + panel * tile.panel_bytes)
 
     def scale(
-        self, work: Work, k: Int32, stage: Int32, row: Int32, depth: ptx.Int, along: ptx.Int = 0
+        self, work: Work, k: Int32, stage: Int32, row: Int32, k_offset: ptx.Int, along: ptx.Int = 0
     ) -> Int32:
         """The bits of that element's scale. The second term stays within an atom."""
         plan, format = self.ctx.plan, self.format
         tile, size = geometry.scale_tile(plan, self.operand), format.scale_bytes
-        atom, within = _split(depth, format.atom_depth)
-        if plan.tile[2] < format.atom_depth:
-            along = along + (k * plan.tile[2] & format.atom_depth - 1)
+        atom, within = _split(k_offset, format.atom_k)
+        if plan.tile[2] < format.atom_k:
+            along = along + (k * plan.tile[2] & format.atom_k - 1)
         row = self.row_among_scales(work, row)
         line = (row >> 7) * (tile.k_atoms * geometry.SCALE_ATOM_BYTES) + geometry.place_in_scale_atom(row)
         block = _split(within + along, format.block)[0]

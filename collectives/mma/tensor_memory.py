@@ -35,9 +35,9 @@ class TmemTile:
         """Overlapping accumulators share one's first and the other's last columns: save both ends."""
         tile, tmem = geometry.warp_tile(self.plan), geometry.tmem_map(self.plan)
         if tmem.overlap:
-            for strip in range(tile.strips):
-                self.load(strip, 0, min(tmem.overlap, tile.columns))
-                self.load(strip, tmem.second, tile.columns - tmem.second)
+            for mma_row in range(tile.mma_rows):
+                self.load(mma_row, 0, min(tmem.overlap, tile.columns))
+                self.load(mma_row, tmem.second, tile.columns - tmem.second)
             self.let_go()
 
     def fork(self) -> TmemTile:
@@ -45,16 +45,16 @@ class TmemTile:
         twin.blocks = dict(self.blocks)
         return twin
 
-    def read(self, strip: int, column: int, width: int) -> list[Any]:
+    def read(self, mma_row: int, column: int, width: int) -> list[Any]:
         tile = geometry.warp_tile(self.plan)
-        self.load(strip, column, width)
-        if len(self.blocks) == tile.strips * tile.columns // 8 and not geometry.tmem_map(self.plan).overlap:
+        self.load(mma_row, column, width)
+        if len(self.blocks) == tile.mma_rows * tile.columns // 8 and not geometry.tmem_map(self.plan).overlap:
             self.let_go()
-        words = (word for at in range(column, column + width, 8) for word in self.blocks[strip, at])
+        words = (word for at in range(column, column + width, 8) for word in self.blocks[mma_row, at])
         return [convert.decode(word, self.plan.acc) for word in words]
 
-    def load(self, strip: int, column: int, width: int) -> None:
-        missing = [at for at in range(column, column + width, 8) if (strip, at) not in self.blocks]
+    def load(self, mma_row: int, column: int, width: int) -> None:
+        missing = [at for at in range(column, column + width, 8) if (mma_row, at) not in self.blocks]
         while missing:
             count = max(
                 n for n in (1, 2, 4, 8) if missing[:n] == list(range(missing[0], missing[0] + 8 * n, 8))
@@ -62,11 +62,11 @@ class TmemTile:
             words = ptx.asm(
                 f"tcgen05.ld.sync.aligned.16x256b.x{count}.b32 {ptx.vector('#', 4 * count)}, [$0];\n"
                 "tcgen05.wait::ld.sync.aligned;",
-                self.address + (16 * strip << 16 | missing[0]),
+                self.address + (16 * mma_row << 16 | missing[0]),
                 out=[Int32] * (4 * count),
             )
             self.blocks.update(
-                {(strip, at): words[4 * i : 4 * i + 4] for i, at in enumerate(missing[:count])}
+                {(mma_row, at): words[4 * i : 4 * i + 4] for i, at in enumerate(missing[:count])}
             )
             missing = missing[count:]
 

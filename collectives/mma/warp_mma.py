@@ -11,10 +11,10 @@ from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Place, Work
-from cutebuild.collectives.math.metadata import steps_per_half
-from cutebuild.collectives.math.registers import RegisterTile
-from cutebuild.collectives.math.wgmma import Release, mma_elements
-from cutebuild.collectives.pipelines import Ring, Slot
+from cutebuild.collectives.mma.metadata import steps_per_half
+from cutebuild.collectives.mma.registers import RegisterTile
+from cutebuild.collectives.mma.wgmma import Release, mma_elements
+from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 
@@ -55,13 +55,15 @@ class FragmentReader:
         row_half, k_half = (low, high) if self.operand == "a" else (high, low)
         first_row = self.first_row + 8 * row_half
         if tile.k_major:
-            panel, byte = divmod(32 * step, tile.span)
-            varying = ptx.swizzled(first_row + (lane & 7), byte + 16 * k_half, tile.span)
-            fixed = panel * tile.panel_bytes + row * tile.span
+            panel, byte = divmod(32 * step, tile.swizzle_bytes)
+            varying = ptx.swizzled(first_row + (lane & 7), byte + 16 * k_half, tile.swizzle_bytes)
+            fixed = panel * tile.panel_bytes + row * tile.swizzle_bytes
         else:
-            panels, bytes = ptx.divide(2 * (first_row + row), tile.span)
-            varying = panels * tile.panel_bytes + ptx.swizzled(8 * k_half + (lane & 7), bytes, tile.span)
-            fixed = 16 * step * tile.span
+            panels, bytes = ptx.divide(2 * (first_row + row), tile.swizzle_bytes)
+            varying = panels * tile.panel_bytes + ptx.swizzled(
+                8 * k_half + (lane & 7), bytes, tile.swizzle_bytes
+            )
+            fixed = 16 * step * tile.swizzle_bytes
         form = f"m8n8.x{count}{'' if tile.k_major else '.trans'}.shared.b16"
         if tile.smem_bits != tile.bits:
             form = f"m8n16.x{count}.shared.b8x16.{'b4x16_p64' if tile.bits == 4 else 'b6x16_p32'}"
@@ -112,7 +114,7 @@ class WarpMma:
     @classmethod
     def create(cls, ctx: Context, warp: Int32) -> WarpMma:
         tile = geometry.warp_tile(ctx.plan)
-        acc = RegisterTile("acc", tile.strips, tile.columns, ctx.plan.acc).declare()
+        acc = RegisterTile("acc", tile.mma_rows, tile.columns, ctx.plan.acc).declare()
         return cls(ctx, acc, Place.of(ctx.plan, warp))
 
     @property
@@ -122,66 +124,69 @@ class WarpMma:
     def multiply(
         self,
         work: Work,
-        ring: Ring,
-        slot: Slot,
+        pipeline: Pipeline,
+        pipe_state: PipelineState,
         release: Release,
         issued: Callable[[], None],
         summed: Callable[[Int32], None] = lambda k: None,
-    ) -> Slot:
+    ) -> PipelineState:
         """`summed` runs after the last MMA of each K tile."""
         steps = self.steps
-        a = self.readers[0](self.ctx, "a", self.place.row, 16 * self.acc.strips)
+        a = self.readers[0](self.ctx, "a", self.place.row, 16 * self.acc.mma_rows)
         b = self.readers[1](self.ctx, "b", self.place.column, self.acc.columns)
 
-        def first_step(k: Int32, slot: Slot) -> Fragments:
-            ring.wait_full(slot)
-            return a.read(work, k, slot.stage, 0, None), b.read(work, k, slot.stage, 0, None)
+        def first_step(k: Int32, pipe_state: PipelineState) -> Fragments:
+            pipeline.wait_full(pipe_state)
+            return a.read(work, k, pipe_state.stage, 0, None), b.read(work, k, pipe_state.stage, 0, None)
 
-        def all_but_last_step(k: Int32, slot: Slot, now: Fragments) -> Fragments:
+        def all_but_last_step(k: Int32, pipe_state: PipelineState, now: Fragments) -> Fragments:
             for step in range(1, steps):
-                ahead = a.read(work, k, slot.stage, step, now[0]), b.read(work, k, slot.stage, step, now[1])
+                ahead = (
+                    a.read(work, k, pipe_state.stage, step, now[0]),
+                    b.read(work, k, pipe_state.stage, step, now[1]),
+                )
                 self.issue(step - 1, *now)
                 now = ahead
             ptx.fence_async_shared()  # the reads must be over before TMA writes the stage again
             cute.arch.sync_warp()
-            release(slot, None)
+            release(pipe_state, None)
             return now
 
-        def stage(k: Int32, state: tuple[Slot, Fragments]) -> tuple[Slot, Fragments]:
+        def stage(k: Int32, state: tuple[PipelineState, Fragments]) -> tuple[PipelineState, Fragments]:
             last = all_but_last_step(k - 1, *state)
-            slot = ring.after(state[0])
-            ahead = first_step(k, slot)
+            pipe_state = pipeline.after(state[0])
+            ahead = first_step(k, pipe_state)
             self.issue(steps - 1, *last)
             summed(k - 1)
-            return slot, ahead
+            return pipe_state, ahead
 
         self.acc.clear()
-        first = first_step(work.k_begin, slot)
-        slot, fragments = flow.repeat(work.k_begin + 1, work.k_end, (slot, first), stage)
+        first = first_step(work.k_begin, pipe_state)
+        pipe_state, fragments = flow.repeat(work.k_begin + 1, work.k_end, (pipe_state, first), stage)
         issued()
-        self.issue(steps - 1, *all_but_last_step(work.k_end - 1, slot, fragments))
+        self.issue(steps - 1, *all_but_last_step(work.k_end - 1, pipe_state, fragments))
         summed(work.k_end - 1)
-        return ring.after(slot)
+        return pipeline.after(pipe_state)
 
     def issue(self, step: int, a: Fragment, b: Fragment) -> None:
         plan, blocks = self.ctx.plan, self.acc.columns // 8
         byte = step * plan.instruction_k // FORMATS[plan.a].block % 4 if a.scales else 0
-        depth = len(b.registers) // blocks  # B's registers in one MMA
+        count = len(b.registers) // blocks  # B's registers in one MMA
         rest = f", $8, {step % steps_per_half(plan)}" if plan.sparse else ""
-        first = 4 + depth + plan.sparse
+        first = 4 + count + plan.sparse
         scaled = plan.kind.startswith("mx")
         rest += f", {{ ${first} }}, {{ {byte}, 0 }}, {{ ${first + 1} }}, {{ {byte}, 0 }}" * scaled
         unit = scaled and ptx.pure(Int32, f"mov.b32 #0, {UNIT_SCALES};")  # the MMA takes no immediate
-        for strip in range(self.acc.strips):
-            # Turning back at the end of a strip keeps one operand the same from each MMA to the next.
-            for block in range(blocks)[:: -1 if strip % 2 else 1]:
-                acc = self.acc.operand(strip, 8 * block, 8)
-                scales = (a.scales[strip], b.scales[block]) if a.scales else (unit, unit)
+        for mma_row in range(self.acc.mma_rows):
+            # Turning back at the end of an MMA row keeps one operand the same from each MMA to the next.
+            for block in range(blocks)[:: -1 if mma_row % 2 else 1]:
+                acc = self.acc.operand(mma_row, 8 * block, 8)
+                scales = (a.scales[mma_row], b.scales[block]) if a.scales else (unit, unit)
                 ptx.asm(
-                    f"{self.opcode} {acc}, {ptx.vector('$', 4)}, {ptx.vector('$', depth, 4)}, {acc}{rest};",
-                    *a.registers[4 * strip : 4 * strip + 4],
-                    *b.registers[depth * block : depth * (block + 1)],
-                    *a.metadata[strip : strip + 1],
+                    f"{self.opcode} {acc}, {ptx.vector('$', 4)}, {ptx.vector('$', count, 4)}, {acc}{rest};",
+                    *a.registers[4 * mma_row : 4 * mma_row + 4],
+                    *b.registers[count * block : count * (block + 1)],
+                    *a.metadata[mma_row : mma_row + 1],
                     *(scales if scaled else ()),
                 )
 

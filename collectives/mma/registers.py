@@ -15,7 +15,7 @@ from cutebuild.collectives import convert, ptx
 @dataclass(frozen=True)
 class RegisterTile:
     name: str
-    strips: int
+    mma_rows: int
     columns: int
     element: str
 
@@ -25,24 +25,24 @@ class RegisterTile:
 
     def declare(self) -> RegisterTile:
         """Call once, outside every branch and loop."""
-        ptx.asm(f".reg .b32 {self.name}<{self.strips * self.columns // 8 * self.per_block}>;")
+        ptx.asm(f".reg .b32 {self.name}<{self.mma_rows * self.columns // 8 * self.per_block}>;")
         return self
 
-    def names(self, strip: int, column: int, width: int) -> list[str]:
-        first = (strip * self.columns + column) // 8 * self.per_block
+    def names(self, mma_row: int, column: int, width: int) -> list[str]:
+        first = (mma_row * self.columns + column) // 8 * self.per_block
         return [f"{self.name}{first + i}" for i in range(width // 8 * self.per_block)]
 
-    def operand(self, strip: int, column: int, width: int) -> str:
-        return "{ " + ", ".join(self.names(strip, column, width)) + " }"
+    def operand(self, mma_row: int, column: int, width: int) -> str:
+        return "{ " + ", ".join(self.names(mma_row, column, width)) + " }"
 
     def clear(self) -> None:
-        ptx.asm("\n".join(f"mov.b32 {name}, 0;" for name in self.names(0, 0, self.strips * self.columns)))
+        ptx.asm("\n".join(f"mov.b32 {name}, 0;" for name in self.names(0, 0, self.mma_rows * self.columns)))
 
     def fork(self) -> RegisterTile:
         return self
 
-    def read(self, strip: int, column: int, width: int) -> list[Any]:
-        words = ptx.read_registers(*self.names(strip, column, width))
+    def read(self, mma_row: int, column: int, width: int) -> list[Any]:
+        words = ptx.read_registers(*self.names(mma_row, column, width))
         if self.element == "f16":
             return [convert.decode(half, "f16") for word in words for half in (word, word >> 16)]
         return [convert.decode(word, self.element) for word in words]

@@ -16,7 +16,7 @@ from cutebuild.spec.sparsity import LINE_BYTES, lane_place
 
 def steps_per_half(plan: Plan) -> int:
     """The MMAs that half an atom serves: two for 16- and 32-bit elements, which a selector tells apart."""
-    return metadata.atom_depth(plan) // 2 // plan.instruction_k
+    return metadata.atom_k(plan) // 2 // plan.instruction_k
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class MetadataReader:
     first_row: Int32
 
     def word(self, work: Work, k: Int32, stage: Int32, row: int, step: int) -> Int32:
-        """For one of a stage's MMAs, on the strip that starts `row` rows after the warp's first."""
+        """For one of a stage's MMAs, on the MMA row that starts `row` rows after the warp's first."""
         ctx, plan = self.ctx, self.ctx.plan
         atom, half = divmod(step // steps_per_half(plan), 2)
         line, byte = lane_place(ctx.lane, metadata.first_half(plan, k) + half)
@@ -38,7 +38,7 @@ class MetadataReader:
     def from_global(self, work: Work, atom: Int32, line: Int32, byte: Int32) -> Int32:
         """Past the ends the values are zeros, and any metadata will do."""
         args, rows = self.ctx.args, metadata.stored_rows(self.ctx.args)
-        atom = ptx.minimum(atom, ptx.divide(args["k"] - 1, metadata.atom_depth(self.ctx.plan))[0])
+        atom = ptx.minimum(atom, ptx.divide(args["k"] - 1, metadata.atom_k(self.ctx.plan))[0])
         start = args["a_metadata"] + Int64(work.batch) * args["a_metadata_batch_pitch"]
         offset = (Int64(atom) * Int64(rows) + Int64(ptx.minimum(line, rows - 1))) * LINE_BYTES + Int64(byte)
         return ptx.load_global(start + offset, 4)[0]

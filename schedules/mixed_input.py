@@ -1,15 +1,15 @@
-"""Weight-only products: pairs that no MMA takes, of which the mainloop widens the narrow one to 16 bits."""
+"""Weight-only products: pairs that no MMA takes, of which the mainloop converts the narrow one to 16 bits."""
 
 from __future__ import annotations
 
-from cutebuild.rules.hardware import Chip
 from cutebuild.schedules.loads import K_MAJOR
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.formats import HALVED, Format
 
-STAGE_UNIT = 64  # elements of K: one 128-byte swizzle once they are widened
+STAGE_UNIT = 64  # elements of K: one 128-byte swizzle once they are converted
 PAIRS = "FP8, FP4 or int4 weights against bf16 or f16, or 4-bit weights against e4m3"
 
 
@@ -38,14 +38,14 @@ def check_layouts(request: Request, report: Report) -> None:
     for key, wanted in K_MAJOR.items():
         if getattr(request, key) != wanted:
             message = (
-                f"{key}={getattr(request, key)!r}: weights are widened in runs along K, so both operands "
+                f"{key}={getattr(request, key)!r}: weights are converted in runs along K, so both operands "
                 f"must be contiguous along it ({wanted!r})"
             )
             report.refuse("operand_layout", message, {key: wanted})
 
 
-def stage_depths(a: Format, b: Format, most: int) -> list[int]:
+def stage_ks(a: Format, b: Format, most: int) -> list[int]:
     """A stage takes whole atoms of scales, or an even part of one."""
-    atoms = [x.atom_depth for x in (a, b) if x.scale]
+    atoms = [x.atom_k for x in (a, b) if x.scale]
     depths = range(STAGE_UNIT, most + 1, STAGE_UNIT)
     return [depth for depth in depths if all(depth % atom == 0 or atom % depth == 0 for atom in atoms)]

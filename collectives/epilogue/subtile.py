@@ -1,4 +1,4 @@
-"""A patch: the few rows and columns of an output that a warp finishes at a time."""
+"""A subtile: the few rows and columns of an output that a warp finishes at a time."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ Pair = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
-class Patch:
+class Subtile:
     """Squares of 8 x 8 values, in each of which lane 4g + t holds places 2t and 2t + 1 of line g.
 
-    Lines are rows of D, or columns once the patch is transposed. Every store sees lines that run the
+    Lines are rows of D, or columns once the subtile is transposed. Every store sees lines that run the
     way memory does, and so needs no second form for the other layout.
     """
 
@@ -27,10 +27,10 @@ class Patch:
     place: Int32
     lines: Int32  # the size of the output
     places: Int32
-    first_line: Int32 | None = None  # where the output begins, if the patch can begin before that
+    first_line: Int32 | None = None  # where the output begins, if the subtile can begin before that
 
     def __iter__(self) -> Iterator[tuple[int, int, Pair]]:
-        """Each square's first line and place in the patch, and the lane's pair."""
+        """Each square's first line and place in the subtile, and the lane's pair."""
         return ((8 * i, 8 * j, pair) for i, row in enumerate(self.squares) for j, pair in enumerate(row))
 
     def holds(self, lane: Int32, line: int, place: int) -> Boolean:
@@ -39,7 +39,7 @@ class Patch:
         inside = (self.lines - mine > line) & (self.places - self.place - 2 * (lane & 3) > place)
         return inside if self.first_line is None else inside & (self.first_line - mine <= line)
 
-    def zeroed_outside(self, lane: Int32) -> Patch:
+    def zeroed_outside(self, lane: Int32) -> Subtile:
         def kept(line: int, place: int, value: Any) -> Float32:
             return ptx.select(self.holds(lane, line, place), value, 0.0, Float32)
 
@@ -52,11 +52,11 @@ class Patch:
         ]
         return replace(self, squares=squares)
 
-    def transposed(self, lazily: bool = False) -> Patch:
+    def transposed(self, lazily: bool = False) -> Subtile:
         """`lazily` moves the squares to their places, and leaves it to the store to transpose each."""
         columns = zip(*self.squares, strict=True)
         squares = [[pair if lazily else _transpose(*pair) for pair in column] for column in columns]
-        return Patch(squares, self.place, self.line, self.places, self.lines)
+        return Subtile(squares, self.place, self.line, self.places, self.lines)
 
 
 def _transpose(first: Any, second: Any) -> Pair:

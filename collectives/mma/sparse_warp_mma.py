@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from cutlass import Int32
 
 from cutebuild.collectives.contracts import Work
-from cutebuild.collectives.math.metadata import MetadataReader, steps_per_half
-from cutebuild.collectives.math.warp_mma import Fragment, FragmentReader, WarpMma
+from cutebuild.collectives.mma.metadata import MetadataReader, steps_per_half
+from cutebuild.collectives.mma.warp_mma import Fragment, FragmentReader, WarpMma
 
 
 @dataclass(frozen=True)
