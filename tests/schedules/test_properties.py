@@ -81,7 +81,7 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
     assert plan.smem_bytes == geometry.smem_map(plan).total <= chip.smem_bytes
     assert plan.stages >= 2
     assert geometry.cluster_size(plan) <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
-    assert plan.subtile in geometry.patches(plan)
+    assert plan.subtile in geometry.subtiles(plan)
     if plan.mma == "tcgen05":
         assert geometry.tmem_map(plan).used <= plan.tmem_columns == geometry.tmem_map(plan).allocated <= 512
         # So no set of CTAs that fits an SM's 228 KiB, with 1 KiB more for each, lacks tensor memory.
