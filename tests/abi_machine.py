@@ -21,7 +21,7 @@ from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.spec import abi
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import fusion, gating, ports
+from cutebuild.spec.fusion import aux_tensors, fusion, gating
 
 
 def uncompiled(**request):
@@ -144,10 +144,10 @@ class _Batch:
             values = torch.nn.functional.pad(values, (0, scales.shape[1] - k)) * scales
         return values
 
-    def input(self, port, m, n):
-        columns = n if port.wide or not gating(self.plan.epilogue) else n // 2
-        if port.axes != "mn":
-            return self.vector(port.name, {"": 1, "m": m, "n": columns}[port.axes], port.dtype)
+    def input(self, aux, m, n):
+        columns = n if aux.wide or not gating(self.plan.epilogue) else n // 2
+        if aux.axes != "mn":
+            return self.vector(aux.name, {"": 1, "m": m, "n": columns}[aux.axes], aux.dtype)
         return self.matrix("c", m, columns) if self.named["c"] else 0
 
     def group(self, axis):
@@ -165,7 +165,7 @@ class _Batch:
         m, n, k = named["m"], named["n"], named["k"]
         a, b = self.scaled("a", self.matrix("a", m, k)), self.scaled("b", self.matrix("b", k, n).T)
         inputs = named | {
-            name: self.input(port, m, n) if name in named else 1.0 for name, port in ports(plan).items()
+            name: self.input(aux, m, n) if name in named else 1.0 for name, aux in aux_tensors(plan).items()
         }
         depth, rows = self.group("k"), self.group("m")
         result = evaluate(fusion(plan), a[:, depth] @ b[:, depth].T, **inputs)["d"]

@@ -15,7 +15,7 @@ import cutebuild as cb
 from cutebuild import epilogue
 from cutebuild.spec import abi, geometry, sparsity
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import gating, is_integral, ports
+from cutebuild.spec.fusion import aux_tensors, gating, is_integral
 from cutebuild.spec.geometry import round_up
 
 
@@ -80,7 +80,7 @@ class Trial:
             ]
             counts = self.keywords["valid_rows"] = self.integers(counts).reshape(size.batch)
             self.written = torch.arange(size.m, device=device)[:, None] < counts[..., None, None]
-        self.inputs = {port.name: self.input(port) for port in self.ports("load")}
+        self.inputs = {aux.name: self.input(aux) for aux in self.aux_tensors("load")}
         self.keywords["alpha"] = 3 if is_integral(plan) else 2.0**-12 if plan.acc == "s32" else 0.125
         self.linear = self.keywords["alpha"] * self.linear
         if plan.c:
@@ -92,19 +92,21 @@ class Trial:
             scalars = {node.name: 0.75 for node in plan.epilogue.find("scalar")}
             self.keywords |= scalars
             self.inputs |= scalars
-        for port in self.ports("store"):
-            self.output(port.name, port.dtype, port.wide, port.alignment)
-        for port in self.ports("amax"):
-            self.keywords[port.name] = torch.zeros(
-                (*self.result_batch, size.m) if port.axes else size.batch, device=device
+        for aux in self.aux_tensors("store"):
+            self.output(aux.name, aux.dtype, aux.wide, aux.alignment)
+        for aux in self.aux_tensors("amax"):
+            self.keywords[aux.name] = torch.zeros(
+                (*self.result_batch, size.m) if aux.axes else size.batch, device=device
             )
         if plan.d in DTYPES:
             self.output("out", plan.d, False, plan.align_d)
         elif FORMATS[plan.d].has_global_scale:
             self.keywords["out_global_scale"] = 0.25
 
-    def ports(self, op):
-        return [x for x in ports(self.plan).values() if x.op == op and not x.name.endswith("_global_scale")]
+    def aux_tensors(self, op):
+        return [
+            x for x in aux_tensors(self.plan).values() if x.op == op and not x.name.endswith("_global_scale")
+        ]
 
     def integers(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -145,22 +147,22 @@ class Trial:
     def columns(self, wide):
         return self.size.n // 2 if gating(self.plan.epilogue) and not wide else self.size.n
 
-    def input(self, port):
+    def input(self, aux):
         """The values as they broadcast against the product."""
-        size, columns = self.size, self.columns(port.wide)
+        size, columns = self.size, self.columns(aux.wide)
         each_group = size.batch if self.plan.group_by else ()
         shape = {
             "mn": (*self.result_batch, size.m, columns),
             "m": (*self.result_batch, size.m),
             "n": (*each_group, 1, columns) if each_group else (columns,),
             "": (*size.batch, 1, 1),
-        }[port.axes]
-        values = grid_values(port.dtype, shape, self.device)
-        is_matrix = port.axes == "mn"
-        self.keywords[port.name] = (
-            matrix(values, port.dtype, port.layout, port.alignment)
+        }[aux.axes]
+        values = grid_values(aux.dtype, shape, self.device)
+        is_matrix = aux.axes == "mn"
+        self.keywords[aux.name] = (
+            matrix(values, aux.dtype, aux.layout, aux.alignment)
             if is_matrix
-            else values.to(DTYPES[port.dtype])
+            else values.to(DTYPES[aux.dtype])
         )
         return values
 
@@ -191,9 +193,9 @@ class Trial:
             as_bytes = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[got.dtype.itemsize]
             got.view(as_bytes).masked_fill_(written, int.from_bytes([POISON] * got.dtype.itemsize))
             assert torch.equal(buffer, torch.full_like(buffer, POISON)), f"the kernel wrote outside {name}"
-        for port in self.ports("amax"):
-            want = answers[port.name] if port.axes else answers[port.name].amax(-1)
-            torch.testing.assert_close(self.keywords[port.name].double(), want, rtol=1e-5, atol=1e-4)
+        for aux in self.aux_tensors("amax"):
+            want = answers[aux.name] if aux.axes else answers[aux.name].amax(-1)
+            torch.testing.assert_close(self.keywords[aux.name].double(), want, rtol=1e-5, atol=1e-4)
         if plan.d in DTYPES:
             assert result is self.keywords["out"]
         elif FORMATS[plan.d].scale:
@@ -211,7 +213,7 @@ class Trial:
                 exact = replace(node, dtype="f32", axes="m" if node.op == "amax" else "mn")
                 expression = expression.replace(node, exact)
         answers = epilogue.evaluate(expression, self.linear, **self.inputs)
-        amax = {port.name: port.axes for port in self.ports("amax")}
+        amax = {aux.name: aux.axes for aux in self.aux_tensors("amax")}
         for name, values in answers.items():
             values = values.where(self.written[..., 0] if name in amax else self.written, 0)
             answers[name] = values.sum(0) if self.plan.group_by == "m" and amax.get(name) != "" else values

@@ -52,7 +52,9 @@ class DirectStore:
         return ()
 
     def write(self, region: Region, subtile: Subtile, state: tuple[()]) -> tuple[()]:
-        store_subtile(region.ctx.lane, region.window(region.port("d")), FORMATS[region.ctx.plan.d], subtile)
+        store_subtile(
+            region.ctx.lane, region.window(region.aux_tensor("d")), FORMATS[region.ctx.plan.d], subtile
+        )
         return state
 
     def catch_up(self) -> None:

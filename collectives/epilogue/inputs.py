@@ -17,7 +17,7 @@ from cutebuild.collectives import convert, faults, ptx
 from cutebuild.collectives.epilogue.region import Region, Window
 from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import Port
+from cutebuild.spec.fusion import AuxTensor
 
 CACHE_LINE = 128
 
@@ -30,13 +30,13 @@ class Input(Protocol):
 @dataclass
 class _Tensor:
     region: Region
-    port: Port
+    aux: AuxTensor
     window: Window
     values: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return FORMATS[self.port.dtype].bits // 8
+        return FORMATS[self.aux.dtype].bits // 8
 
     def fetch(self, index: Int32, extent: Int32) -> Int32:
         """One element of a vector. Past the end it is the last one: those results are never stored."""
@@ -50,13 +50,13 @@ class AlongM(_Tensor):
 
     def __post_init__(self) -> None:
         region, first = self.region, self.region.row + (self.region.ctx.lane >> 2)
-        if self.port.axes:
+        if self.aux.axes:
             self.words = {row: self.fetch(first + row, region.rows) for row in region.row_offsets}
         else:
             self.words = dict.fromkeys(region.row_offsets, ptx.load_global(self.window.start, self.size)[0])
 
     def at(self, row: int, column: int) -> Any:
-        return convert.decode(self.words[row], self.port.dtype)
+        return convert.decode(self.words[row], self.aux.dtype)
 
 
 @dataclass
@@ -70,7 +70,7 @@ class AlongN(_Tensor):
     def at(self, row: int, column: int) -> Any:
         if column not in self.values:
             word = ptx.shuffle(self.words[column // 32], 2 * (self.region.ctx.lane & 3) + column % 32)
-            self.values[column] = convert.decode(word, self.port.dtype)
+            self.values[column] = convert.decode(word, self.aux.dtype)
         return self.values[column]
 
 
@@ -80,8 +80,8 @@ class Matrix(_Tensor):
 
     def __post_init__(self) -> None:
         region, ctx, stride = self.region, self.region.ctx, self.size * self.window.step
-        self.row_major = self.port.layout == "row"
-        self.rows = ptx.select(ctx.args[self.port.name] == 0, 0, region.rows)
+        self.row_major = self.aux.layout == "row"
+        self.rows = ptx.select(ctx.args[self.aux.name] == 0, 0, region.rows)
         if self.row_major:
             for row in region.row_offsets:
                 for byte in range(0, region.width * stride, 4 * CACHE_LINE):
@@ -106,7 +106,7 @@ class Matrix(_Tensor):
         if (row, column) not in self.values:
             first = column & ~1
             for i, word in enumerate(self.load_pair(row, first)):
-                self.values[row, first + i] = convert.decode(word, self.port.dtype)
+                self.values[row, first + i] = convert.decode(word, self.aux.dtype)
         return self.values[row, column]
 
     def load_pair(self, row: int, column: int) -> list[Int32]:
@@ -146,9 +146,9 @@ class OutputScale:
 
 
 def open_input(region: Region, name: str, side: int | None) -> Input:
-    port = region.port(name)
+    aux = region.aux_tensor(name)
     kinds: dict[str, Callable[..., Input]] = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
-    opened = kinds[port.axes](region, port, region.window(port, side))
+    opened = kinds[aux.axes](region, aux, region.window(aux, side))
     if name == "out_global_scale":
-        return OutputScale(opened, region.ctx.args["fault_word"], by_row=port.axes == "m")
+        return OutputScale(opened, region.ctx.args["fault_word"], by_row=aux.axes == "m")
     return opened

@@ -14,7 +14,7 @@ from cutebuild.collectives.epilogue.overflow import kept_visible
 from cutebuild.collectives.epilogue.region import Region, Window
 from cutebuild.collectives.epilogue.subtile import Subtile
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import Port
+from cutebuild.spec.fusion import AuxTensor
 
 
 class Output(Protocol):
@@ -27,13 +27,13 @@ class Output(Protocol):
 @dataclass(frozen=True)
 class Stored:
     region: Region
-    port: Port
+    aux: AuxTensor
     window: Window
 
     def take(self, subtile: Subtile, row: int, column: int) -> None:
-        subtile = kept_visible(self.region.ctx, subtile, FORMATS[self.port.dtype])
-        lined_up = subtile if self.port.layout == "row" else subtile.transposed()
-        store_subtile(self.region.ctx.lane, self.window, FORMATS[self.port.dtype], lined_up)
+        subtile = kept_visible(self.region.ctx, subtile, FORMATS[self.aux.dtype])
+        lined_up = subtile if self.aux.layout == "row" else subtile.transposed()
+        store_subtile(self.region.ctx.lane, self.window, FORMATS[self.aux.dtype], lined_up)
 
     def close(self) -> None:
         pass
@@ -44,12 +44,12 @@ class Largest:
     """Magnitudes compare as their bits do, which puts NaN on top, so an integer atomic merges the warps'."""
 
     region: Region
-    port: Port
+    aux: AuxTensor
     window: Window
     lines: dict[int, Int32] = field(default_factory=dict)
 
     def take(self, subtile: Subtile, row: int, column: int) -> None:
-        lane, by_column = self.region.ctx.lane, self.port.axes == "n"
+        lane, by_column = self.region.ctx.lane, self.aux.axes == "n"
         for line, place, pair in subtile:
             for i, value in enumerate(pair):
                 size = ptx.select(
@@ -64,7 +64,7 @@ class Largest:
             "": ({0: reduce(ptx.maximum, self.lines.values())}, Int32(0), (1, 2, 4, 8, 16)),
             "m": (self.lines, region.row + (lane >> 2), (1, 2)),
             "n": (self.lines, region.column + 2 * (lane & 3), (4, 8, 16)),
-        }[self.port.axes]
+        }[self.aux.axes]
         for offset, size in lines.items():
             for distance in distances:
                 size = ptx.maximum(size, ptx.shuffle(size, distance, "bfly"))
@@ -77,5 +77,5 @@ class Largest:
 
 
 def open_output(region: Region, name: str, side: int | None) -> Output:
-    port = region.port(name)
-    return (Stored if port.op == "store" else Largest)(region, port, region.window(port, side))
+    aux = region.aux_tensor(name)
+    return (Stored if aux.op == "store" else Largest)(region, aux, region.window(aux, side))

@@ -10,7 +10,7 @@ from cutlass import Int32, Int64
 from cutebuild.collectives.contracts import Context, Place, Work
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import Port, gating, ports
+from cutebuild.spec.fusion import AuxTensor, aux_tensors, gating
 
 _OTHER = {"m": "n", "n": "m", "row": "col", "col": "row"}
 
@@ -57,23 +57,23 @@ class Region:
             work.bounds[0] if plan.group_by == "m" and FORMATS[plan.a].scale_bytes else None,
         )
 
-    def port(self, name: str) -> Port:
+    def aux_tensor(self, name: str) -> AuxTensor:
         """One of the epilogue's tensors, with its axes as the kernel runs."""
         plan = self.ctx.plan
         if name == "d":
-            return Port("store", name, plan.d, "mn", False, plan.layout_d, plan.align_d)
-        port = ports(self.ctx.asked)[name]
+            return AuxTensor("store", name, plan.d, "mn", False, plan.layout_d, plan.align_d)
+        aux = aux_tensors(self.ctx.asked)[name]
         if self.ctx.asked.swap_ab:
-            return replace(port, axes=_OTHER.get(port.axes, port.axes), layout=_OTHER[port.layout])
-        return port
+            return replace(aux, axes=_OTHER.get(aux.axes, aux.axes), layout=_OTHER[aux.layout])
+        return aux
 
-    def window(self, port: Port, side: int | None = None) -> Window:
-        args, size = self.ctx.args, FORMATS[port.dtype].bits // 8
-        start = args[port.name] + Int64(self.work.batch) * args[f"{port.name}_batch_pitch"]
-        pitch = args[f"{port.name}_pitch"]
-        if side is None or not port.wide:
-            return Window(start, pitch, 1, port.alignment % 2 == 0)
-        along_lines = port.axes == "mn" and port.layout == "row"
+    def window(self, aux: AuxTensor, side: int | None = None) -> Window:
+        args, size = self.ctx.args, FORMATS[aux.dtype].bits // 8
+        start = args[aux.name] + Int64(self.work.batch) * args[f"{aux.name}_batch_pitch"]
+        pitch = args[f"{aux.name}_pitch"]
+        if side is None or not aux.wide:
+            return Window(start, pitch, 1, aux.alignment % 2 == 0)
+        along_lines = aux.axes == "mn" and aux.layout == "row"
         column_bytes = size if along_lines else pitch
         if gating(self.ctx.plan.epilogue) == "halves":
             return Window(start + side * Int64(self.columns) * column_bytes, pitch, 1, False)

@@ -128,7 +128,7 @@ def suits_tma(plan: Plan, subtile: Subtile) -> Boolean:
 def _copy_out(region: Region, subtile: Subtile, staging: Int32) -> None:
     ctx, plan = region.ctx, region.ctx.plan
     (height, width), swizzle_bytes, bits = shape(plan), _swizzle_bytes(plan), FORMATS[plan.d].bits
-    window = region.window(region.port("d"))
+    window = region.window(region.aux_tensor("d"))
     lines = ptx.maximum(ptx.minimum(subtile.lines - subtile.line, height), 0)
     line_bytes = ptx.maximum(ptx.minimum(subtile.places - subtile.place, width), 0) * bits + 7 >> 3
 

@@ -13,7 +13,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.spec.formats import FORMATS, LARGEST
-from cutebuild.spec.fusion import fusion, is_integral, ports
+from cutebuild.spec.fusion import aux_tensors, fusion, is_integral
 from cutebuild.spec.plan import Plan
 
 
@@ -26,9 +26,11 @@ def exact(plan: Plan, call: Mapping[str, Any]) -> torch.Tensor:
     """What `gemm(**call)` should give, as a matrix or a batch. For groups of rows, those that it writes."""
     inputs: dict[str, Any] = {"alpha": 1.0, "beta": 0.0, "c": 0.0, "bias": 0.0}
     for name, x in call.items():
-        if name in ports(plan):
+        if name in aux_tensors(plan):
             inputs[name] = (
-                double(x).squeeze(-1) if ports(plan)[name].axes == "m" and x.shape[-1:] == (1,) else double(x)
+                double(x).squeeze(-1)
+                if aux_tensors(plan)[name].axes == "m" and x.shape[-1:] == (1,)
+                else double(x)
             )
         elif isinstance(x, int | float):
             inputs[name] = x
@@ -53,9 +55,9 @@ def exact(plan: Plan, call: Mapping[str, Any]) -> torch.Tensor:
 
 def _of_group(plan: Plan, inputs: Mapping[str, Any], group: int, rows: slice) -> dict[str, Any]:
     own = dict(inputs)
-    for name, port in ports(plan).items():
+    for name, aux in aux_tensors(plan).items():
         if isinstance(x := inputs.get(name), torch.Tensor) and x.numel() > 1:
-            own[name] = x[rows] if "m" in port.axes else x[group] if x.ndim > len(port.axes) else x
+            own[name] = x[rows] if "m" in aux.axes else x[group] if x.ndim > len(aux.axes) else x
     return own
 
 

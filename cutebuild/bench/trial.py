@@ -21,7 +21,7 @@ from cutebuild.runtime.tensors import Demand, Operand
 from cutebuild.schedules.pairs import fixed_type
 from cutebuild.spec import sparsity
 from cutebuild.spec.formats import FORMATS, Format
-from cutebuild.spec.fusion import fusion, gating, is_integral, ports
+from cutebuild.spec.fusion import aux_tensors, fusion, gating, is_integral
 from cutebuild.spec.plan import Plan
 
 _GROUPS = 4
@@ -52,14 +52,14 @@ def operands(plan: Plan, shape: tuple[int, ...], device: str) -> dict[str, Any]:
     call["a"] = _matrix(plan, "a", (*batch, m, k), device)
     call["b"] = _matrix(plan, "b", (*([count] if plan.group_by == "m" else batch), k, n), device)
     batch = [count] if plan.group_by == "k" else batch
-    for name, port in ports(plan).items():
-        columns = n // 2 if gating(plan.epilogue) and not port.wide else n
-        if port.axes == "mn":
-            demand = Demand(name, "c", "MN", FORMATS[port.dtype], port.layout, 128, 1)
+    for name, aux in aux_tensors(plan).items():
+        columns = n // 2 if gating(plan.epilogue) and not aux.wide else n
+        if aux.axes == "mn":
+            demand = Demand(name, "c", "MN", FORMATS[aux.dtype], aux.layout, 128, 1)
             call[name] = _random(demand, (*batch, m, columns), device)
         elif not name.endswith("_global_scale"):
-            extents = {"": [], "m": [*batch, m], "n": [columns]}[port.axes]
-            call[name] = _values(FORMATS[port.dtype], tuple(extents), device)
+            extents = {"": [], "m": [*batch, m], "n": [columns]}[aux.axes]
+            call[name] = _values(FORMATS[aux.dtype], tuple(extents), device)
     if FORMATS[plan.d].has_global_scale:
         call["out_global_scale"] = torch.ones((), device=device)
     if plan.group_by in ("m", "k"):

@@ -13,6 +13,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import (
     allocate,
+    aux_tensors,
     backing,
     batches,
     checks,
@@ -23,7 +24,6 @@ from cutebuild.runtime import (
     machine,
     overlap,
     peers,
-    ports,
     sparse,
     tensors,
     workspace,
@@ -87,17 +87,17 @@ def prepare(
 ) -> Call:
     """Raises ValueError or TypeError for operands that the kernel cannot take."""
     sparse.check(plan, given)
-    extras = ports.ports(plan, slots)
+    extras = aux_tensors.taken(plan, slots)
     flat = checks.flatten(given, extras)
     gpu = checks.common_gpu(plan, flat)
-    declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: port.dtype for name, port in extras.items()}
+    declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: aux.dtype for name, aux in extras.items()}
     formats = {name: tensors.format_of(name, x, FORMATS[declared[name]]) for name, x in given.items()}
     operands = {name: tensors.as_quantized(x, formats[name]) for name, x in given.items()}
     for name in "ab":
         if getattr(given[name], "global_scale", None) is not None:
             part = f"{name}_global_scale"
             flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
-    absent = {name: ports.absent_value(port) for name, port in extras.items() if name not in (*flat, "c")}
+    absent = {name: aux_tensors.absent_value(aux) for name, aux in extras.items() if name not in (*flat, "c")}
     problem = checks.problem_of(plan, operands, slots)
     device = flat["a"].device
     needs_grad = any(x.requires_grad or getattr(x, "origins", ()) for x in given.values())
@@ -111,7 +111,7 @@ def prepare(
         call.allocates_tensor = isinstance(operands["out"], torch.Tensor)
         flat |= checks.parts("out", operands["out"])
     writes = {"d": "store", "d_scales": "store"} | {
-        x: port.op for x, port in extras.items() if port.op != "load"
+        x: aux.op for x, aux in extras.items() if aux.op != "load"
     }
     checks.outputs(output, operands["out"], problem, flat, writes)
     call.host_zeroes = plan.has_ragged_rows and ("zero_rest" not in slots or 0 in problem.batch)
@@ -130,7 +130,9 @@ def prepare(
             ([*flat].index("b_scales"), spread),
         )
     views = _operand_views(plan, operands, problem)
-    views |= {name: ports.view(port, flat[name], problem) for name, port in extras.items() if name in flat}
+    views |= {
+        name: aux_tensors.view(aux, flat[name], problem) for name, aux in extras.items() if name in flat
+    }
     views |= {
         name: View(4, 0, (0,) * len(problem.batch), extras[name].axes.upper(), False) for name in absent
     }
@@ -163,7 +165,10 @@ def _fill_in(
     values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
     for name, view in batching.views.items():
         step = batching.kernel.steps[name]
-        values |= {f"{name}_pitch": step if name in ports.COUNTS else view.pitch, f"{name}_batch_pitch": step}
+        values |= {
+            f"{name}_pitch": step if name in aux_tensors.COUNTS else view.pitch,
+            f"{name}_batch_pitch": step,
+        }
         values[f"{name}_block_pitch"] = view.block_pitch
     if plan.all_reduce:
         size = batching.m, problem.n, batching.kernel.size

@@ -9,7 +9,7 @@ import torch
 
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.spec import fusion
-from cutebuild.spec.fusion import Port
+from cutebuild.spec.fusion import AuxTensor
 from cutebuild.spec.plan import Plan
 
 
@@ -23,21 +23,21 @@ def runs_along_k(name: str, operand: Any) -> bool:
     return rows_are_k and operand.ndim > 1 and varies_by_row(operand.global_scale)
 
 
-def as_read(plan: Plan, name: str, operand: Any, port: Port | None) -> torch.Tensor:
-    """The global scale of a or b, in the shape of the kernel's port for it. Raises if it cannot apply it."""
+def as_read(plan: Plan, name: str, operand: Any, aux: AuxTensor | None) -> torch.Tensor:
+    """The global scale of a or b, in the shape that the kernel reads. Raises if it cannot apply it."""
     scale, has = operand.global_scale, f"{name} has a global scale"
     if runs_along_k(name, operand):
         across, turn = ("M", "") if name == "a" else ("N", " with .T")
         raise ValueError(f"{has} for each place along K: quantise it as [{across}, K], and pass that{turn}")
-    if port is None:
-        if f"{name}_global_scale" in fusion.ports(plan):
+    if aux is None:
+        if f"{name}_global_scale" in fusion.aux_tensors(plan):
             why, fix = "an older release built this kernel", "build it again, or quantise with global_scale=1"
         elif plan.d == "s32":
             why, fix = "the result is s32", "build with a float d, or quantise with global_scale=1"
         else:
             why, fix = f"it was built for {getattr(plan, name)}", "use cutebuild.matmul"
         raise ValueError(f"{has}, which this kernel does not apply because {why}: {fix}")
-    if port.axes:
+    if aux.axes:
         return scale
     if varies_by_row(scale):
         node = "column_vector" if name == "a" else "row_vector"

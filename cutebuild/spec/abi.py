@@ -33,7 +33,7 @@ from typing import NamedTuple
 
 from cutebuild.spec import exchange, faults, geometry, sparsity
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import fusion, is_integral, ports
+from cutebuild.spec.fusion import aux_tensors, fusion, is_integral
 from cutebuild.spec.geometry import ceil_div
 from cutebuild.spec.plan import Plan
 
@@ -61,7 +61,7 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
         tensor(f"{sparsity.operand(plan)}_metadata", "batch_pitch")
     for node in fusion(plan).find("scalar"):
         names[node.name] = "i32" if is_integral(plan) else "f32"
-    for name in ports(plan):
+    for name in aux_tensors(plan):
         tensor(name, "pitch", "batch_pitch")
     if plan.counts:
         tensor(plan.counts, "pitch")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import is_integral, ports
+from cutebuild.spec.fusion import aux_tensors, is_integral
 from cutebuild.spec.plan import Plan
 
 MAX_INDEX = (1 << 24) - 1
@@ -25,7 +25,7 @@ class Fault(IntEnum):
 
 
 def can_report(plan: Plan) -> bool:
-    outputs = [plan.d, *(port.dtype for port in ports(plan).values() if port.op == "store")]
+    outputs = [plan.d, *(aux.dtype for aux in aux_tensors(plan).values() if aux.op == "store")]
     return (
         plan.counts is not None
         or FORMATS[plan.d].has_global_scale

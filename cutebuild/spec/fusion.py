@@ -90,7 +90,7 @@ def steps(expression: Expr) -> tuple[Step, ...]:
 
 
 @dataclass(frozen=True)
-class Port:
+class AuxTensor:
     """A device tensor of the epilogue, other than D."""
 
     op: str  # "load", "store" or "amax"
@@ -103,7 +103,7 @@ class Port:
 
 
 @lru_cache(maxsize=256)
-def ports(plan: Plan) -> dict[str, Port]:
+def aux_tensors(plan: Plan) -> dict[str, AuxTensor]:
     """Inputs have C's layout and outputs D's."""
     found = {}
     for node, side, _ in steps(fusion(plan)):
@@ -112,5 +112,5 @@ def ports(plan: Plan) -> dict[str, Port]:
             loads = node.op == "load"
             layout, promised = (plan.layout_c, plan.align_c) if loads else (plan.layout_d, plan.align_d)
             alignment = promised if node.name == "c" else 2 if promised and promised % 2 == 0 else 1
-            found[node.name] = Port(node.op, node.name, node.dtype, node.axes, wide, layout, alignment)
+            found[node.name] = AuxTensor(node.op, node.name, node.dtype, node.axes, wide, layout, alignment)
     return found

@@ -1,0 +1,79 @@
+"""The tensors of a call other than A, B and D: the shapes that they may have, and how they are addressed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from cutebuild.runtime import tensors
+from cutebuild.runtime.problem import Problem, Shape
+from cutebuild.runtime.tensors import Demand, View
+from cutebuild.spec import fusion
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import AuxTensor
+from cutebuild.spec.plan import Plan
+
+COUNTS = ("offs", "valid_rows")  # an int32 for each batch
+_ABSENT = {"a_global_scale": 1.0, "b_global_scale": 1.0, "bias": 0.0}
+
+
+def taken(plan: Plan, arguments: Collection[str]) -> dict[str, AuxTensor]:
+    """Those among the kernel's own arguments: an older export has fewer than its plan would today."""
+    found = {name: aux for name, aux in fusion.aux_tensors(plan).items() if name in arguments}
+    if plan.counts:
+        found[plan.counts] = AuxTensor("load", plan.counts, "s32", "", False, "row", 1)
+    return found
+
+
+def absent_value(aux: AuxTensor) -> float:
+    if aux.name == "out_global_scale":
+        raise TypeError(
+            "an NVFP4 result needs a global scale, which depends on every tile, so a kernel cannot find it: "
+            "pass out_global_scale=<the largest magnitude expected> / 2688, or use cutebuild.matmul"
+        )
+    if aux.name not in _ABSENT:
+        verb = "reads" if aux.op == "load" else "writes"
+        raise TypeError(f"this kernel {verb} {aux.name}: pass {aux.name}=<a tensor of {aux.dtype}>")
+    return _ABSENT[aux.name]
+
+
+def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
+    """Like torch.addmm's input, whatever the epilogue loads may be broadcast. What it writes may not."""
+    columns = problem.n if aux.wide else problem.columns
+    if aux.axes != "mn":
+        return _vector_view(aux, tensor, problem, {"": 1, "m": problem.m, "n": columns}[aux.axes])
+    format = FORMATS[aux.dtype]
+    alignment = (aux.alignment & -aux.alignment) * format.bits // 8
+    demand = Demand(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
+    tensor = problem.as_matrix(_expanded(aux, tensor, problem.matrix(columns), tuple(tensor.shape)))
+    return tensors.matrix_view(demand, tensor, (problem.m, columns), problem.batch)
+
+
+def _vector_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int) -> View:
+    """It is [..., length], or lined up with the result as [..., M, 1], [..., 1, N] or [..., 1, 1]."""
+    given, batch = tuple(tensor.shape), problem.result_batch if aux.axes == "m" else problem.batch
+    own_axes = len(aux.axes)
+    is_column = aux.axes == "m" and length > 1 and given[-1:] == (1,)
+    is_row = aux.axes == "n" and not problem.group_by
+    as_in_torch = (is_column or is_row) and not aux.name.endswith("_global_scale")
+    if tensor.numel() == 1 and (aux.op == "load" or not aux.axes):
+        tensor = tensor.reshape(())
+    elif tensor.ndim > (1 if as_in_torch else len(batch) + own_axes):
+        lined_up = (1, length) if aux.axes == "n" else (length, 1)
+        tensor = _expanded(aux, tensor, (*batch, *lined_up), given).flatten(-2)
+    else:
+        tensor = _expanded(aux, tensor, (*batch, *[length] * own_axes), given)
+        tensor = tensor if own_axes else tensor.unsqueeze(-1)
+    found = tensors.vector_view(tensor, aux.axes.upper(), problem.batch)
+    return replace(found, varies_with_m=True) if aux.name in COUNTS else found
+
+
+def _expanded(aux: AuxTensor, tensor: torch.Tensor, wanted: Shape, given: Shape) -> torch.Tensor:
+    if aux.op != "load" and given != wanted:
+        raise ValueError(f"{aux.name} has shape {given}, and this call writes it as {wanted}")
+    try:
+        return tensor.expand(wanted)
+    except RuntimeError:
+        raise ValueError(f"{aux.name} has shape {given}, which does not broadcast to {wanted}") from None
