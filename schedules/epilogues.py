@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.exchange import MAX_RANKS
 from cutebuild.spec.expression import ACC, ARITIES, MAX_DEPTH, MAX_NODES, SIDES, Expr
 from cutebuild.spec.fusion import gating, steps
@@ -58,7 +58,7 @@ def _shapes(expression: Expr) -> Iterator[Fault]:
 
 
 def _types(expression: Expr, arch: str) -> Iterator[Fault]:
-    casts = PLAIN_TYPES + _SUB_BYTE * CHIPS[arch].is_blackwell
+    casts = (*PLAIN_TYPES, *_SUB_BYTE) if CHIPS[arch].has(Capability.FP4) else PLAIN_TYPES
     for node in expression.find("load", "store", "amax", "cast"):
         legal = {"amax": ("f32",), "cast": casts}.get(node.op, PLAIN_TYPES)
         if node.dtype not in legal:

@@ -11,7 +11,7 @@ from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
 from cutebuild.schedules.traits import counterpart, plain_counterpart, store_of, traits
 from cutebuild.spec import local
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability, suggested_chips
 from cutebuild.spec.formats import FORMATS
 
 _LACKS = {
@@ -35,12 +35,12 @@ def choose_arch(request: Request, report: Report) -> str:
     cause = (
         f"the local GPU is {here}, which cannot run {request.schedule}" if here else "there is no local GPU"
     )
-    chips = sorted(wanted.chips, key=lambda chip: chip not in ("sm100", "sm120"))
+    chips = suggested_chips(wanted.needs)
     chips.sort(key=lambda chip: request.mma not in (None, *CHIPS[chip].mmas))
     report.refuse(
         "arch_needed",
         f"{cause}, and the schedule names no one chip: give arch as {one_of(wanted.chips)}",
-        *({"arch": chip} for chip in chips if chip not in ("sm103", "sm121")),
+        *({"arch": chip} for chip in chips),
     )
     return chips[0]
 
@@ -68,11 +68,14 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
     elif wanted.lacks:
         message = f"{schedule} is a CUTLASS schedule, but there is no kernel yet for {wanted.lacks}"
         report.refuse("no_kernel", message, {**automatic, "schedule": plain_counterpart(schedule)}, automatic)
-    if arch not in wanted.chips:
+    if not CHIPS[arch].has(wanted.needs):
+        missing = wanted.needs & ~CHIPS[arch].capabilities
         if wanted.ultra:
             reason = "has no FP4 MMA with K = 96"
-        elif "sm100" in wanted.chips:
+        elif Capability.TCGEN05 in missing:
             reason = _LACKS["tcgen05"]
+        elif Capability.TMA in missing:
+            reason = "has no TMA"
         else:
             reason = "has another mainloop"
         message = f"{schedule} runs on {one_of(wanted.chips)}; {arch} {reason}"
@@ -93,20 +96,22 @@ def _epilogue_tag_fits(request: Request, arch: str, report: Report) -> bool:
     tag, wanted = request.epilogue_schedule, traits(request.epilogue_schedule)
     ctas = traits(request.schedule).ctas
     base = "NoSmemWarpSpecialized" if store_of(tag) == "direct" else "TmaWarpSpecialized"
-    base = "PtrArray" * wanted.grouped + base
-    suffixes = [f"{each}Sm" for each in ((ctas,) if ctas else (2, 1))] if arch in ("sm100", "sm103") else [""]
+    base, chip = f"PtrArray{base}" if wanted.grouped else base, CHIPS[arch]
+    suffixes = [f"{x}Sm" for x in ((ctas,) if ctas else (2, 1))] if chip.has(Capability.TCGEN05) else [""]
     repairs = [{"epilogue_schedule": name} for name in (*(base + suffix for suffix in suffixes), None)]
     if wanted.lacks:
         message = f"{tag} is a CUTLASS epilogue schedule, but there is no kernel yet for {wanted.lacks}"
         report.refuse("no_kernel", message, *repairs)
-    elif arch not in wanted.chips:
+    elif Capability.TMA in wanted.needs and not chip.has(Capability.TMA):
+        report.refuse("epilogue_schedule", f"{tag} stores by TMA, which {arch} lacks", repairs[-1])
+    elif not chip.has(wanted.needs):
         place = "tensor memory" if wanted.ctas else "registers"
         message = (
-            f"{tag} drains an accumulator in {place}, as {one_of(wanted.chips)} has; {arch}'s is not there"
+            f"{tag} reads an accumulator in {place}, as {one_of(wanted.chips)} has; {arch}'s is not there"
         )
         report.refuse("epilogue_schedule", message, *repairs)
     elif ctas and wanted.ctas and ctas != wanted.ctas:
-        message = f"{tag} drains a {wanted.ctas}SM accumulator, but {request.schedule} makes a {ctas}SM one"
+        message = f"{tag} reads a {wanted.ctas}SM accumulator, but {request.schedule} makes a {ctas}SM one"
         report.refuse("epilogue_schedule", message, *repairs)
     else:
         return True
@@ -120,10 +125,10 @@ def check_mma(request: Request, arch: str, report: Report) -> Request:
         home = next(chip.name for chip in CHIPS.values() if chip.mmas[0] == mma)
         report.refuse("mma_arch", f"mma={mma!r}: {arch} {_LACKS[mma]}", {"mma": None}, {"arch": home})
         request = replace(request, mma=None)
-    elif mma == "warp" and traits(request.schedule).chips == ("sm90",):
+    elif mma == "warp" and Capability.WGMMA in traits(request.schedule).needs:
         message = f"{request.schedule} is a wgmma schedule; warp MMA has Cooperative and Pingpong"
         report.refuse("mma_schedule", message, {"mma": None}, {"schedule": None})
-    if request.warp_policy and "tcgen05" in mmas:
+    if request.warp_policy and CHIPS[arch].has(Capability.TCGEN05):
         message = (
             f"warp_policy={request.warp_policy!r}: one thread issues a tcgen05 MMA, so no warps divide it"
         )

@@ -9,6 +9,7 @@ from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import parse
 from cutebuild.schedules.resolve import resolve
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import Capability, suggested_chips
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.plan import KEYWORDS, Plan
@@ -65,7 +66,7 @@ def _start_over(request: Mapping[str, Any]) -> tuple[Fix, Plan]:
     fix: Fix = {key: None for key, value in request.items() if key != "arch" and value is not None}
     outcome = resolve({**request, **fix})
     if not isinstance(outcome, Plan):
-        fix["arch"] = "sm100"
+        fix["arch"] = suggested_chips(Capability.TMA)[0]
         outcome = resolve({**request, **fix})
     assert isinstance(outcome, Plan)
     return fix, outcome

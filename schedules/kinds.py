@@ -12,10 +12,11 @@ from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.traits import sm100_equivalent, sparse_equivalent, traits
 from cutebuild.schedules.type_names import CPP_LAYOUTS, cpp_pair
-from cutebuild.spec.arch import Chip
+from cutebuild.spec.arch import Capability, Chip
 from cutebuild.spec.formats import Format
 
 _PLAIN_F8F6F4 = ("KernelScheduleF8f6f4Sm120", "KernelScheduleSparseF8f6f4Sm120")
+_SCALED_WARP_MMA = Capability.WARP_MMA | Capability.BLOCK_SCALING
 _UNIT_SCALES = "unit scales, reported to be faster here than the MMA without scales"
 
 
@@ -52,7 +53,7 @@ def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Repor
         rules.tag_to_umma_major_A(CPP_LAYOUTS[request.layout_a]),
         rules.tag_to_umma_major_B(CPP_LAYOUTS[request.layout_b]),
     )
-    if traits(tag).chips == ("sm90",):
+    if Capability.WGMMA in traits(tag).needs:
         tag = AUTO
     open_tag = sparse_equivalent(AUTO) if request.sparse else AUTO
     tag = sparse_equivalent(tag) if request.sparse else tag
@@ -80,10 +81,10 @@ def _scaled_kind(request: Request, tag: Tag, a: Format, b: Format, report: Repor
 def choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> tuple[str, str]:
     """The kind of MMA, and why."""
     tag = _check_schedule(request, a, b, report)
-    on_geforce = chip.mmas == ("warp",) and request.schedule.__name__ not in _PLAIN_F8F6F4
+    unit_scales = chip.has(_SCALED_WARP_MMA) and request.schedule.__name__ not in _PLAIN_F8F6F4
     if a.is_blockwise:
         scaling = f"each {a.block} of K is summed apart, and then scaled in f32"
-        if on_geforce:
+        if unit_scales:
             return "mxf8f6f4", f"{_UNIT_SCALES}; {scaling}"
         return "f8f6f4", f"plain FP8; {scaling}"
     if a.mma_scale:
@@ -92,7 +93,7 @@ def choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Repo
             return kind, f"packed FP4 with one {a.scale} scale for {a.block} elements, at twice FP8's rate"
         return kind, f"FP8, FP6 and FP4 in any pairing, with one ue8m0 scale for {a.block} elements"
     kind = unscaled_kind(a) or "i8"
-    if kind == "f8f6f4" and on_geforce and request.acc in (None, "f32"):
+    if kind == "f8f6f4" and unit_scales and request.acc in (None, "f32"):
         return "mxf8f6f4", f"{_UNIT_SCALES} ({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)"
     if "f32" in (a.name, b.name):
         return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"

@@ -8,7 +8,7 @@ from cutebuild import rules
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
-from cutebuild.spec.arch import Chip
+from cutebuild.spec.arch import Capability, Chip
 from cutebuild.spec.formats import Format
 from cutebuild.spec.geometry import round_up
 
@@ -17,7 +17,7 @@ _NIBBLES = (CPP_NAMES["e2m1"], CPP_NAMES["s4"])
 
 
 def check_layouts(request: Request, a: Format, b: Format, chip: Chip, report: Report) -> None:
-    if "tcgen05" in chip.mmas:
+    if chip.has(Capability.TCGEN05):
         return
     for (key, wanted), operand in zip(K_MAJOR.items(), (a, b), strict=True):
         if getattr(request, key) != wanted and operand.bits != 16:

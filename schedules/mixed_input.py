@@ -6,7 +6,7 @@ from cutebuild.schedules.loads import K_MAJOR
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.spec.arch import Chip
+from cutebuild.spec.arch import Capability, Chip
 from cutebuild.spec.formats import HALVED, Format
 
 STAGE_UNIT = 64  # elements of K: one 128-byte swizzle once they are converted
@@ -16,7 +16,7 @@ PAIRS = "FP8, FP4 or int4 weights against bf16 or f16, or 4-bit weights against 
 def _is_weight(weight: Format, other: Format, chip: Chip) -> bool:
     if weight.element not in ("e4m3", "e5m2", "e2m1", "s4") or weight.is_blockwise or weight.name in HALVED:
         return False
-    is_native = weight.name == "e2m1" and chip.is_blackwell
+    is_native = weight.name == "e2m1" and chip.has(Capability.FP4)
     return other.name in ("bf16", "f16") or (other.name == "e4m3" and weight.bits == 4 and not is_native)
 
 

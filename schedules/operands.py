@@ -11,7 +11,7 @@ from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.results import accumulator, addend, output
 from cutebuild.schedules.traits import traits
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
@@ -89,10 +89,12 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
 
 def _suits_ultra(request: Request, arch: str) -> bool:
     """It finishes a ragged K with SM100's MMA, so only a narrow or shallow problem is better without it."""
+    if not CHIPS[arch].has(Capability.FP4_K96):
+        return False
     if request.tile:
-        return arch == "sm103" and request.tile[2] == ULTRA_TILE_K
+        return request.tile[2] == ULTRA_TILE_K
     n, k = request.problem[1:3] if request.problem else (ULTRA_TILE_N[0], ULTRA_TILE_K)
-    return arch == "sm103" and n >= ULTRA_TILE_N[0] and k >= ULTRA_TILE_K
+    return n >= ULTRA_TILE_N[0] and k >= ULTRA_TILE_K
 
 
 def _check_promotion(request: Request, a: Format, report: Report) -> None:

@@ -9,8 +9,12 @@ from cutebuild.schedules import mixed_input
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.spec.arch import Chip
+from cutebuild.spec.arch import Capability, Chip, suggested_chips
 from cutebuild.spec.formats import DOUBLED, DYNAMIC_ELEMENTS, FORMATS, HALVED, Format
+
+_NARROW = Capability.FP4 | Capability.BLOCK_SCALING
+# For a kind of MMA: the capability, its types in words, and a format to offer in their place.
+_EIGHT_BITS = {"i8": (Capability.INT8, "integers", "e4m3"), "f8f6f4": (Capability.FP8, "FP8", "bf16")}
 
 
 def both(name: str) -> dict[str, Any]:
@@ -74,14 +78,16 @@ def check_pair(a: Format, b: Format, chip: Chip, report: Report) -> bool:
 
 
 def check_chip(a: Format, b: Format, chip: Chip, report: Report) -> None:
-    pair = f"{a.name} x {b.name}"
-    if not chip.is_blackwell and (a.mma_scale or b.mma_scale or min(a.bits, b.bits) < 8):
+    """Whether the chip's tensor cores have the two types."""
+    pair, kind = f"{a.name} x {b.name}", unscaled_kind(a)
+    if (a.mma_scale or b.mma_scale or min(a.bits, b.bits) < 8) and not chip.has(_NARROW):
         message = f"{pair}: {chip.name}'s tensor cores have neither block scaling nor FP4 and FP6"
-        report.refuse("types_arch", message, {"arch": "sm100"}, {"arch": "sm120"}, both("e4m3"))
-    elif (a.is_dynamic or b.is_dynamic) and "tcgen05" not in chip.mmas:
+        report.refuse("types_arch", message, *({"arch": x} for x in suggested_chips(_NARROW)), both("e4m3"))
+    elif (a.is_dynamic or b.is_dynamic) and not chip.has(Capability.TCGEN05):
         message = f"{pair}: only tcgen05 takes its types at run time, and {chip.name} has none"
-        report.refuse("types_arch", message, {"a": fixed_type(a), "b": fixed_type(b)}, {"arch": "sm100"})
-    elif chip.name == "sm103" and unscaled_kind(a) == "i8":
-        report.refuse(
-            "types_arch", f"{pair}: sm103 has no tcgen05 MMA for integers", {"arch": "sm100"}, both("e4m3")
-        )
+        fixed = {"a": fixed_type(a), "b": fixed_type(b)}
+        report.refuse("types_arch", message, fixed, {"arch": suggested_chips(Capability.TCGEN05)[0]})
+    elif kind in _EIGHT_BITS and not chip.has(_EIGHT_BITS[kind][0]):
+        needs, types, other = _EIGHT_BITS[kind]
+        message = f"{pair}: {chip.name} has no {chip.mmas[0]} MMA for {types}"
+        report.refuse("types_arch", message, {"arch": suggested_chips(needs)[0]}, both(other))

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cutebuild.schedules import drafts, features, heuristic, scheduling, stages, tiles, warps
+from cutebuild.schedules import drafts, features, scheduling, stages, tiles, warps
 from cutebuild.schedules.drafts import Draft
+from cutebuild.schedules.heuristics import ranking
+from cutebuild.schedules.heuristics.inputs import Tiling
 from cutebuild.schedules.naming import finish
-from cutebuild.schedules.product import Tiling
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
 from cutebuild.spec import geometry
@@ -53,7 +54,7 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
 
 
 def _attempts(
-    request: Request, first: Draft, tilings: Tilings = heuristic.tilings
+    request: Request, first: Draft, tilings: Tilings = ranking.tilings
 ) -> Iterator[tuple[Draft, Plan, Report]]:
     """Each candidate of the heuristic, in its order, but for those whose own draft is illegal."""
     own = bool(first.request.swap_ab), first.plan.mma
@@ -97,7 +98,7 @@ def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
     return finish(request, draft, plan, report.decisions + last.decisions)
 
 
-def ranked(keywords: Mapping[str, Any], tilings: Tilings = heuristic.tilings) -> Iterator[Plan]:
+def ranked(keywords: Mapping[str, Any], tilings: Tilings = ranking.tilings) -> Iterator[Plan]:
     """Every legal candidate, the best first. That one is what `resolve` gives."""
     request, first, report = begin(keywords)
     if not (report.violations or first.violations):

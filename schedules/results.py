@@ -7,14 +7,14 @@ from cutebuild.schedules.epilogues import PLAIN_TYPES
 from cutebuild.schedules.pairs import fixed_type
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
-from cutebuild.spec.arch import Chip
+from cutebuild.spec.arch import Capability, Chip, suggested_chips
 from cutebuild.spec.formats import FORMATS, Format
 
 
 def accumulator(request: Request, kind: str, a: Format, converts: bool, chip: Chip, report: Report) -> str:
     legal = ("f32",) if a.is_blockwise or converts else accumulators(kind, a)
     is_warp = request.mma == "warp" or (request.tile and request.tile[0] < 64)
-    if request.sparse and kind == "f8f6f4" and is_warp and not chip.is_blackwell:
+    if request.sparse and kind == "f8f6f4" and is_warp and not chip.has(Capability.SPARSE_FP8_IN_F16):
         legal = ("f32",)  # Hopper's sparse warp MMA has no other for FP8
     if request.acc not in (None, *legal):
         message = f"acc={request.acc!r}: the tensor cores accumulate {a.name} in {one_of(legal)}"
@@ -49,7 +49,9 @@ def output(request: Request, a: Format, chip: Chip, report: Report) -> str:
     elif d.block_rows > 1:
         message = f"d={d.name!r}: a block of {d.block_rows} rows spans several warps, which never meet"
         report.refuse("d_type", message, {"d": "fp8_1x128"})
-    elif (d.mma_scale or d.bits < 8) and not chip.is_blackwell:
+    elif (d.mma_scale or d.bits < 8) and not chip.has(Capability.FP4):
         message = f"d={d.name!r}: {chip.name} has no conversions to FP4, FP6 or block scales"
-        report.refuse("d_type", message, {"d": "e4m3"}, {"d": "bf16"}, {"arch": "sm100"})
+        report.refuse(
+            "d_type", message, {"d": "e4m3"}, {"d": "bf16"}, {"arch": suggested_chips(Capability.FP4)[0]}
+        )
     return d.name

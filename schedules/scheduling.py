@@ -8,7 +8,7 @@ from cutebuild.schedules.distributed import check_all_reduce
 from cutebuild.schedules.report import ASKED, Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
@@ -102,7 +102,7 @@ def _check_groups(plan: Plan, swapped: bool, report: Report) -> None:
 
 
 def check_scheduling(request: Request, plan: Plan, report: Report) -> None:
-    if plan.scheduler == "clc" and not CHIPS[plan.arch].is_blackwell:
+    if plan.scheduler == "clc" and not CHIPS[plan.arch].has(Capability.CLUSTER_LAUNCH_CONTROL):
         message = f"scheduler='clc': {plan.arch} has no cluster launch control, which came with Blackwell"
         report.refuse("scheduler_arch", message, {"scheduler": None})
     if plan.scheduler == "stream_k":

@@ -8,8 +8,8 @@ from typing import Any
 
 from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
 from cutebuild.schedules import tiles
+from cutebuild.schedules.heuristics.inputs import Tiling
 from cutebuild.schedules.operands import ULTRA_TILE_K
-from cutebuild.schedules.product import Tiling
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
 from cutebuild.schedules.resolve import ranked

@@ -12,7 +12,7 @@ from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, sparsity
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -209,7 +209,8 @@ def check_cluster(plan: Plan, report: Report) -> None:
 
 
 def _check_fallback(plan: Plan, fallback: tuple[int, int, int], report: Report) -> None:
-    if plan.mma != "tcgen05":
+    supported = CHIPS[plan.arch].has(Capability.FALLBACK_CLUSTERS)
+    if not supported:
         reason = f"{plan.arch} launches clusters of one size only"
     elif fallback[0] % plan.cta_group:
         reason = "a 2SM MMA pairs CTAs along M, so its M must be even"
@@ -219,4 +220,4 @@ def _check_fallback(plan: Plan, fallback: tuple[int, int, int], report: Report) 
         return
     repairs = {"cluster": (2 * fallback[0], fallback[1], 1)}, {"fallback_cluster": (plan.cta_group, 1, 1)}
     message = f"fallback_cluster {by_x(fallback)}: {reason}"
-    report.refuse("fallback_cluster", message, *repairs * (plan.mma == "tcgen05"), {"fallback_cluster": None})
+    report.refuse("fallback_cluster", message, *(repairs if supported else ()), {"fallback_cluster": None})

@@ -8,7 +8,7 @@ from functools import cache
 
 from cutebuild import rules
 from cutebuild.schedules.catalog import TAGS, Tag
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability, chips_with
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
@@ -26,10 +26,10 @@ _NO_KERNEL = {
 
 @dataclass(frozen=True)
 class Traits:
-    """None leaves a choice open."""
+    """What a tag asks for. A field that is None leaves its choice open."""
 
-    chips: tuple[str, ...]  # those that run it
-    names_chip: bool  # whether it stands for the first of them
+    needs: Capability  # of a chip that runs it
+    names_chip: bool  # whether it stands for the first such chip
     ctas: int | None  # per MMA
     consumer_groups: int | None
     one_warpgroup: bool
@@ -44,25 +44,30 @@ class Traits:
     lacks: str | None  # what it would need a kernel for
     concrete: bool  # one kernel's name, not a family's
 
+    @property
+    def chips(self) -> tuple[str, ...]:
+        return chips_with(self.needs)
 
-def _chips(tag: Tag) -> tuple[str, ...]:
+
+def _needs(tag: Tag) -> Capability:
     name = tag.__name__
     if name.endswith("Auto"):
-        return tuple(CHIPS)
+        return Capability(0)
+    loads = Capability.TMA if "Tma" in name else Capability(0)
     if "Sm103" in name:
-        return ("sm103",)
+        return loads | Capability.FP4_K96
     if "Sm120" in name:
-        return ("sm120", "sm121")
+        return loads | Capability.WARP_MMA | Capability.BLOCK_SCALING
     if "Sm" in name.replace("Smem", ""):
-        return ("sm100", "sm103")
+        return loads | Capability.TCGEN05
     if tag.kind == "epilogue" or name.endswith(("Cooperative", "Pingpong", "Multistage")):
-        return ("sm90", "sm120", "sm121")
-    return ("sm90",)
+        return loads | Capability.WARP_MMA
+    return loads | Capability.WGMMA
 
 
 @cache
 def traits(tag: Tag) -> Traits:
-    name, lineage, chips = tag.__name__, " ".join(tag.lineage), _chips(tag)
+    name, lineage, needs = tag.__name__, " ".join(tag.lineage), _needs(tag)
     ultra = tag.derives_from("KernelScheduleSm103")
     has_one_format = tag.final and any(part in name for part in ("Nvf4", "Mxf4"))
     fp4 = "nvfp4" if "Vs16" in name or ("Nvf4" in name and not ultra) else "mxfp4"
@@ -72,8 +77,8 @@ def traits(tag: Tag) -> Traits:
     unscaled = "DenseGemm" in lineage or "SparseGemm" in lineage
     lacks = next((what for part, what in _NO_KERNEL.items() if part in name), None)
     return Traits(
-        chips=chips,
-        names_chip=len(chips) <= 2,
+        needs=needs,
+        names_chip=bool(needs & ~(Capability.TMA | Capability.WARP_MMA)),
         ctas=1 if "1Sm" in name else 2 if "2Sm" in name else None,
         consumer_groups=consumer_groups or (1 if tag.final and "Sm120" in name else None),
         one_warpgroup=one_warpgroup,
@@ -113,7 +118,7 @@ def schedule_name(plan: Plan) -> str:
         if plan.mma == "warp":
             return (
                 f"{stem}{consumer_group}"
-                if plan.grouped or plan.arch == "sm90"
+                if plan.grouped or not CHIPS[plan.arch].has(Capability.BLOCK_SCALING)
                 else f"{stem}Blockwise{consumer_group}Sm120"
             )
         return (

@@ -10,6 +10,7 @@ from cutebuild.schedules.tiles import gating_misfit, smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry
+from cutebuild.spec.arch import Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
@@ -20,7 +21,7 @@ WARP_MMA_ACCUMULATOR_REGISTERS = 160  # the rest hold fragments of A and B
 
 def hopper_mma(request: Request, draft: Plan) -> str:
     """TileLang's choice, leaving aside K and the layouts: where they rule out wgmma, they rule out both."""
-    if request.mma or not request.tile or traits(request.schedule).chips == ("sm90",):
+    if request.mma or not request.tile or Capability.WGMMA in traits(request.schedule).needs:
         return draft.mma
     a, b, acc = (CPP_NAMES[x.element] for x in (*map(draft.multiplied, "ab"), FORMATS[draft.acc]))
     return rules.get_gemm_inst(draft.arch, request.tile[0], draft.instruction_k, 4, a, b, acc, "K", "K").value

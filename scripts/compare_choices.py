@@ -14,7 +14,7 @@ import nvMatmulHeuristics as nvidia
 
 import cutebuild as cb
 from cutebuild.bench.cases import GROUPS
-from cutebuild.schedules.cost import estimate
+from cutebuild.schedules.heuristics.cost import estimate
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 

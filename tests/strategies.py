@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cutebuild.schedules import TAGS
 from cutebuild.schedules.select import explain
 from cutebuild.schedules.traits import counterpart
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
@@ -150,7 +150,14 @@ def _fused(pick, arch):
     tcgen05 = "tcgen05" in CHIPS[arch].mmas
     request |= {
         "epilogue": pick((None, pick(tuple(GATED_ACTIVATIONS)), *[pick(tuple(EXPRESSIONS.values()))] * 2)),
-        "scheduler": pick((None, "data_parallel", "stream_k", *["clc"] * CHIPS[arch].is_blackwell)),
+        "scheduler": pick(
+            (
+                None,
+                "data_parallel",
+                "stream_k",
+                *(["clc"] if CHIPS[arch].has(Capability.CLUSTER_LAUNCH_CONTROL) else []),
+            )
+        ),
         "raster": pick((None, None, "m")),
         "swizzle": pick((None, None, 1, 2)),
     }

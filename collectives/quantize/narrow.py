@@ -6,13 +6,14 @@ from cutlass import Float32, Int32
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.collectives.ptx import f32
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import ELEMENT_BITS, LARGEST
 
 
 def pack(values: list[Float32], element: str, target: str) -> list[Int32]:
     """Element i goes to bits `i * width` and up of the words."""
     bits = ELEMENT_BITS[element]
-    if bits == 8 or target != "sm_90a":
+    if bits == 8 or any(chip.target == target and chip.has(Capability.FP4) for chip in CHIPS.values()):
         pairs = [convert.encode_pair(values[i], values[i + 1], element)[0] for i in range(0, len(values), 2)]
         return _join(pairs, 2 * bits)
     if bits == 4:  # Hopper has no conversion to FP4 or FP6

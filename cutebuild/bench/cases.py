@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from cutebuild.ops.functional import grouped_matmul, linear, quantize
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import compress, prune
+from cutebuild.spec.arch import Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
 
@@ -76,7 +77,7 @@ class Case:
     peer_name: str
     peer: Callable[..., torch.Tensor]
     takes: Callable[[Shape], bool] = lambda shape: len(shape) == 3
-    blackwell_only: bool = False
+    needs: Capability = Capability.TMA
 
 
 def _dense(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
@@ -113,7 +114,7 @@ def _block_scaled(format: str) -> Case:
     def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
         return make.quantized(m, k, format), make.quantized(n, k, format)
 
-    return Case(operands, linear, "torch._scaled_mm", peer, blackwell_only=True)
+    return Case(operands, linear, "torch._scaled_mm", peer, needs=Capability.BLOCK_SCALING)
 
 
 def _blockwise(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:

@@ -54,7 +54,7 @@ class Choice:
         found = {
             name: [(group, shape) for group, shape in self.shapes if CASES[name].takes(shape)]
             for name in self.cases
-            if name in CASES and (self.named or CHIPS[arch].is_blackwell or not CASES[name].blackwell_only)
+            if name in CASES and (self.named or CHIPS[arch].has(CASES[name].needs))
         }
         return {name: shapes for name, shapes in found.items() if shapes}
 

@@ -18,7 +18,7 @@ from cutebuild.ops.slots import Slot
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.program import GemmProgram
-from cutebuild.schedules import menu
+from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
@@ -142,7 +142,7 @@ def _candidates(question: Question, fixed: Mapping[str, Any], count: int) -> lis
     request = {
         name: tuple(x) if isinstance(x, list) else x for name, x in {**question.request, **knobs}.items()
     }
-    default = menu.choose(request, question.size)
+    default = shortlist.choose(request, question.size)
     others = (plan for plan in ranked({**request, "problem": question.size}) if plan != default)
     if default.batch_invariant:  # a winner for some values of M must give the bits of the others' kernels
         others = (plan for plan in others if choice.sums_alike(plan, default))

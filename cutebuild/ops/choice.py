@@ -1,4 +1,4 @@
-"""The kernel for a request and a size: a bundle's, else a tuned winner, else one of the weight's menu."""
+"""The kernel for a request and a size: a bundle's, else a tuned winner, else one from the shortlist."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.shortcut import Shortcuts
-from cutebuild.schedules import menu
+from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.select import select
 from cutebuild.spec import geometry
 from cutebuild.spec.errors import IllegalConfig
@@ -87,9 +87,9 @@ def plan_for(question: Question) -> Plan:
     if not _untuned and (keywords := winners.find(question.slot, request)):
         with suppress(IllegalConfig):  # another release's winner
             winner = select(**{**request, **keywords})
-            if not winner.batch_invariant or sums_alike(winner, menu.choose(request, size)):
+            if not winner.batch_invariant or sums_alike(winner, shortlist.choose(request, size)):
                 return winner
-    return menu.choose(request, size)
+    return shortlist.choose(request, size)
 
 
 def gemm_for(question: Question) -> Gemm:

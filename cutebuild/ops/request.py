@@ -13,6 +13,7 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime.problem import MAX_EXTENT, Problem
 from cutebuild.runtime.tensors import Operand
 from cutebuild.schedules.select import explain
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, Expr, check_activation, named
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
@@ -71,7 +72,7 @@ def _sparsity(arch: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if name is None:
         return {}
     unpacked = FORMATS[given[name].format].scale and given[name].pattern == "2:4"
-    schedule = f"KernelScheduleSparseMxf8f6f4Sm{120 if arch in ('sm120', 'sm121') else 100}"
+    schedule = f"KernelScheduleSparseMxf8f6f4Sm{100 if CHIPS[arch].has(Capability.TCGEN05) else 120}"
     return {"sparse": True, "swap_ab": name == "b", "schedule": unpacked and schedule}
 
 

@@ -23,7 +23,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.problem import Problem
-from cutebuild.schedules import menu
+from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.select import explain, select
 from cutebuild.spec.formats import FORMATS
 
@@ -123,7 +123,7 @@ def _fused(
     size = (*typical_size(problem, shares_b=True)[:2], max(k, 1))
     invariant = request.get("batch_invariant", False)  # two shots round the sum once more than one does
     one_shot = ours.ranks == 2 or (size[0] * size[1] * ours.ranks <= _ONE_SHOT_VALUES and not invariant)
-    plan = menu.choose(request | {"all_reduce": "one_shot" if one_shot else "two_shot"}, size)
+    plan = shortlist.choose(request | {"all_reduce": "one_shot" if one_shot else "two_shot"}, size)
     needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
     peers = ours.peers(needed, facts, device)
     multimem = bool(peers.multicast) and (one_shot or not invariant)  # a switch promises no order of its sum

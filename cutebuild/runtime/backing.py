@@ -19,7 +19,7 @@ from cutebuild.runtime import overlap
 from cutebuild.runtime.batches import Batching
 from cutebuild.runtime.problem import Problem
 from cutebuild.spec import geometry, sparsity
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
@@ -44,7 +44,7 @@ def needs(
     slots: Mapping[str, int],
 ) -> list[Need]:
     """Of the tensors whose own elements do not reach as far as TMA may."""
-    if not CHIPS[plan.arch].is_blackwell:
+    if not CHIPS[plan.arch].has(Capability.TMA_OVERREAD):
         return []
     found = []
     for name, axes in _maps(plan, problem, batching, flat):

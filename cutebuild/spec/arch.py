@@ -1,9 +1,11 @@
-"""The chips, each as a row of what it can do."""
+"""The chips, each as a row of what it can do. The rest of cutebuild asks for a capability, never a name."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cached_property
+from typing import NamedTuple
 
 
 class Capability(Flag):
@@ -13,36 +15,82 @@ class Capability(Flag):
     WARP_MMA = auto()
     WGMMA = auto()
     TCGEN05 = auto()
+    FALLBACK_CLUSTERS = auto()  # one launch may have clusters of two sizes
+    INT8 = auto()
+    FP8 = auto()
+    FP4 = auto()  # and FP6: the MMAs, and the conversions to them
+    FP4_K96 = auto()
+    BLOCK_SCALING = auto()
+    SPARSE_FP8_IN_F16 = auto()  # its sparse warp MMA can sum FP8 in f16
+    TMA_OVERREAD = auto()  # some drivers' tensor maps touch memory past a small tensor's end
+
+
+_MMAS = {"tcgen05": Capability.TCGEN05, "wgmma": Capability.WGMMA, "warp": Capability.WARP_MMA}
+
+
+class Board(NamedTuple):
+    """A chip's flagship board, for the cost model. Rates are per clock. Only the H100's L2 was measured."""
+
+    sms: int
+    clustered_sms: int  # those that clusters of three or more CTAs can use: none spans two GPCs
+    megahertz: int  # under load
+    mma: int  # one SM's multiply-adds with its fastest MMA, times the bytes of an element
+    dram: int  # bytes
+    l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
+    f32_sums: int = 1  # how many times as long an unscaled MMA takes if it sums in f32
+    slower_mma: int = 1  # and how many times as long the chip's second MMA takes
+
+    def resident(self, ctas: int) -> int:
+        """How many clusters of this size run at once."""
+        return max(1, (self.sms if ctas < 3 else self.clustered_sms) // ctas)
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
+    target: str  # the compiler's name for it
     capabilities: Capability
-    mmas: tuple[str, ...]  # its tensor-core instructions that cutebuild has a mainloop for, the fastest first
     smem_bytes: int  # the most that one CTA can have
-    max_cluster: int
+    board: Board
 
-    @property
-    def target(self) -> str:
-        return f"sm_{self.name[2:]}a"
+    def has(self, needs: Capability) -> bool:
+        return needs in self.capabilities
 
-    @property
-    def is_blackwell(self) -> bool:
-        return self.name != "sm90"
+    @cached_property
+    def mmas(self) -> tuple[str, ...]:
+        """Its MMA families, the fastest first."""
+        return tuple(name for name, needs in _MMAS.items() if self.has(needs))
+
+    @cached_property
+    def max_cluster(self) -> int:
+        return 16 if self.has(Capability.CLUSTERS) else 1
 
 
-_HOPPER = Capability.TMA | Capability.CLUSTERS | Capability.WARP_MMA | Capability.WGMMA
-_SM100 = Capability.TMA | Capability.CLUSTERS | Capability.CLUSTER_LAUNCH_CONTROL | Capability.TCGEN05
-_SM120 = Capability.TMA | Capability.CLUSTER_LAUNCH_CONTROL | Capability.WARP_MMA
+_C = Capability
+_HOPPER = _C.TMA | _C.CLUSTERS | _C.WARP_MMA | _C.WGMMA | _C.INT8 | _C.FP8
+_BLACKWELL = _C.TMA | _C.TMA_OVERREAD | _C.CLUSTER_LAUNCH_CONTROL | _C.FP8 | _C.FP4 | _C.BLOCK_SCALING
+_SM100 = _BLACKWELL | _C.CLUSTERS | _C.FALLBACK_CLUSTERS | _C.TCGEN05
+_SM120 = _BLACKWELL | _C.WARP_MMA | _C.INT8 | _C.SPARSE_FP8_IN_F16
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("sm90", _HOPPER, ("wgmma", "warp"), 232_448, 16),
-        Chip("sm100", _SM100, ("tcgen05",), 232_448, 16),
-        Chip("sm103", _SM100, ("tcgen05",), 232_448, 16),
-        Chip("sm120", _SM120, ("warp",), 101_376, 1),
-        Chip("sm121", _SM120, ("warp",), 101_376, 1),
+        Chip("sm90", "sm_90a", _HOPPER, 232_448, Board(132, 120, 1700, 4096, 1860, 16000, slower_mma=2)),
+        Chip("sm100", "sm_100a", _SM100 | _C.INT8, 232_448, Board(148, 132, 1700, 8192, 4300, 24000)),
+        Chip("sm103", "sm_103a", _SM100 | _C.FP4_K96, 232_448, Board(148, 132, 1700, 8192, 4300, 24000)),
+        Chip("sm120", "sm_120a", _SM120, 101_376, Board(170, 170, 2400, 1024, 690, 2600, f32_sums=2)),
+        Chip("sm121", "sm_121a", _SM120, 101_376, Board(48, 48, 2400, 1024, 105, 700)),
     )
 }
+
+
+def chips_with(needs: Capability) -> tuple[str, ...]:
+    return tuple(name for name, chip in CHIPS.items() if chip.has(needs))
+
+
+def suggested_chips(needs: Capability) -> list[str]:
+    """The chips that a fix may offer: the first of each MMA family, and those with FP4 before the rest."""
+    firsts: dict[tuple[str, ...], str] = {}
+    for name in chips_with(needs):
+        firsts.setdefault(CHIPS[name].mmas, name)
+    return sorted(firsts.values(), key=lambda name: not CHIPS[name].has(Capability.FP4))

@@ -6,6 +6,7 @@ from typing import Any
 
 from cutebuild import epilogue
 from cutebuild.schedules.select import explain, select
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_fix
 from cutebuild.spec.formats import DOUBLED, FORMATS
 from cutebuild.trtllm.options import OPTIONS
@@ -171,10 +172,10 @@ def _casts(o: Values) -> bool:
 
 
 def _schedule(o: Values, arch: str, ctas: int) -> str | None:
-    if arch not in ("sm100", "sm103") or _casts(o) or o["mUseDeepSeekFp8"]:
+    if not CHIPS[arch].has(Capability.TCGEN05) or _casts(o) or o["mUseDeepSeekFp8"]:
         return None
     stem = f"Kernel{'Sparse' * (o['mSparsityA'] != 'Dense')}TmaWarpSpecialized{ctas}Sm"
-    if o["mMmaK"] == 96 and arch == "sm103":
+    if o["mMmaK"] == 96 and CHIPS[arch].has(Capability.FP4_K96):
         return f"{stem}BlockScaledMxNvf4UltraVs{16 if o['mDtypeA'] == 'E2m1' else 32}Sm103"
     unpacked = o["mMmaKind"] == "MxFp8Fp6Fp4" or (o["mSparsityA"], o["mDtypeA"]) == ("Any_2_4", "MxE2m1")
     scaled = FORMATS[formats(o)["A"]].mma_scale
@@ -182,17 +183,17 @@ def _schedule(o: Values, arch: str, ctas: int) -> str | None:
 
 
 def _tuning(o: Values, arch: str) -> Request:
-    tcgen05 = arch in ("sm100", "sm103")
+    tcgen05 = CHIPS[arch].has(Capability.TCGEN05)
     ctas = 2 if tcgen05 and o["mMmaM"] == 256 else 1
     order, slices = o["mCtaSwizzleType"], o["mNumSlicesForSplitK"]
-    dynamic = "persistent" if arch == "sm90" else "clc"
+    dynamic = "clc" if CHIPS[arch].has(Capability.CLUSTER_LAUNCH_CONTROL) else "persistent"
     request = {
         "schedule": _schedule(o, arch, ctas),
         "epilogue_schedule": None if o["mUseTmaStore"] else "NoSmemWarpSpecialized" + f"{ctas}Sm" * tcgen05,
         "tile": (
             o["mTileM"] * ctas,
             o["mTileN"],
-            768 if o["mMmaK"] == 96 and arch == "sm103" else o["mTileK"],
+            768 if o["mMmaK"] == 96 and CHIPS[arch].has(Capability.FP4_K96) else o["mTileK"],
         ),
         "cluster": (o["mClusterDimX"], o["mClusterDimY"], 1),
         "stages": min(filter(None, (o["mNumStagesA"], o["mNumStagesB"])), default=None),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, swap
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS, HALVED, Format
 from cutebuild.spec.plan import Plan, amend
 
@@ -42,10 +43,16 @@ def _tensor(plan: Plan, name: str, element: str) -> str:
     return f"{element}, {layout}, {getattr(plan, f'align_{name}') or plan.align_d}"
 
 
+def _generation(plan: Plan) -> str:
+    """CUTLASS's architecture tag for the chip's builders."""
+    chip = CHIPS[plan.arch]
+    return "Sm100" if chip.has(Capability.TCGEN05) else "Sm90" if chip.has(Capability.WGMMA) else "Sm120"
+
+
 def _schedules(plan: Plan) -> tuple[str, str]:
     """CUTLASS's SM120 builders take only their own epilogue, and its SM90 one has a tag for each schedule."""
     epilogue = plan.epilogue_schedule
-    if plan.arch in ("sm120", "sm121"):
+    if _generation(plan) == "Sm120":
         epilogue = (
             "SparseTmaWarpSpecializedCooperativeSm120" if plan.sparse else "collective::EpilogueScheduleAuto"
         )
@@ -63,7 +70,7 @@ def _fusion(plan: Plan) -> str | None:
 
 
 def _differences(asked: Plan) -> list[str]:
-    a, is_sm120 = FORMATS[asked.a], asked.arch in ("sm120", "sm121")
+    a, is_sm120 = FORMATS[asked.a], _generation(asked) == "Sm120"
     notes = {
         "This is the transposed product, which is what swap_ab runs.": asked.swap_ab,
         "This is the GEMM after converting, which is left out.": asked.widened,
@@ -85,7 +92,7 @@ def declaration(asked: Plan) -> str:
         plan = amend(plan, a=plan.widened, b=plan.widened, align_a=8, align_b=8, schedule=schedule)
     a, b = FORMATS[plan.a], FORMATS[plan.b]
     ultra = plan.instruction_k == geometry.ULTRA_K
-    chip = "Sm103" if ultra else {"sm90": "Sm90", "sm100": "Sm100", "sm103": "Sm100"}.get(plan.arch, "Sm120")
+    chip = "Sm103" if ultra else _generation(plan)
     op_class = f"OpClass{'BlockScaled' * bool(a.mma_scale)}{'Sparse' * plan.sparse}TensorOp"
     epilogue_class = (
         "OpClassTensorOp" if chip == "Sm90" or (chip == "Sm120" and not a.mma_scale) else op_class

@@ -7,7 +7,7 @@ from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from cutebuild.schedules import cost
+from cutebuild.schedules.heuristics import cost
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import parse
 from cutebuild.schedules.select import select

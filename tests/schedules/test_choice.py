@@ -3,8 +3,9 @@
 import pytest
 
 import cutebuild as cb
-from cutebuild.schedules import cost, menu
-from cutebuild.schedules.product import Product
+from cutebuild.schedules.heuristics import cost, shortlist
+from cutebuild.schedules.heuristics.inputs import CostInputs
+from cutebuild.spec.arch import CHIPS
 
 ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
 
@@ -24,7 +25,7 @@ ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
 @pytest.mark.parametrize("weight", [(4096, 4096), (1280, 11008)], ids=str)
 def test_a_weight_takes_at_most_a_dozen_kernels(request_, weight):
     assert 3 <= len({cb.select(**request_, problem=(m, *weight)) for m in ROWS}) <= 12
-    assert 3 <= len({menu.choose(request_, (m, *weight)) for m in ROWS}) <= 12
+    assert 3 <= len({shortlist.choose(request_, (m, *weight)) for m in ROWS}) <= 12
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
@@ -38,10 +39,10 @@ def test_few_rows_get_a_small_tile_and_many_a_large_one(arch):
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
 @pytest.mark.parametrize("problem", [(1, 1, 1), (16, 28672, 4096), (777, 3000, 1000), (8192, 8192, 8192)])
 def test_no_estimate_beats_the_hardware(arch, problem):
-    figures, (m, n, k) = cost.FIGURES[arch], problem
+    board, (m, n, k) = CHIPS[arch].board, problem
     floor = (
-        max(2 * m * n * k * figures.f32_sums / figures.mma / figures.sms, 2 * (m + n) * k / figures.dram)
-        / figures.megahertz
+        max(2 * m * n * k * board.f32_sums / board.mma / board.sms, 2 * (m + n) * k / board.dram)
+        / board.megahertz
     )
     assert floor < cost.estimate(cb.select(arch=arch, problem=problem), problem) < 3 * floor + 10
 
@@ -60,9 +61,9 @@ def test_no_estimate_beats_the_hardware(arch, problem):
     ids=str,
 )
 def test_the_model_has_the_rates_that_nvidia_states_for_an_rtx_5090(request_, teraflops):
-    product = Product.of(cb.select(arch="sm120", **request_))
-    figures = product.figures
-    rate = 2 * figures.mma / product.mma_bytes * figures.sms * figures.megahertz / 1e6
+    inputs = CostInputs.of(cb.select(arch="sm120", **request_))
+    board = inputs.board
+    rate = 2 * board.mma / inputs.mma_bytes * board.sms * board.megahertz / 1e6
     assert rate == pytest.approx(teraflops, rel=0.01)
 
 
@@ -80,7 +81,7 @@ def test_a_batch_invariant_kernel_sums_in_one_order_at_every_m(a):
         choose(m)
         for m in ROWS
         for choose in (
-            lambda m: menu.choose(request, (m, 1024, 8192)),
+            lambda m: shortlist.choose(request, (m, 1024, 8192)),
             lambda m: cb.select(**request, problem=(m, 1024, 8192)),
         )
     ]

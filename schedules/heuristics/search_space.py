@@ -9,10 +9,10 @@ from typing import NamedTuple
 from cutebuild import rules
 from cutebuild.rules.hardware import INSTRUCTION_K_BITS, sm100_dense_is_2sm, tcgen05_m, tcgen05_n
 from cutebuild.schedules import mixed_input
-from cutebuild.schedules.candidates import CANDIDATES, Candidate
-from cutebuild.schedules.cost import clocks
+from cutebuild.schedules.heuristics.candidates import CANDIDATES, Candidate
+from cutebuild.schedules.heuristics.cost import clocks
+from cutebuild.schedules.heuristics.inputs import CostInputs, Tiling
 from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
-from cutebuild.schedules.product import Product, Tiling
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.arch import CHIPS
@@ -25,12 +25,12 @@ Extents = tuple[int, int, int]
 _ROOMY_STAGE = 56 << 10  # a larger one is halved, to leave room for four
 
 
-class Freedom(NamedTuple):
+class SearchSpace(NamedTuple):
     """What a request leaves open, and how deep its stages may be."""
 
-    product: Product
+    inputs: CostInputs
     kind: str
-    depths: tuple[int, ...]
+    tile_ks: tuple[int, ...]
     tile: Extents | None
     cluster: Extents | None
     counts: tuple[int, ...]  # of consumer warp groups or of CTAs to an MMA
@@ -38,12 +38,12 @@ class Freedom(NamedTuple):
     split: tuple[int, str | None] | None  # None leaves it open
     swaps: bool
     warps: bool  # whether wgmma may give way to warp MMA
-    narrow_and_deep: bool  # whether a small tile may take stages of twice the depth
+    narrow_and_deep: bool  # whether a small tile may take stages of twice the tile_k
     reduces: bool  # across ranks, which takes registers
     step: int  # of a tile's columns
 
 
-def _depths(draft: Plan) -> tuple[int, ...]:
+def _tile_ks(draft: Plan) -> tuple[int, ...]:
     """A stage's K: one 128-byte swizzle, or half of one where that would leave too few stages."""
     if draft.instruction_k == ULTRA_K:
         return (ULTRA_TILE_K,)
@@ -70,105 +70,105 @@ def _counts(request: Request, draft: Plan) -> tuple[int, ...]:
     return (2, 1) if pair or tile[0] > 128 else (1, 2)
 
 
-def freedom(request: Request, draft: Plan) -> Freedom:
-    free = bool(request.problem) and not (request.tile or request.batch_invariant)
+def search_space(request: Request, draft: Plan) -> SearchSpace:
+    space = bool(request.problem) and not (request.tile or request.batch_invariant)
     asks_for_split = request.split_k or request.reduction or request.fallback_cluster or request.cluster
     cannot_split = draft.scheduler == "stream_k" or draft.group_by or draft.all_reduce
     one_way = draft.group_by or draft.valid_rows or draft.sparse or gating(draft.epilogue)
     suits_warps = draft.widened or (one_way and draft.kind == "f16" and not draft.sparse)
-    return Freedom(
-        product=Product.of(draft),
+    return SearchSpace(
+        inputs=CostInputs.of(draft),
         kind=draft.kind,
-        depths=_depths(draft),
+        tile_ks=_tile_ks(draft),
         tile=request.tile,
         cluster=request.cluster,
         counts=_counts(request, draft),
         multicast=draft.mma != "warp" and CHIPS[draft.arch].max_cluster > 1,
-        split=None if free and not (asks_for_split or cannot_split) else (draft.split_k, draft.reduction),
-        swaps=free and request.swap_ab is None and not one_way,
-        warps=free and not request.mma and bool(suits_warps),
-        narrow_and_deep=free and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
+        split=None if space and not (asks_for_split or cannot_split) else (draft.split_k, draft.reduction),
+        swaps=space and request.swap_ab is None and not one_way,
+        warps=space and not request.mma and bool(suits_warps),
+        narrow_and_deep=space and not (draft.sparse or FORMATS[draft.a].scale or request.stages),
         reduces=bool(draft.all_reduce),
         step=max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
     )
 
 
-def _deepening(product: Product, rows: int, columns: int, mma: str) -> int:
+def _deepening(inputs: CostInputs, rows: int, columns: int, mma: str) -> int:
     """Narrow weights want lines of 128 bytes, as far as that leaves four stages."""
     few, many = sorted((rows, columns))
-    line = 2 * few + many * min(product.a_bytes, product.b_bytes)
-    fitting = (x for x in (4, 2) if 5 * x * mixed_input.STAGE_UNIT * line < 1.1 * product.smem)
+    line = 2 * few + many * min(inputs.a_bytes, inputs.b_bytes)
+    fitting = (x for x in (4, 2) if 5 * x * mixed_input.STAGE_UNIT * line < 1.1 * inputs.smem)
     return next(fitting, 1) if mma == "warp" else 1
 
 
-def tiling_of(free: Freedom, candidate: Candidate, depth: int) -> Tiling:
+def tiling_of(space: SearchSpace, candidate: Candidate, tile_k: int) -> Tiling:
     rows, columns, count, (down, across), split, swapped, mma = candidate
-    product, ctas = free.product, count if free.product.mma == "tcgen05" else 1
-    if product.split_stage_k and columns < ULTRA_TILE_N[0]:
-        depth = product.split_stage_k  # so few columns take the MMA with K = 64
-    elif any(product.converts):
-        depth *= _deepening(product, rows, columns, mma or product.mma)
-    elif free.narrow_and_deep and depth == free.depths[0] and (rows + columns) * 256 * 5 <= product.smem:
-        depth *= 2  # memory prefers lines of 256 bytes
-    place = "cluster" if free.multicast or mma else "global"
-    split, reduction = free.split or (split, place if split > 1 else None)
+    inputs, ctas = space.inputs, count if space.inputs.mma == "tcgen05" else 1
+    if inputs.split_stage_k and columns < ULTRA_TILE_N[0]:
+        tile_k = inputs.split_stage_k  # so few columns take the MMA with K = 64
+    elif any(inputs.converts):
+        tile_k *= _deepening(inputs, rows, columns, mma or inputs.mma)
+    elif space.narrow_and_deep and tile_k == space.tile_ks[0] and (rows + columns) * 256 * 5 <= inputs.smem:
+        tile_k *= 2  # memory prefers lines of 256 bytes
+    place = "cluster" if space.multicast or mma else "global"
+    split, reduction = space.split or (split, place if split > 1 else None)
     tiling = Tiling(
-        free.tile or (rows, columns, depth),
-        free.cluster or ((down * ctas, across, 1) if free.multicast else (ctas, 1, 1)),
+        space.tile or (rows, columns, tile_k),
+        space.cluster or ((down * ctas, across, 1) if space.multicast else (ctas, 1, 1)),
         ctas,
         count // ctas,
-        (swapped and free.swaps) or None,
+        (swapped and space.swaps) or None,
         mma,
         split,
         reduction,
     )
-    if free.tile:
+    if space.tile:
         return tiling
-    is_uneven = product.a_bytes != product.b_bytes and (mma or product.mma) == "wgmma"
-    if is_uneven and product.stage_bytes(tiling) > _ROOMY_STAGE:
-        tiling = tiling._replace(tile=(rows, columns, free.depths[-1]))
-    stages = product.variant(tiling.swap_ab, mma).stages
-    if any(product.converts) and product.mma == "tcgen05":
-        deeper = tiling._replace(tile=(rows, columns, 2 * depth))  # fewer barriers, and longer lines
+    is_uneven = inputs.a_bytes != inputs.b_bytes and (mma or inputs.mma) == "wgmma"
+    if is_uneven and inputs.stage_bytes(tiling) > _ROOMY_STAGE:
+        tiling = tiling._replace(tile=(rows, columns, space.tile_ks[-1]))
+    stages = inputs.variant(tiling.swap_ab, mma).stages
+    if any(inputs.converts) and inputs.mma == "tcgen05":
+        deeper = tiling._replace(tile=(rows, columns, 2 * tile_k))  # fewer barriers, and longer lines
         tiling = deeper if stages(deeper) > CONVERTED_STAGES else tiling
     return tiling._replace(stages=stages(tiling))
 
 
 @lru_cache(maxsize=256)
-def family(free: Freedom, depth: int) -> tuple[Tiling, ...]:
+def all_tilings(space: SearchSpace, tile_k: int) -> tuple[Tiling, ...]:
     """Every tiling that agrees with the request, in the order that suits a large problem."""
-    mma = free.product.mma
-    if free.tile:
+    mma = space.inputs.mma
+    if space.tile:
         clusters = ((2, 1), (1, 1), (1, 2)) if mma == "wgmma" else ((1, 1),)
-        found = [Candidate(0, 0, count, cluster) for count in free.counts for cluster in clusters]
+        found = [Candidate(0, 0, count, cluster) for count in space.counts for cluster in clusters]
     else:
         found = [
             x
-            for x in CANDIDATES["converting " * any(free.product.converts) + mma]
-            if x.members in free.counts and is_possible(free, x)
+            for x in CANDIDATES["converting " * any(space.inputs.converts) + mma]
+            if x.members in space.counts and is_possible(space, x)
         ]
-    return tuple(dict.fromkeys(tiling_of(free, candidate, depth) for candidate in found))
+    return tuple(dict.fromkeys(tiling_of(space, candidate, tile_k) for candidate in found))
 
 
-def is_possible(free: Freedom, x: Candidate) -> bool:
+def is_possible(space: SearchSpace, x: Candidate) -> bool:
     is_large = x.members * x.rows * x.columns > 128 * 128
-    if is_large and free.product.mma == "warp" and free.kind.startswith("mx"):
+    if is_large and space.inputs.mma == "warp" and space.kind.startswith("mx"):
         return False  # with the scales, four warps to such a tile spill
-    if free.reduces and free.product.mma == "wgmma" and x.members * x.rows * x.columns > 128 * 256:
+    if space.reduces and space.inputs.mma == "wgmma" and x.members * x.rows * x.columns > 128 * 256:
         return False  # so does the all-reduce of such a tile
-    if x.rows == x.columns == 192 and (free.product.promotes or free.product.sparse):
+    if x.rows == x.columns == 192 and (space.inputs.promotes or space.inputs.sparse):
         return False  # it is slow beside a second accumulator or metadata
-    if free.product.mma != "tcgen05":
-        return free.warps or not x.mma
-    if free.product.split_stage_k and x.columns < ULTRA_TILE_N[0] and not (x.swap_ab and free.swaps):
+    if space.inputs.mma != "tcgen05":
+        return space.warps or not x.mma
+    if space.inputs.split_stage_k and x.columns < ULTRA_TILE_N[0] and not (x.swap_ab and space.swaps):
         return False
-    return x.rows in tcgen05_m(free.kind, x.members) and x.columns in tcgen05_n(free.kind, x.members)
+    return x.rows in tcgen05_m(space.kind, x.members) and x.columns in tcgen05_n(space.kind, x.members)
 
 
-def cost(free: Freedom, x: Tiling, m: int, n: int, k: int, batches: int) -> float:
-    product = free.product.variant(x.swap_ab, x.mma) if x.swap_ab or x.mma else free.product
-    return clocks(product, x, n, m, k, batches) if x.swap_ab else clocks(product, x, m, n, k, batches)
+def cost(space: SearchSpace, x: Tiling, m: int, n: int, k: int, batches: int) -> float:
+    inputs = space.inputs.variant(x.swap_ab, x.mma) if x.swap_ab or x.mma else space.inputs
+    return clocks(inputs, x, n, m, k, batches) if x.swap_ab else clocks(inputs, x, m, n, k, batches)
 
 
-def by_cost(free: Freedom, tilings: Iterable[Tiling], *problem: int) -> list[Tiling]:
-    return sorted(tilings, key=lambda x: cost(free, x, *problem))
+def by_cost(space: SearchSpace, tilings: Iterable[Tiling], *problem: int) -> list[Tiling]:
+    return sorted(tilings, key=lambda x: cost(space, x, *problem))

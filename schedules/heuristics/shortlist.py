@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from cutebuild.schedules import families, resolve
-from cutebuild.schedules.product import Tiling
+from cutebuild.schedules import resolve
+from cutebuild.schedules.heuristics.inputs import Tiling
+from cutebuild.schedules.heuristics.search_space import all_tilings, by_cost, cost, search_space
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
 
@@ -24,15 +25,13 @@ def _plan(keywords: Mapping[str, Any], tiling: Tiling) -> Plan | None:
 
 
 @lru_cache(maxsize=1024)
-def _menu(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) -> list[Tiling]:
+def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) -> list[Tiling]:
     """Each next one is that which takes the most off the time of the others, as a share of the best."""
     keywords = {**dict(request), "problem": (1, n, k, batches)}
     draft = resolve.begin(keywords)[1]
-    free, groups = families.freedom(draft.request, draft.plan), batches if draft.plan.group_by == "m" else 1
+    space, groups = search_space(draft.request, draft.plan), batches if draft.plan.group_by == "m" else 1
     sizes = [(n, m, k, batches) if draft.request.swap_ab else (m * groups, n, k, batches) for m in _ROWS]
-    times = {
-        x: [families.cost(free, x, *size) for size in sizes] for x in families.family(free, free.depths[0])
-    }
+    times = {x: [cost(space, x, *size) for size in sizes] for x in all_tilings(space, space.tile_ks[0])}
     fastest = map(min, zip(*times.values(), strict=True))
     scales = [weight / time for weight, time in zip(_ROWS.values(), fastest, strict=False)]
     chosen, so_far = list[Tiling](), [float("inf")] * len(sizes)
@@ -46,13 +45,13 @@ def _menu(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) ->
 
 
 def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
-    """As `select(**request, problem=problem)`, from the weight's menu."""
+    """As `select(**request, problem=problem)`, from the weight's shortlist."""
     plain, (m, n, k, batches) = select(**request, problem=problem), (*problem, 1)[:4]
     keywords = {**request, "problem": problem}
     draft = resolve.begin(keywords)[1]
     if draft.request.tile or 0 in problem:
         return plain
     size = (n, m, k, batches) if draft.request.swap_ab else (m, n, k, batches)
-    menu = _menu(tuple(sorted(request.items())), n, k, batches)
-    ranked = families.by_cost(families.freedom(draft.request, draft.plan), menu, *size)
+    shortlist = _shortlist(tuple(sorted(request.items())), n, k, batches)
+    ranked = by_cost(search_space(draft.request, draft.plan), shortlist, *size)
     return next(filter(None, (_plan(keywords, tiling) for tiling in ranked)), plain)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cutebuild.spec import geometry, swap
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Board
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
@@ -26,40 +26,16 @@ class Tiling(NamedTuple):
     stages: int | None = None  # the most that are worth having
 
 
-class Figures(NamedTuple):
-    """A chip's flagship board. Rates are per clock. Those of L2 are estimates, but for the H100's."""
-
-    sms: int
-    clustered_sms: int  # those that clusters of three or more CTAs can use: none spans two GPCs
-    megahertz: int  # under load
-    mma: int  # one SM's multiply-adds, times the bytes of an element
-    dram: int  # bytes
-    l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
-    f32_sums: int = 1  # how many times as long an unscaled MMA takes if it sums in f32
-
-    def resident(self, ctas: int) -> int:
-        """How many clusters of this size run at once."""
-        return max(1, (self.sms if ctas < 3 else self.clustered_sms) // ctas)
-
-
-FIGURES = {
-    "sm90": Figures(132, 120, 1700, 4096, 1860, 16000),
-    "sm100": Figures(148, 132, 1700, 8192, 4300, 24000),
-    "sm103": Figures(148, 132, 1700, 8192, 4300, 24000),
-    "sm120": Figures(170, 170, 2400, 1024, 690, 2600, f32_sums=2),
-    "sm121": Figures(48, 48, 2400, 1024, 105, 700),
-}
-
 _STAGING = 32 << 10  # bytes
 # Counted in SASS, not fitted: an SM's clocks to convert one element, at four fifths of its rate of issue.
 _CONVERT = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
 _WARP_ROW = 0.085  # and for all its warps to read one of the other operand's
 
 
-class Product(NamedTuple):
+class CostInputs(NamedTuple):
     """What the model needs of a request, with the operands as its kernel sees them."""
 
-    figures: Figures
+    board: Board
     smem: int
     mma: str
     a_bytes: float  # of an element, with its share of scales and metadata
@@ -76,17 +52,17 @@ class Product(NamedTuple):
     split_stage_k: int | None  # where a tile's K fills several stages, that of each
 
     @staticmethod
-    def of(plan: Plan) -> Product:
-        """A draft will do."""
-        plan = swap.as_run(plan)
+    def of(plan: Plan) -> CostInputs:
+        """The inputs for a plan, whose tile and stages may still be unset."""
+        plan, chip = swap.as_run(plan), CHIPS[plan.arch]
         a, b, d = (FORMATS[name] for name in (plan.a, plan.b, plan.d))
         a_bytes, b_bytes = (x.bits / 8 + (x.scale_bytes or bool(x.scale)) / x.block for x in (a, b))
-        slowdown = 2 if plan.mma == "warp" and not CHIPS[plan.arch].is_blackwell else 1
+        slowdown = 1 if plan.mma == chip.mmas[0] else chip.board.slower_mma
         if plan.acc == "f32" and not plan.kind.startswith("mx"):
-            slowdown *= FIGURES[plan.arch].f32_sums
-        return Product(
-            FIGURES[plan.arch],
-            CHIPS[plan.arch].smem_bytes,
+            slowdown *= chip.board.f32_sums
+        return CostInputs(
+            chip.board,
+            chip.smem_bytes,
             plan.mma,
             a_bytes * (9 / 16 if plan.sparse else 1),
             b_bytes,
@@ -103,8 +79,8 @@ class Product(NamedTuple):
         )
 
     @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)
-    def variant(self, swap_ab: bool | None, mma: str | None) -> Product:
-        """As a tiling with these fields sees it. Hopper's warp MMA has half the rate of its wgmma."""
+    def variant(self, swap_ab: bool | None, mma: str | None) -> CostInputs:
+        """The inputs for a tiling that swaps the operands, or that takes the chip's second MMA."""
         swapped = self._replace(
             a_bytes=self.b_bytes,
             b_bytes=self.a_bytes,
@@ -113,7 +89,7 @@ class Product(NamedTuple):
             scale_runs=self.scale_runs[::-1],
         )
         own = swapped if swap_ab else self
-        return own._replace(mma=mma, mma_bytes=2 * own.mma_bytes) if mma else own
+        return own._replace(mma=mma, mma_bytes=own.board.slower_mma * own.mma_bytes) if mma else own
 
     def stage_k(self, tiling: Tiling) -> int:
         return self.split_stage_k or tiling.tile[2]

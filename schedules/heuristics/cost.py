@@ -2,7 +2,7 @@
 
 A CTA's mainloop runs at the pace of its slowest resource, a wave of CTAs at no more than memory's, and
 a long kernel pays for its bytes in power. The constants were fitted to an H100's times on random shapes
-(docs/performance.md). Other chips share them and differ only in `FIGURES`, so there they are estimates.
+(docs/performance.md). Other chips share them and differ only in their `Board`, so there they are estimates.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from cutebuild.schedules.product import FIGURES, Product, Tiling
+from cutebuild.schedules.heuristics.inputs import CostInputs, Tiling
 from cutebuild.spec import geometry
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan
 
 _LAUNCH = 2930  # clocks
@@ -67,45 +68,39 @@ class Outline(NamedTuple):
     pace: float  # a wave's clocks for each element of K
 
 
-def outline(product: Product, tiling: Tiling) -> Outline:
+def outline(inputs: CostInputs, tiling: Tiling) -> Outline:
     (rows, columns, _), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
-    depth = product.stage_k(tiling)
-    multiply = max(_multiply(product, tiling), product.mixed_input(tiling))
-    load, rows = product.stage_bytes(tiling) / depth / _INTAKE, rows // tiling.ctas
+    tile_k = inputs.stage_k(tiling)
+    multiply = max(_multiply(inputs, tiling), inputs.mixed_input(tiling))
+    load, rows = inputs.stage_bytes(tiling) / tile_k / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
-    resident = product.figures.resident(down * across * split)
+    resident = inputs.board.resident(down * across * split)
     return Outline(height, width, resident, (max(multiply, load) + 0.2 * load) / split**0.9)
 
 
-def _multiply(product: Product, tiling: Tiling) -> float:
+def _multiply(inputs: CostInputs, tiling: Tiling) -> float:
     """A CTA's clocks in the tensor cores, for each element of K."""
     values = tiling.tile[0] // tiling.ctas * tiling.tile[1]
-    return (
-        values
-        * product.mma_bytes
-        / product.figures.mma
-        * _waiting(product, tiling)
-        * _scaling(product, tiling)
-    )
+    return values * inputs.mma_bytes / inputs.board.mma * _waiting(inputs, tiling) * _scaling(inputs, tiling)
 
 
-def _waiting(product: Product, tiling: Tiling) -> float:
+def _waiting(inputs: CostInputs, tiling: Tiling) -> float:
     """Warpgroups that promote only fill each other's gaps, and 64 rows idle half of a lone CTA's tcgen05."""
-    if product.mma == "tcgen05":
+    if inputs.mma == "tcgen05":
         return 128 / tiling.tile[0] if tiling.ctas == 1 else 1
-    if product.mma != "wgmma":
+    if inputs.mma != "wgmma":
         return 1
-    if not product.promotes:
-        return _TWO_MMA_ROWS if product.sparse and tiling.tile[0] * tiling.consumer_groups == 256 else 1
+    if not inputs.promotes:
+        return _TWO_MMA_ROWS if inputs.sparse and tiling.tile[0] * tiling.consumer_groups == 256 else 1
     return (
         1.64 if tiling.consumer_groups == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
     )
 
 
-def _scaling(product: Product, tiling: Tiling) -> float:
-    if not product.scale_runs[1]:
+def _scaling(inputs: CostInputs, tiling: Tiling) -> float:
+    if not inputs.scale_runs[1]:
         return 1
-    run = gcd(tiling.tile[1], product.scale_runs[1])
+    run = gcd(tiling.tile[1], inputs.scale_runs[1])
     by_run = _SCALING_COLUMNS if run < 32 else _SCALING_RUNS if run == 32 < tiling.tile[1] else 1
     return (_SCALING + _SCALING_START / tiling.tile[1]) * by_run
 
@@ -115,52 +110,52 @@ def _requests(pitch: float) -> float:
 
 
 def _mainloop(
-    product: Product, tiling: Tiling, m: int, n: int, k: int, ctas_at_once: float
+    inputs: CostInputs, tiling: Tiling, m: int, n: int, k: int, ctas_at_once: float
 ) -> tuple[float, float]:
     """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
     (rows, columns, _), (down, across, _), ctas = tiling[:3]
-    depth = product.stage_k(tiling)
-    rows, a_bytes, b_bytes = rows // ctas, product.a_bytes, product.b_bytes
-    multiply = _multiply(product, tiling)
+    tile_k = inputs.stage_k(tiling)
+    rows, a_bytes, b_bytes = rows // ctas, inputs.a_bytes, inputs.b_bytes
+    multiply = _multiply(inputs, tiling)
     filled = read = rows * a_bytes + columns * b_bytes / ctas
-    if product.mma == "wgmma":
+    if inputs.mma == "wgmma":
         read = rows * (a_bytes + columns * b_bytes / 64)
-    elif product.mma == "warp":
+    elif inputs.mma == "warp":
         read *= 3
-    if any(product.converts):
-        multiply = (multiply**3 + product.mixed_input(tiling) ** 3) ** (1 / 3)
-        read += 3 * product.converted_bytes(tiling)
+    if any(inputs.converts):
+        multiply = (multiply**3 + inputs.mixed_input(tiling) ** 3) ** (1 / 3)
+        read += 3 * inputs.converted_bytes(tiling)
     shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
-    crowd = ctas_at_once * (of_a + of_b) / product.figures.l2
+    crowd = ctas_at_once * (of_a + of_b) / inputs.board.l2
     crowd *= _UNSHARED if tiling.reduction == "cluster" else 1
-    asked = of_a * _requests(k * product.pitches[0]) + of_b * _requests(k * product.pitches[1])
-    zeros = max(0, rows - 2 * m) * a_bytes * (product.group_by != "m") + max(0, columns - 2 * n) * b_bytes
+    asked = of_a * _requests(k * inputs.pitches[0]) + of_b * _requests(k * inputs.pitches[1])
+    zeros = max(0, rows - 2 * m) * a_bytes * (inputs.group_by != "m") + max(0, columns - 2 * n) * b_bytes
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
-    pipeline = _LATENCY / depth / (tiling.stages or product.stages(tiling))
+    pipeline = _LATENCY / tile_k / (tiling.stages or inputs.stages(tiling))
     pipeline = max(
-        pipeline, (_SPARSE_STAGE if product.sparse else _SCALED_STAGE * bool(product.scale_runs[1])) / depth
+        pipeline, (_SPARSE_STAGE if inputs.sparse else _SCALED_STAGE * bool(inputs.scale_runs[1])) / tile_k
     )
     if down * across > ctas:
         pipeline = max(
-            pipeline, _MULTICAST / depth * (_RAGGED if m % (rows * down) or n % (columns * across) else 1)
+            pipeline, _MULTICAST / tile_k * (_RAGGED if m % (rows * down) or n % (columns * across) else 1)
         )
-    length = -(-k // (depth * (tiling.split_k or 1))) * depth
+    length = -(-k // (tile_k * (tiling.split_k or 1))) * tile_k
     pace = (multiply**_SLOWEST + shared**_SLOWEST + load**_SLOWEST + pipeline**_SLOWEST) ** (1 / _SLOWEST)
     pace = (pace**_CROWDING + crowd**_CROWDING) ** (1 / _CROWDING)
     return length * pace, length * (asked * _LOAD_POWER + shared * _SHARED_POWER)
 
 
-def _epilogues(product: Product, tiling: Tiling, earlier: float) -> float:
+def _epilogues(inputs: CostInputs, tiling: Tiling, earlier: float) -> float:
     """Those of a CTA's last tile, which is never hidden, and of the `earlier` ones."""
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
     subtiles = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
-    drain = rows * columns * _EPILOGUE * (product.arithmetic + _NARROW_SUBTILE * (subtiles - 1))
-    drain *= _GROUP_ENDS if product.group_by == "m" else 1
-    if tiling.consumer_groups == 2 or product.mma == "tcgen05":
-        total = drain * (_FEWER_WARPS + _OVERLAPPED * earlier)
+    epilogue = rows * columns * _EPILOGUE * (inputs.arithmetic + _NARROW_SUBTILE * (subtiles - 1))
+    epilogue *= _GROUP_ENDS if inputs.group_by == "m" else 1
+    if tiling.consumer_groups == 2 or inputs.mma == "tcgen05":
+        total = epilogue * (_FEWER_WARPS + _OVERLAPPED * earlier)
     else:
-        holds_back = product.mma == "wgmma" and rows <= 128 and split == 1 and not product.promotes
-        total = drain * (1 + earlier * (1 - _HELD / product.arithmetic * holds_back))
+        holds_back = inputs.mma == "wgmma" and rows <= 128 and split == 1 and not inputs.promotes
+        total = epilogue * (1 + earlier * (1 - _HELD / inputs.arithmetic * holds_back))
     if split == 1:
         return total
     reduce = rows * columns * _REDUCE
@@ -172,35 +167,35 @@ def _tiles_in_group(rows: int, height: int) -> float:
     return sum(max(1, -(-(rows + spread * rows**0.5) // height)) for spread in (-1.2, -0.3, 0.3, 1.2)) / 4
 
 
-def clocks(product: Product, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
+def clocks(inputs: CostInputs, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
     """For groups, `m` or `k` is their total and `batches` their number."""
-    figures, (rows, columns, _), (down, across, _) = product.figures, tiling.tile, tiling.cluster
+    board, (rows, columns, _), (down, across, _) = inputs.board, tiling.tile, tiling.cluster
     height, split = rows // tiling.ctas * down, tiling.split_k or 1
     along_m: float = -(-m // height)
-    if product.group_by == "m":
+    if inputs.group_by == "m":
         m = -(-m // batches)
         along_m = _tiles_in_group(m, height)
-    elif product.group_by == "k":
+    elif inputs.group_by == "k":
         k = -(-k // batches)
     along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1
     pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
-    resident = figures.resident(size)
-    (earlier, last), share = divmod(pieces - 1, resident), min(1, size / figures.sms)
-    mainloop, traffic = _mainloop(product, tiling, m, n, k, min(pieces, resident) * size)
+    resident = board.resident(size)
+    (earlier, last), share = divmod(pieces - 1, resident), min(1, size / board.sms)
+    mainloop, traffic = _mainloop(inputs, tiling, m, n, k, min(pieces, resident) * size)
 
-    moved = m * product.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
-    moved += n * product.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
-    moved *= k * (_SHORT_LINES if product.stage_k(tiling) * product.b_bytes < 256 else 1)
-    memory = (moved + _WRITES * m * n * product.d_bytes) * batches / pieces / figures.dram
+    moved = m * inputs.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
+    moved += n * inputs.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
+    moved *= k * (_SHORT_LINES if inputs.stage_k(tiling) * inputs.b_bytes < 256 else 1)
+    memory = (moved + _WRITES * m * n * inputs.d_bytes) * batches / pieces / board.dram
     memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
     total = (mainloop**_BLEND + ((last + 1) * memory) ** _BLEND) ** (1 / _BLEND)
     if earlier:
         total += earlier * (mainloop**_BLEND + (resident * memory) ** _BLEND) ** (1 / _BLEND)
     spared = _IDLE_POWER * mainloop * (1 - (last + 1) * share)
     total += total / (total + _LONG) * (pieces * share * traffic - spared)
-    if product.group_by == "m":
+    if inputs.group_by == "m":
         total = (total + _GROUP_SPREAD * mainloop) * (_IN_STEP if size > tiling.ctas else 1)
-    return total + _epilogues(product, tiling, earlier) + _LAUNCH + _CLUSTER * (size > 1)
+    return total + _epilogues(inputs, tiling, earlier) + _LAUNCH + _CLUSTER * (size > 1)
 
 
 def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
@@ -210,4 +205,4 @@ def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
     split = geometry.STREAM_K_PIECES // 2 if plan.scheduler == "stream_k" else plan.split_k
     tiling = Tiling(plan.tile, plan.cluster, plan.cta_group, plan.consumer_groups, plan.swap_ab)
     tiling = tiling._replace(split_k=split, reduction=plan.reduction, stages=plan.stages)
-    return clocks(Product.of(plan), tiling, m, n, k, *batches) / FIGURES[plan.arch].megahertz
+    return clocks(CostInputs.of(plan), tiling, m, n, k, *batches) / CHIPS[plan.arch].board.megahertz

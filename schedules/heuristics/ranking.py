@@ -1,0 +1,106 @@
+"""The order in which the builder tries tilings. It only ranks: the first one that the rules accept wins.
+
+A weight meets every M, and each new kernel takes a second to build. So the first choice is one of a dozen
+that M has no part in: the best tiling for each of seven values of M, and five for large problems. That takes
+no search. `shortlist` finds a better dozen, for callers that can spare the time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from cutebuild.schedules.heuristics.candidates import LARGE, Candidate
+from cutebuild.schedules.heuristics.cost import Outline, outline
+from cutebuild.schedules.heuristics.inputs import CostInputs, Tiling
+from cutebuild.schedules.heuristics.search_space import (
+    SearchSpace,
+    all_tilings,
+    by_cost,
+    is_possible,
+    search_space,
+    tiling_of,
+)
+from cutebuild.schedules.request import Request
+from cutebuild.spec.plan import Plan
+
+_RUNGS = 7
+_FINALISTS = 12
+
+
+def _ladder(space: SearchSpace, other: int) -> list[int]:
+    """Values of M up to where it gives each SM a large tile. `other` is the weight's extent."""
+    top = space.inputs.board.sms * 128 * 128 / other
+    rungs = [
+        x for x in (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096) if x <= max(512, 1.5 * top)
+    ]
+    spare = [x for x in (768, 384, 192, 32, 64) if x in rungs]
+    return [x for x in rungs if x not in spare[: max(0, len(rungs) - _RUNGS)]]
+
+
+@lru_cache(maxsize=256)
+def _outlines(space: SearchSpace) -> list[tuple[Outline, Tiling]]:
+    usable = [x for x in all_tilings(space, space.tile_ks[0]) if x.tile[1] % space.step == 0]
+    return [(outline(space.inputs.variant(x.swap_ab, x.mma), x), x) for x in usable]
+
+
+@lru_cache(maxsize=4096)
+def _best(space: SearchSpace, m: int, n: int, k: int, batches: int) -> list[Tiling]:
+    """The cost model takes microseconds, so it only sees those that a rougher count leaves in the race."""
+    rows = -(-m // batches) if space.inputs.group_by == "m" else m
+    outlines = _outlines(space)
+    rough = [
+        (-(-batches * -(-rows // height) * -(-n // width) // resident) * pace, i)
+        for i, ((height, width, resident, pace), _) in enumerate(outlines)
+    ]
+    return by_cost(space, [outlines[i][1] for _, i in sorted(rough)[:_FINALISTS]], m, n, k, batches)[:1]
+
+
+def _style(inputs: CostInputs) -> str:
+    """The key to `LARGE`."""
+    if inputs.mma != "wgmma":
+        return inputs.mma
+    if any(inputs.converts):
+        return "converting wgmma"
+    return "promoting wgmma" if inputs.promotes else "sparse wgmma" if inputs.sparse else "wgmma"
+
+
+@lru_cache(maxsize=4096)
+def _large(space: SearchSpace, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
+    """Pairs of CTAs lie along the weight's axis, where it is known that they leave no tile unpaired."""
+    found = []
+    for shape in LARGE[_style(space.inputs)]:
+        tiles, aligned = -(-extent // shape[fixed_axis]), k * space.inputs.pitches[1] % 128 == 0
+        pairs = space.inputs.mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
+        if space.inputs.group_by and tiles <= 8:
+            pairs = False  # few pairs to a group fall into step, and out of balance
+        candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
+        if candidate.members in space.counts and is_possible(space, candidate):
+            found.append(tiling_of(space, candidate, space.tile_ks[0]))
+    return tuple(found)
+
+
+def _shortlist(space: SearchSpace, request: Request, draft: Plan, problem: tuple[int, ...]) -> list[Tiling]:
+    """The part of the shortlist that this M can use."""
+    axis, size = int(bool(request.swap_ab)), list(problem)
+    groups = problem[3] if draft.group_by == "m" else 1
+    ladder = _ladder(space, problem[1 - axis] * problem[3])
+    size[axis] = groups * next((x for x in ladder if x * groups >= problem[axis]), ladder[-1])
+    return [*_best(space, *size), *_large(space, 1 - axis, problem[1 - axis], problem[2])]
+
+
+def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
+    """The tilings that agree with what the request fixes, the most promising first."""
+    space, problem = search_space(request, draft), (*(request.problem or (0, 0, 0)), 1)[:4]
+    ranks = all(problem) and not (draft.mma == "tcgen05" and request.tile)
+    shortlist = (
+        by_cost(space, _shortlist(space, request, draft, problem), *problem)
+        if ranks and not request.tile
+        else []
+    )
+    yield from shortlist[:1]
+    for tile_k in space.tile_ks[: 1 if request.tile else None]:
+        found = all_tilings(space, tile_k)
+        yield from (
+            x for x in (by_cost(space, found, *problem) if ranks else found) if x not in shortlist[:1]
+        )
