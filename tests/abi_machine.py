@@ -12,7 +12,7 @@ import torch
 
 import cutebuild as cb
 from cutebuild.epilogue import evaluate
-from cutebuild.ops import choice
+from cutebuild.ops import kernel_cache
 from cutebuild.quantization import elements
 from cutebuild.runtime import cache, machine, quantizer
 from cutebuild.runtime.gemm import Gemm
@@ -45,10 +45,10 @@ def _without_kernel(plan):
 
 def forget():
     """As a new process would."""
-    for memory in (choice.chosen, choice.bundled, quantizer.kernels, cache._loaded):
+    for memory in (kernel_cache.chosen, kernel_cache.bundled, quantizer.kernels, cache._loaded):
         memory.clear()
-    choice._built.cache_clear()
-    choice.reconsider()
+    kernel_cache._built.cache_clear()
+    kernel_cache.reconsider()
 
 
 @contextlib.contextmanager
@@ -56,8 +56,8 @@ def following_the_abi(arch):
     """In the block `matmul` and its kin compile nothing."""
     with (
         machine.using(stand_in := AbiMachine(arch)),
-        mock.patch("cutebuild.ops.choice._built", lambda plan, folder: _without_kernel(plan)),
-        mock.patch("cutebuild.ops.choice.chosen", {}),
+        mock.patch("cutebuild.ops.kernel_cache._built", lambda plan, folder: _without_kernel(plan)),
+        mock.patch("cutebuild.ops.kernel_cache.chosen", {}),
     ):
         yield stand_in
 

@@ -13,7 +13,7 @@ import torch
 from ptxsim import simulating
 
 import cutebuild as cb
-from cutebuild.ops import choice
+from cutebuild.ops import kernel_cache
 from cutebuild.runtime import parallel
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ class CudaIsTheCpu(torch.overrides.TorchFunctionMode):
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```python" in page.read_text()])
 def test_the_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(choice, "bundled", {})
+    monkeypatch.setattr(kernel_cache, "bundled", {})
     text, arch, namespace = PAGES[name].read_text(), "sm90", {"__name__": "page"}
     torch.manual_seed(0)
     for piece in PIECES.finditer(text):

@@ -13,7 +13,7 @@ import torch
 from cutebuild.bench import check, timing, trial, tune
 from cutebuild.bench.cases import Case, Shape, Source
 from cutebuild.bench.worker import Lost, Worker
-from cutebuild.ops import choice, winners
+from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.runtime.machine import Gpu
 from cutebuild.spec.errors import IllegalConfig
 
@@ -111,17 +111,17 @@ def measure(
     first = make()
 
     def ours(untuned: bool, operands: tuple[Any, ...]) -> Any:
-        choice.ignore_tuning(untuned)
+        kernel_cache.ignore_tuning(untuned)
         return case.ours(*operands)
 
     try:
-        ((question, call),) = tune.products_of(lambda: ours(True, first))
-        gemm = choice.gemm_for(question)
+        ((query, call),) = tune.products_of(lambda: ours(True, first))
+        gemm = kernel_cache.gemm_for(query)
     except IllegalConfig as refusal:
         row.failure = f"refused: {refusal.violations[0]}"
         return row
     finally:
-        choice.ignore_tuning(False)
+        kernel_cache.ignore_tuning(False)
     row.kernel, wanted = tune.describe(gemm.plan), check.exact(gemm.plan, call)
     row.failure = check.failure(gemm, call, wanted)
     if row.failure:
@@ -136,8 +136,8 @@ def measure(
             contenders["peer"] = lambda operands: case.peer(*operands)
     if candidates:
         tune.tune(case.ours, *first, candidates=candidates)
-    if winners.find(question.slot, question.request):
-        winner = choice.gemm_for(question)
+    if tuning_results.find(query.tuning_key, query.request):
+        winner = kernel_cache.gemm_for(query)
         row.tuned_kernel, row.failure = tune.describe(winner.plan), check.failure(winner, call, wanted)
         contenders["tuned"] = partial(ours, False)
     read, written = trial.stored_bytes(call["a"]) + trial.stored_bytes(call["b"]), 2 * wanted.numel()
@@ -145,7 +145,7 @@ def measure(
 
     copies = timing.copies_to_defeat(gpu.l2_bytes, read)
     times = timing.device_us(contenders, [first, *(make() for _ in range(copies - 1))])
-    choice.ignore_tuning(False)
+    kernel_cache.ignore_tuning(False)
     row.us, row.peer_us, row.tuned_us = times["ours"], times.get("peer"), times.get("tuned")
     row.ratio = row.peer_us and row.peer_us / row.us
     row.tuned_ratio = row.peer_us and row.tuned_us and row.peer_us / row.tuned_us

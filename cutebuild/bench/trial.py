@@ -17,7 +17,7 @@ from cutebuild.quantization.sparse import compress, prune
 from cutebuild.runtime import allocate, overlap
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.machine import Gpu
-from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.schedules.pairs import fixed_type
 from cutebuild.spec import sparsity
 from cutebuild.spec.formats import FORMATS, Format
@@ -55,8 +55,8 @@ def operands(plan: Plan, shape: tuple[int, ...], device: str) -> dict[str, Any]:
     for name, aux in aux_tensors(plan).items():
         columns = n // 2 if gating(plan.epilogue) and not aux.wide else n
         if aux.axes == "mn":
-            demand = Demand(name, "c", "MN", FORMATS[aux.dtype], aux.layout, 128, 1)
-            call[name] = _random(demand, (*batch, m, columns), device)
+            spec = TensorSpec(name, "c", "MN", FORMATS[aux.dtype], aux.layout, 128, 1)
+            call[name] = _random(spec, (*batch, m, columns), device)
         elif not name.endswith("_global_scale"):
             extents = {"": [], "m": [*batch, m], "n": [columns]}[aux.axes]
             call[name] = _values(FORMATS[aux.dtype], tuple(extents), device)
@@ -71,7 +71,7 @@ def operands(plan: Plan, shape: tuple[int, ...], device: str) -> dict[str, Any]:
 
 
 def _matrix(plan: Plan, name: str, shape: tuple[int, ...], device: str) -> Any:
-    x = _random(Demand.of(plan, name), shape, device)
+    x = _random(TensorSpec.of(plan, name), shape, device)
     if sparsity.operand(plan) != name:
         return x
     pattern = sparsity.pattern_of(plan.kind)
@@ -87,19 +87,19 @@ def _values(kind: Format, shape: tuple[int, ...], device: str) -> torch.Tensor:
     return values.to(STORAGE[kind.element])
 
 
-def _random(demand: Demand, shape: tuple[int, ...], device: str) -> Operand:
-    kind = demand.format
+def _random(spec: TensorSpec, shape: tuple[int, ...], device: str) -> Operand:
+    kind = spec.format
     if kind.is_dynamic:
         kind = FORMATS[fixed_type(kind)]
-        demand = replace(demand, format=kind)
+        spec = replace(spec, format=kind)
     if not kind.scale and kind.bits >= 8:
-        blank: Any = allocate.empty(demand, shape, torch.device(device))
+        blank: Any = allocate.empty(spec, shape, torch.device(device))
         return blank.copy_(_values(kind, shape, device))
     values = torch.randn(shape, device=device)
     recipe = Recipe(kind, "rceil", per="tensor" if kind.has_global_scale else None)
-    x = reference.quantize(values if demand.block_axis == -1 else values.mT, recipe)
-    x = x if demand.block_axis == -1 else x.T
-    copy = views.copier(demand, x, shape[demand.block_axis])
+    x = reference.quantize(values if spec.block_axis == -1 else values.mT, recipe)
+    x = x if spec.block_axis == -1 else x.T
+    copy = views.copier(spec, x, shape[spec.block_axis])
     return copy(x) if copy else x
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from cutebuild.bench import check, timing, trial
-from cutebuild.ops import choice, winners
-from cutebuild.ops.choice import Question
+from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.ops.functional import matmul
-from cutebuild.ops.slots import Slot
+from cutebuild.ops.kernel_cache import KernelQuery
+from cutebuild.ops.tuning_keys import TuningKey
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.program import GemmProgram
@@ -29,7 +29,7 @@ _KNOBS = (
     *("schedule", "epilogue_schedule", "tile", "cluster", "stages", "mma", "warp_policy", "swap_ab"),
     *("scheduler", "split_k", "reduction", "raster", "swizzle", "fallback_cluster"),
 )
-Product = tuple[Question, dict[str, Any]]
+Product = tuple[KernelQuery, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
             products = products_of(partial(arguments[0], *arguments[1:], **keywords))
         else:
             products = products_of(partial(matmul, *arguments, **keywords))
-        plans = [_candidates(question, fixed, candidates) for question, _ in products]
+        plans = [_candidates(query, fixed, candidates) for query, _ in products]
         parallel.fill_cache([GemmProgram(plan) for each in plans for plan in each])
         if isinstance(machine.current(), machine.Absent):
             return []
@@ -92,15 +92,15 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
 
 def products_of(function: Callable[[], object]) -> list[Product]:
     """One for each range of sizes that the function multiplies."""
-    found: dict[Slot, Product] = {}
+    found: dict[TuningKey, Product] = {}
 
-    def keep(question: Question, gemm: Gemm, call: dict[str, Any]) -> None:
+    def keep(query: KernelQuery, gemm: Gemm, call: dict[str, Any]) -> None:
         if 0 not in (*call["a"].shape, *call["b"].shape):
             found.setdefault(
-                question.slot, (question, {name: x for name, x in call.items() if name != "out"})
+                query.tuning_key, (query, {name: x for name, x in call.items() if name != "out"})
             )
 
-    with choice.watched(keep):
+    with kernel_cache.watched(keep):
         function()
     if not found:
         raise ValueError(
@@ -128,7 +128,7 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
         or not isinstance(plan.epilogue, str | None)
     ):
         # No call of `matmul` asks for this, so the winner is only returned.
-        return Question(
+        return KernelQuery(
             gpu, {name: x for name, x in request.items() if name != "problem"}, plan.problem
         ), call
     options: dict[str, Any] = {"activation": plan.epilogue, "out_dtype": plan.d, "bias": call.get("bias")}
@@ -136,20 +136,18 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
     return products_of(lambda: matmul(call["a"], call["b"], **options))[0]
 
 
-def _candidates(question: Question, fixed: Mapping[str, Any], count: int) -> list[Plan]:
+def _candidates(query: KernelQuery, fixed: Mapping[str, Any], count: int) -> list[Plan]:
     """The untuned choice comes first."""
     knobs = {name: value for name, value in fixed.items() if name in _KNOBS and value is not None}
-    request = {
-        name: tuple(x) if isinstance(x, list) else x for name, x in {**question.request, **knobs}.items()
-    }
-    default = shortlist.choose(request, question.size)
-    others = (plan for plan in ranked({**request, "problem": question.size}) if plan != default)
+    request = {name: tuple(x) if isinstance(x, list) else x for name, x in {**query.request, **knobs}.items()}
+    default = shortlist.choose(request, query.size)
+    others = (plan for plan in ranked({**request, "problem": query.size}) if plan != default)
     if default.batch_invariant:  # a winner for some values of M must give the bits of the others' kernels
-        others = (plan for plan in others if choice.sums_alike(plan, default))
+        others = (plan for plan in others if kernel_cache.sums_alike(plan, default))
     return [default, *itertools.islice(others, count - 1)]
 
 
-def _race(question: Question, call: dict[str, Any], plans: list[Plan]) -> Tuned:
+def _race(query: KernelQuery, call: dict[str, Any], plans: list[Plan]) -> Tuned:
     wanted, contenders = check.exact(plans[0], call), {}
     for plan in plans:
         gemm = build(plan)
@@ -161,17 +159,17 @@ def _race(question: Question, call: dict[str, Any], plans: list[Plan]) -> Tuned:
             continue
         if failure:
             raise RuntimeError(
-                f"a kernel is wrong at {question.size}: {failure}. Its request is {plan.keywords()}"
+                f"a kernel is wrong at {query.size}: {failure}. Its request is {plan.keywords()}"
             )
         contenders[plan] = partial(check.run, gemm)
     del wanted
-    times = timing.device_us(contenders, trial.rotation(call, question.gpu))
+    times = timing.device_us(contenders, trial.rotation(call, query.gpu))
     times = dict(sorted(times.items(), key=lambda each: each[1]))
     best = next(iter(times))
     if times[best] > _WORTH_A_CHANGE * times[plans[0]]:
         best = plans[0]
-    winners.store(question.slot, {name: getattr(best, name) for name in _KNOBS}, times[best])
-    choice.bundled.pop(question.slot, None)
-    choice.reconsider()
-    choice.gemm_for(question)
-    return Tuned(question.size, best, times[best], times[plans[0]], times)
+    tuning_results.store(query.tuning_key, {name: getattr(best, name) for name in _KNOBS}, times[best])
+    kernel_cache.bundled.pop(query.tuning_key, None)
+    kernel_cache.reconsider()
+    kernel_cache.gemm_for(query)
+    return Tuned(query.size, best, times[best], times[plans[0]], times)

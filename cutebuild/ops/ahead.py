@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cutebuild.ops import choice, dispatch, functional, narrow, operands
+from cutebuild.ops import dispatch, functional, kernel_cache, narrow, operands
 from cutebuild.ops.request import Options, infer, problem_of, rounded_rows
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.machine import Gpu
@@ -50,21 +50,21 @@ def build_ahead(
     if isinstance(w, torch.nn.Module):
         layers = [(layer.weight, layer.bias) for layer in w.modules() if isinstance(layer, torch.nn.Linear)]
     options = dispatch.options_of(activation, out_dtype, fast_accum, batch_invariant)
-    questions = {}
+    queries = {}
     for weight, own_bias in layers:
         extras = {"bias": own_bias, "scale_a": scale_a, "scale_b": scale_b}
-        for question in _questions(gpu, weight, x, extras, options, max_rows):
-            questions[question.slot, question.size] = question
-    plans = list(dict.fromkeys(map(choice.plan_for, questions.values())))
+        for query in _queries(gpu, weight, x, extras, options, max_rows):
+            queries[query.tuning_key, query.size] = query
+    plans = list(dict.fromkeys(map(kernel_cache.plan_for, queries.values())))
     parallel.fill_cache([GemmProgram(plan) for plan in plans])
-    for question in questions.values():
-        choice.gemm_for(question)
+    for query in queries.values():
+        kernel_cache.gemm_for(query)
     return plans
 
 
-def _questions(
+def _queries(
     gpu: Gpu, w: Operand, x: Any, extras: dict[str, Any], options: Options, max_rows: int
-) -> Iterator[choice.Question]:
+) -> Iterator[kernel_cache.KernelQuery]:
     functional.check_weight(w)
     format = format_name(x) if x else operands.format_name("w", w)
     a = narrow.blank(format, (2, w.shape[-1]), torch.device("meta"))
@@ -77,4 +77,4 @@ def _questions(
         request, rows = infer(gpu.arch, given, problem, options), 0
         while rows < max_rows:
             rows = rounded_rows(rows + 1)
-            yield choice.Question(gpu, request, (rows, max(problem.n, 1), max(problem.k, 1)))
+            yield kernel_cache.KernelQuery(gpu, request, (rows, max(problem.n, 1), max(problem.k, 1)))

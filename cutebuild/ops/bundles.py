@@ -9,8 +9,8 @@ import zipfile
 from typing import Any
 
 from cutebuild.collectives.quantize.job import ARGUMENTS, SCALE_ARGUMENTS, Job
-from cutebuild.ops import choice
-from cutebuild.ops.slots import Slot, from_format_1
+from cutebuild.ops import kernel_cache
+from cutebuild.ops.tuning_keys import TuningKey, from_format_1
 from cutebuild.runtime import files, gemm, quantizer
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import QuantizeProgram
@@ -23,12 +23,12 @@ _MANIFEST = "bundle.json"
 
 def export_bundle(path: str | os.PathLike[str]) -> None:
     """Write every kernel that this process has used, tuned or built ahead for the torch operators."""
-    if not choice.chosen and not quantizer.kernels:
+    if not kernel_cache.chosen and not quantizer.kernels:
         raise ValueError("there is nothing to export: first call matmul, linear, tune or build_ahead")
-    names = {each: f"gemm{i}.cbk" for i, each in enumerate(dict.fromkeys(choice.chosen.values()))}
+    names = {each: f"gemm{i}.cbk" for i, each in enumerate(dict.fromkeys(kernel_cache.chosen.values()))}
     members = {name: each._exported() for each, name in names.items()}
     manifest: dict[str, Any] = {"version": VERSION, "quantizers": []}
-    manifest["gemms"] = [{**slot._asdict(), "file": names[each]} for slot, each in choice.chosen.items()]
+    manifest["gemms"] = [{**key._asdict(), "file": names[each]} for key, each in kernel_cache.chosen.items()]
     for i, (job, kernel) in enumerate(quantizer.kernels.items()):
         manifest["quantizers"].append(name := f"quantizer{i}.cbk")
         members[name] = kernel.to_bytes(
@@ -59,16 +59,18 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
         open(path, "rb") as file,
         files.opened(file, path, "bundle", _MANIFEST, VERSION) as (read, manifest),
     ):
-        entries = {Slot(*map(entry.get, Slot._fields)): entry["file"] for entry in manifest["gemms"]}
+        entries = {
+            TuningKey(*map(entry.get, TuningKey._fields)): entry["file"] for entry in manifest["gemms"]
+        }
         gemms = {name: gemm.from_bytes(read(name), f"{path}/{name}") for name in set(entries.values())}
         if manifest["version"] == 1:
-            entries = {from_format_1(slot, gemms[name].plan): name for slot, name in entries.items()}
+            entries = {from_format_1(key, gemms[name].plan): name for key, name in entries.items()}
         kernels: list[Any] = [
             Kernel.from_bytes(read(name), f"{path}/{name}", quantizer_of) for name in manifest["quantizers"]
         ]
-    choice.bundled |= {slot: gemms[name] for slot, name in entries.items()}
+    kernel_cache.bundled |= {key: gemms[name] for key, name in entries.items()}
     quantizer.kernels |= {kernel.program.job: kernel for kernel in kernels}
-    choice.reconsider()
+    kernel_cache.reconsider()
 
 
 def _job_of_format_1(target: str, source: str, aligned: bool, format: str | None) -> Job:

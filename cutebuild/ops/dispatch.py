@@ -26,7 +26,7 @@ from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import global_scales, guards, halves
-from cutebuild.runtime.shortcut import PLAIN, Lesson
+from cutebuild.runtime.launch import PLAIN, Lesson
 from cutebuild.runtime.tensors import FORMAT_OF
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.expression import GATED_ACTIVATIONS

@@ -11,13 +11,13 @@ from torch.autograd import forward_ad
 
 from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import library, narrow
-from cutebuild.ops.choice import shortcuts
 from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
+from cutebuild.ops.kernel_cache import shortcuts
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import quantize as quantizer
-from cutebuild.runtime.shortcut import PLAIN
+from cutebuild.runtime.launch import PLAIN
 from cutebuild.runtime.tensors import Operand
 from cutebuild.spec.formats import FORMATS
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cutebuild.derivatives.operators import define
-from cutebuild.ops import autocast, gradients
+from cutebuild.ops import autocast, autograd
 from cutebuild.ops.product import list_product, product
 from cutebuild.ops.request import Options, problem_of, result_format
 from cutebuild.quantization.elements import STORAGE
@@ -94,7 +94,7 @@ def fake_matmul(
 
 def matmul_refusal(arguments: list[Any]) -> str | None:
     a, b, _, _, scale_a, scale_b, out_dtype, *_ = arguments
-    return gradients.refusal(a, b, out_dtype, scale_a, scale_b)
+    return autograd.refusal(a, b, out_dtype, scale_a, scale_b)
 
 
 def _batched_matmul(dims: Sequence[Any], a: Tensor, b: Tensor, *rest: Any) -> Tensor | None:
@@ -125,8 +125,8 @@ matmul = define(
     _matmul,
     fake_matmul,
     matmul_refusal,
-    gradients.of_matmul,
-    gradients.along_matmul,
+    autograd.of_matmul,
+    autograd.along_matmul,
     _batched_matmul,
 )
 
@@ -180,8 +180,8 @@ grouped_matmul = define(
     _grouped_matmul,
     _fake_grouped_matmul,
     lambda arguments: matmul_refusal(arguments[:2] + arguments[3:]),
-    gradients.of_grouped_matmul,
-    gradients.along_grouped_matmul,
+    autograd.of_grouped_matmul,
+    autograd.along_grouped_matmul,
 )
 
 
@@ -201,9 +201,9 @@ list_matmul = define(
     "list_matmul",
     _list_matmul,
     _fake_list_matmul,
-    lambda arguments: gradients.refusal(arguments[0][0], arguments[1][0], arguments[2]),
-    gradients.of_list_matmul,
-    gradients.along_list_matmul,
+    lambda arguments: autograd.refusal(arguments[0][0], arguments[1][0], arguments[2]),
+    autograd.of_list_matmul,
+    autograd.along_list_matmul,
 )
 
 

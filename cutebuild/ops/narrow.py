@@ -22,7 +22,7 @@ from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate, guards
 from cutebuild.runtime import quantize as quantizer
-from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
 
 _NAMES = ("bias", "scale_a", "scale_b", "offs", "out_global_scale")
@@ -64,7 +64,7 @@ def blank(format: str, shape: Sequence[int], device: torch.device) -> Operand:
     alignment = 16 if kind.scale or kind.bits < 8 else kind.bits // 8
     if not shape:
         return blank(format, (1,), device)[0]
-    return allocate.empty(Demand("out", "d", "MN", kind, "row", alignment, 1), tuple(shape), device)
+    return allocate.empty(TensorSpec("out", "d", "MN", kind, "row", alignment, 1), tuple(shape), device)
 
 
 def _matmul(

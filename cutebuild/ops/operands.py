@@ -11,7 +11,7 @@ import torch
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate, tensors
-from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
 
 K_MAJOR = {"a": "row", "b": "col"}
@@ -29,52 +29,52 @@ def format_name(label: str, x: Operand) -> str:
 def own_layout(keyword: str, x: Operand) -> str:
     """The layout in which the operand needs no copy. If there is none, the one that every chip takes."""
     other = "col" if K_MAJOR[keyword] == "row" else "row"
-    demand = Demand(
+    spec = TensorSpec(
         keyword, keyword, "MK", FORMATS[format_name(keyword, x)], K_MAJOR[keyword], _TMA_ALIGNMENT, 1
     )
-    return other if not fits(demand, x) and fits(replace(demand, layout=other), x) else K_MAJOR[keyword]
+    return other if not fits(spec, x) and fits(replace(spec, layout=other), x) else K_MAJOR[keyword]
 
 
-def fits(demand: Demand, x: Operand) -> bool:
+def fits(spec: TensorSpec, x: Operand) -> bool:
     if isinstance(x, Compressed):
-        return x.packed_axis == demand.inner
+        return x.packed_axis == spec.inner
     data, shape = x.data if isinstance(x, Quantized) else x, tuple(x.shape)
     if data.ndim == 1:
-        data, shape = (data[None], (1, *shape)) if demand.keyword == "a" else (data[:, None], (*shape, 1))
+        data, shape = (data[None], (1, *shape)) if spec.keyword == "a" else (data[:, None], (*shape, 1))
     try:
-        view = tensors.matrix_view(demand, data, (shape[-2], shape[-1]), shape[:-2])
+        view = tensors.matrix_view(spec, data, (shape[-2], shape[-1]), shape[:-2])
         if isinstance(x, Quantized):
-            tensors.check_axes(demand, x)
+            tensors.check_axes(spec, x)
     except ValueError:
         return False
-    lines_apart = view.pitch >= data.shape[demand.inner] * data.itemsize
-    return lines_apart and data.data_ptr() % demand.alignment == 0
+    lines_apart = view.pitch >= data.shape[spec.inner] * data.itemsize
+    return lines_apart and data.data_ptr() % spec.alignment == 0
 
 
-def copier(demand: Demand, x: Operand, k: int) -> Callable[[Operand], Operand] | None:
+def copier(spec: TensorSpec, x: Operand, k: int) -> Callable[[Operand], Operand] | None:
     """What makes operands like `x` fit, with zeros along K up to `k`. None if they already do."""
-    axis = -2 if demand.keyword == "b" and x.ndim > 1 else -1
-    if 0 in x.shape or isinstance(x, Compressed) or (fits(demand, x) and x.shape[axis] == k):
+    axis = -2 if spec.keyword == "b" and x.ndim > 1 else -1
+    if 0 in x.shape or isinstance(x, Compressed) or (fits(spec, x) and x.shape[axis] == k):
         return None
-    return partial(_copy, demand, axis, k)
+    return partial(_copy, spec, axis, k)
 
 
-def _copy(demand: Demand, axis: int, k: int, x: Operand) -> Operand:
+def _copy(spec: TensorSpec, axis: int, k: int, x: Operand) -> Operand:
     shape = list(x.shape)
     shape[axis] = k
     blank = allocate.empty if k == x.shape[axis] else allocate.zeros
     if isinstance(x, torch.Tensor):
         # A matrix that is broadcast over a batch is copied once.
         once = x[tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-2])]
-        copy = blank(demand, (*once.shape[:-2], *shape[-2:]), x.device)
+        copy = blank(spec, (*once.shape[:-2], *shape[-2:]), x.device)
         assert isinstance(copy, torch.Tensor)
         copy.narrow(axis, 0, x.shape[axis]).copy_(once)
         return copy.expand(shape)
-    inner = demand.inner if x.ndim > 1 else -1
-    if x.packed_axis != inner and demand.format.bits < 8:
+    inner = spec.inner if x.ndim > 1 else -1
+    if x.packed_axis != inner and spec.format.bits < 8:
         x = x.contiguous() if inner == -1 else x.T.contiguous().T
     # K is padded only to the end of a tile of scales, so they stay as they are.
-    copy = blank(replace(demand, format=FORMATS[demand.format.element]), tuple(shape), x.device)
+    copy = blank(replace(spec, format=FORMATS[spec.format.element]), tuple(shape), x.device)
     data = copy.data if isinstance(copy, Quantized) else copy
     data.view(torch.uint8)[tuple(map(slice, x.data.shape))] = x.data.view(torch.uint8)
     return x._with(data=data, shape=torch.Size(shape), packed_axis=inner)

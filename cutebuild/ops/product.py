@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from cutebuild.ops import choice, operands
+from cutebuild.ops import kernel_cache, operands
 from cutebuild.ops.request import Options, infer, problem_of, typical_size
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm
+from cutebuild.runtime.launch import Lesson
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.memo import Memo
-from cutebuild.runtime.shortcut import Lesson
-from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.geometry import round_up
 
 _SCALARS = {"alpha": 1.0, "beta": 0.0}
@@ -27,7 +27,7 @@ _SCALARS = {"alpha": 1.0, "beta": 0.0}
 class Route:
     machine: Machine
     edition: int  # of the tuning results
-    question: choice.Question
+    query: kernel_cache.KernelQuery
     gemm: Gemm
     copiers: Mapping[str, Callable[[Operand], Operand]]
     fills_out: bool  # the caller's `out` is one that the kernel can write
@@ -40,16 +40,16 @@ def product(given: dict[str, Any], options: Options, lesson: Lesson | None = Non
     """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
     signature = signature_of(given, options)
     route = _routes.get(signature)
-    if route is None or route.machine is not machine.current() or route.edition != choice.edition:
+    if route is None or route.machine is not machine.current() or route.edition != kernel_cache.edition:
         route = _routes.keep(signature, _route(given, options))
     if route.gemm.plan.a == "f32":
         require_tf32()
         lesson = None  # the setting may change
     for name, copy in route.copiers.items():
         given[name] = copy(given[name])
-    if choice.watchers:
-        if watcher := choice.watchers.get(threading.get_ident()):
-            watcher(route.question, route.gemm, given)
+    if kernel_cache.watchers:
+        if watcher := kernel_cache.watchers.get(threading.get_ident()):
+            watcher(route.query, route.gemm, given)
         lesson = None
     if route.fills_out:
         return route.gemm._run(given, _SCALARS, options.zero_rest and "offs" in given, lesson=lesson)
@@ -74,25 +74,25 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
     if isinstance(a, torch.Tensor) and a.dtype == torch.float32:
         require_tf32()
     request = infer(gpu.arch, given, problem, options)
-    question = choice.Question(gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1))
-    gemm = choice.gemm_for(question)
+    query = kernel_cache.KernelQuery(
+        gpu, request, typical_size(problem, shares_b=math.prod(b.shape[:-2]) == 1)
+    )
+    gemm = kernel_cache.gemm_for(query)
     fills_out = True
     if (out := given.get("out")) is not None:
         if tuple(out.shape) != problem.result:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
-        fills_out = not problem.squeezed and operands.fits(Demand.of(gemm.plan, "d"), out)
+        fills_out = not problem.squeezed and operands.fits(TensorSpec.of(gemm.plan, "d"), out)
     return Route(
-        machine.current(), choice.edition, question, gemm, copiers(gemm, given, problem.k), fills_out
+        machine.current(), kernel_cache.edition, query, gemm, copiers(gemm, given, problem.k), fills_out
     )
 
 
 def copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
-    demands = {name: Demand.of(gemm.plan, name) for name in "ab"}
-    runs = (demand.granule for name, demand in demands.items() if demand.layout == operands.K_MAJOR[name])
+    specs = {name: TensorSpec.of(gemm.plan, name) for name in "ab"}
+    runs = (spec.granule for name, spec in specs.items() if spec.layout == operands.K_MAJOR[name])
     k = k if gemm.plan.sparse else round_up(k, math.lcm(*runs))  # what is compressed cannot be padded
-    return {
-        name: copy for name, demand in demands.items() if (copy := operands.copier(demand, given[name], k))
-    }
+    return {name: copy for name, spec in specs.items() if (copy := operands.copier(spec, given[name], k))}
 
 
 def list_product(
@@ -110,7 +110,7 @@ def list_product(
         require_tf32()
     common = replace(largest, columns=math.gcd(*(problem.columns for problem in problems)))
     size = typical_size(replace(largest, batch=(len(a),)), shares_b=False)
-    gemm = choice.gemm_for(choice.Question(gpu, infer(gpu.arch, pair, common, options), size))
+    gemm = kernel_cache.gemm_for(kernel_cache.KernelQuery(gpu, infer(gpu.arch, pair, common, options), size))
     for pair, problem in zip(pairs, problems, strict=True):
         pair.update({name: copy(pair[name]) for name, copy in copiers(gemm, pair, problem.k).items()})
     return gemm([pair["a"] for pair in pairs], [pair["b"] for pair in pairs])

@@ -14,7 +14,7 @@ from torch import Tensor
 from cutebuild.derivatives import origins
 from cutebuild.derivatives.operators import define
 from cutebuild.epilogue import evaluate
-from cutebuild.ops import choice, gradients, library, operands
+from cutebuild.ops import autograd, kernel_cache, library, operands
 from cutebuild.ops.product import copiers, gpu_of, product, require_tf32, signature_of
 from cutebuild.ops.request import Options, infer, problem_of, result_format, typical_size
 from cutebuild.ops.team import Team, Unfusable, team
@@ -127,7 +127,7 @@ def _fused(
     needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
     peers = ours.peers(needed, facts, device)
     multimem = bool(peers.multicast) and (one_shot or not invariant)  # a switch promises no order of its sum
-    gemm = choice.built(select(**plan.keywords() | {"multimem": multimem}))
+    gemm = kernel_cache.built(select(**plan.keywords() | {"multimem": multimem}))
     path = f"fused, {plan.all_reduce} through {'multimem' if multimem else 'peer pointers'}"
     return Route(path, gemm, peers, copiers(gemm, given, problem.k))
 
@@ -170,7 +170,7 @@ def _row_parallel_matmul(
     return row_parallel(given, options, dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
 
 
-def _sum(arguments: list[Any]) -> gradients.Product:
+def _sum(arguments: list[Any]) -> autograd.Product:
     return lambda a, b, bias, dtype: operator(a, b, bias, None, None, None, dtype, *arguments[-3:])
 
 
@@ -186,7 +186,7 @@ operator = define(
     _row_parallel_matmul,
     library.fake_matmul,
     library.matmul_refusal,
-    lambda arguments, grad, wanted: gradients.of_matmul(arguments, grad, wanted, _sum(arguments), _once),
-    lambda arguments, tangents: gradients.along_matmul(arguments, tangents, _sum(arguments)),
+    lambda arguments, grad, wanted: autograd.of_matmul(arguments, grad, wanted, _sum(arguments), _once),
+    lambda arguments, tangents: autograd.along_matmul(arguments, tangents, _sum(arguments)),
 )
 library.count_flops(operator, lambda a, b, *rest: library.flops(a, b))

@@ -1,4 +1,4 @@
-"""New tensors in the form that a kernel demands."""
+"""New tensors in the form that a kernel needs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 from cutebuild.quantization.elements import STORAGE, packed_bytes
 from cutebuild.quantization.parts import empty_scales
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.geometry import round_up
 
 
 def allocator(
-    demand: Demand,
+    spec: TensorSpec,
     shape: tuple[int, ...],
     device: torch.device,
     squeezed: tuple[int, ...] = (),
@@ -29,12 +29,12 @@ def allocator(
     Lines are padded to the alignment, so the result is a strided view if their length is ragged. What is
     not `for_launch` may be called while torch traces, with fake tensors.
     """
-    format, inner, outer = demand.format, demand.inner, -3 - demand.inner
+    format, inner, outer = spec.format, spec.inner, -3 - spec.inner
     dtype = STORAGE[format.element]
     sizes, strides = list(shape), [1] * len(shape)
     if format.bits < 8:
         sizes[inner] = packed_bytes(shape[inner], format.bits)
-    step = round_up(max(sizes[inner], 1), max(demand.alignment // dtype.itemsize, 1))
+    step = round_up(max(sizes[inner], 1), max(spec.alignment // dtype.itemsize, 1))
     for axis in (outer, *range(-3, -len(shape) - 1, -1)):
         strides[axis] = step
         step *= max(sizes[axis], 1)
@@ -52,14 +52,14 @@ def allocator(
 
     make_scales: Callable[[], torch.Tensor | None] = lambda: None  # noqa: E731
     if format.scale:
-        blocked = shape if demand.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
+        blocked = shape if spec.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
         make_scales = empty_scales(blocked, format, device, zero_padding=True)
     facts: dict[str, Any] = {
         "format": format.name,
         "shape": torch.Size(shape[axis] for axis in kept),
         "global_scale": None,
     }
-    facts |= {"block_axis": demand.block_axis, "packed_axis": inner}
+    facts |= {"block_axis": spec.block_axis, "packed_axis": inner}
     return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
 
 
@@ -80,11 +80,11 @@ def _empty_on_gpu(
     return torch.empty_strided(sizes, strides, dtype=dtype, device=index)
 
 
-def empty(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
+def empty(spec: TensorSpec, shape: tuple[int, ...], device: torch.device) -> Operand:
     """It may be a vector."""
     if len(shape) > 1:
-        return allocator(demand, shape, device)()
-    return allocator(replace(demand, keyword="a", layout="row"), (1, *shape), device, squeezed=(-2,))()
+        return allocator(spec, shape, device)()
+    return allocator(replace(spec, keyword="a", layout="row"), (1, *shape), device, squeezed=(-2,))()
 
 
 def zeroed(operand: Operand) -> Operand:
@@ -94,5 +94,5 @@ def zeroed(operand: Operand) -> Operand:
     return operand
 
 
-def zeros(demand: Demand, shape: tuple[int, ...], device: torch.device) -> Operand:
-    return zeroed(empty(demand, shape, device))
+def zeros(spec: TensorSpec, shape: tuple[int, ...], device: torch.device) -> Operand:
+    return zeroed(empty(spec, shape, device))

@@ -9,7 +9,7 @@ import torch
 
 from cutebuild.runtime import tensors
 from cutebuild.runtime.problem import Problem, Shape
-from cutebuild.runtime.tensors import Demand, View
+from cutebuild.runtime.tensors import TensorSpec, View
 from cutebuild.spec import fusion
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import AuxTensor
@@ -46,9 +46,9 @@ def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
         return _vector_view(aux, tensor, problem, {"": 1, "m": problem.m, "n": columns}[aux.axes])
     format = FORMATS[aux.dtype]
     alignment = (aux.alignment & -aux.alignment) * format.bits // 8
-    demand = Demand(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
+    spec = TensorSpec(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
     tensor = problem.as_matrix(_expanded(aux, tensor, problem.matrix(columns), tuple(tensor.shape)))
-    return tensors.matrix_view(demand, tensor, (problem.m, columns), problem.batch)
+    return tensors.matrix_view(spec, tensor, (problem.m, columns), problem.batch)
 
 
 def _vector_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int) -> View:

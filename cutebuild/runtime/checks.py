@@ -10,7 +10,7 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import machine, overlap
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.problem import Problem
-from cutebuild.runtime.tensors import Demand, Operand
+from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
 from cutebuild.spec.plan import Plan
@@ -50,10 +50,10 @@ def problem_of(plan: Plan, operands: Mapping[str, Operand], arguments: Collectio
 
 def _halves_unit(plan: Plan, arguments: Collection[str]) -> int:
     """The columns of B at whose multiples its second half may start."""
-    demand = Demand.of(plan, "b")
-    if demand.format.block_rows > 1 or (demand.format.scale_bytes and "up_scale_row" not in arguments):
+    spec = TensorSpec.of(plan, "b")
+    if spec.format.block_rows > 1 or (spec.format.scale_bytes and "up_scale_row" not in arguments):
         return SCALE_ATOM_ROWS
-    return max(demand.granule, 128 // demand.format.bits) if demand.layout == "row" else 1
+    return max(spec.granule, 128 // spec.format.bits) if spec.layout == "row" else 1
 
 
 def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, torch.Tensor]:
@@ -100,7 +100,11 @@ def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
 
 
 def outputs(
-    demand: Demand, out: Operand, problem: Problem, flat: Mapping[str, torch.Tensor], writes: Collection[str]
+    spec: TensorSpec,
+    out: Operand,
+    problem: Problem,
+    flat: Mapping[str, torch.Tensor],
+    writes: Collection[str],
 ) -> None:
     if tuple(out.shape) != problem.result:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
@@ -111,7 +115,7 @@ def outputs(
                 "an expanded tensor: pass one with memory for each element"
             )
     scale = flat.get("out_global_scale")
-    if scale is not None and scale.numel() > 1 and demand.layout == "col":
+    if scale is not None and scale.numel() > 1 and spec.layout == "col":
         raise ValueError(
             "with layout_d='col' the scale blocks run along M, so out_global_scale must be a scalar"
         )

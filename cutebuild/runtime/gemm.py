@@ -14,16 +14,16 @@ from torch.autograd import forward_ad
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import allocate, backing, faults, files, global_scales, guards, lists, machine
+from cutebuild.runtime.arguments import Call, prepare
 from cutebuild.runtime.cache import kernel_for
-from cutebuild.runtime.call import Call, prepare
 from cutebuild.runtime.checks import parts
 from cutebuild.runtime.kernel import Kernel
-from cutebuild.runtime.lasting import constant
+from cutebuild.runtime.launch import Lesson, Shortcuts
 from cutebuild.runtime.memo import Memo
 from cutebuild.runtime.peers import Peers
+from cutebuild.runtime.persistent_buffers import constant
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
-from cutebuild.runtime.shortcut import Lesson, Shortcuts
 from cutebuild.spec import abi, storage
 from cutebuild.spec.fusion import fusion
 from cutebuild.spec.plan import Plan

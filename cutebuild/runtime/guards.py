@@ -11,7 +11,7 @@ import torch
 from cutebuild.derivatives import origins
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import overlap
-from cutebuild.runtime.call import Call
+from cutebuild.runtime.arguments import Call
 from cutebuild.runtime.checks import label
 
 NO_DERIVATIVE = (

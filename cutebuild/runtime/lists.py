@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cutebuild.runtime import grid, overlap
-from cutebuild.runtime.call import Call
+from cutebuild.runtime.arguments import Call
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.spec import abi
 from cutebuild.spec.plan import Plan

@@ -8,7 +8,7 @@ from typing import Any
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed, compress
 from cutebuild.runtime import tensors
-from cutebuild.runtime.tensors import Demand, View
+from cutebuild.runtime.tensors import TensorSpec, View
 from cutebuild.spec import sparsity
 from cutebuild.spec.plan import Plan
 
@@ -32,16 +32,16 @@ def check(plan: Plan, given: Mapping[str, Any]) -> None:
         raise ValueError(f"{wanted} is {x.pattern} sparse, and the {plan.kind} MMA takes {pattern}: {fix}")
 
 
-def views(demand: Demand, x: Compressed, batch: tuple[int, ...]) -> dict[str, View]:
-    name, values = demand.keyword, x.values.mT if x.transposed else x.values
+def views(spec: TensorSpec, x: Compressed, batch: tuple[int, ...]) -> dict[str, View]:
+    name, values = spec.keyword, x.values.mT if x.transposed else x.values
     found = {
-        name: tensors.matrix_view(demand, x.data, (values.shape[-2], values.shape[-1]), batch),
+        name: tensors.matrix_view(spec, x.data, (values.shape[-2], values.shape[-1]), batch),
         f"{name}_metadata": View(16, 0, tensors.batch_steps(x.metadata, 3, batch), "", name == "a"),
     }
     if isinstance(values, Quantized):
-        tensors.check_axes(demand, values)
+        tensors.check_axes(spec, values)
         if values.scales is not None:
-            found[f"{name}_scales"] = tensors.scales_view(demand, values, batch)
+            found[f"{name}_scales"] = tensors.scales_view(spec, values, batch)
     return found
 
 

@@ -21,7 +21,7 @@ FORMAT_OF |= {torch.float32: "f32", torch.float4_e2m1fn_x2: "e2m1"}
 
 
 @dataclass(frozen=True)
-class Demand:
+class TensorSpec:
     """What the kernel asks of one matrix."""
 
     label: str  # the caller's name for it
@@ -33,7 +33,7 @@ class Demand:
     granule: int  # the contiguous extent is a multiple of this many elements
 
     @classmethod
-    def of(cls, plan: Plan, keyword: str, label: str | None = None) -> Demand:
+    def of(cls, plan: Plan, keyword: str, label: str | None = None) -> TensorSpec:
         kind = FORMATS[getattr(plan, keyword)]
         promised = max(getattr(plan, f"align_{keyword}") * kind.bits // 8, 1)
         if keyword == sparsity.operand(plan) and operand_tile(plan, "a").k_major:
@@ -107,26 +107,28 @@ def batch_steps(tensor: torch.Tensor, own_axes: int, batch: tuple[int, ...]) -> 
     return (0,) * (len(batch) - len(leading)) + tuple(steps)
 
 
-def matrix_view(demand: Demand, data: torch.Tensor, extents: tuple[int, int], batch: tuple[int, ...]) -> View:
+def matrix_view(
+    spec: TensorSpec, data: torch.Tensor, extents: tuple[int, int], batch: tuple[int, ...]
+) -> View:
     """`data` is the storage as [..., rows, columns]; `extents` count elements, which FP4 and FP6 pack."""
-    label, inner, outer = demand.label, demand.inner, -3 - demand.inner
+    label, inner, outer = spec.label, spec.inner, -3 - spec.inner
     if data.shape[inner] > 1 and data.stride(inner) != 1:
-        raise ValueError(_wrong_layout(demand, data))
-    if extents[inner] % demand.granule:
+        raise ValueError(_wrong_layout(spec, data))
+    if extents[inner] % spec.granule:
         raise ValueError(
-            f"{label} has {demand.axes[inner]} = {extents[inner]}, and this kernel moves "
-            f"{demand.format.name} in runs of {demand.granule} elements: pad {demand.axes[inner]} with "
-            f"zeros to {round_up(extents[inner], demand.granule)}"
+            f"{label} has {spec.axes[inner]} = {extents[inner]}, and this kernel moves "
+            f"{spec.format.name} in runs of {spec.granule} elements: pad {spec.axes[inner]} with "
+            f"zeros to {round_up(extents[inner], spec.granule)}"
         )
-    line = round_up(data.shape[inner] * data.itemsize, demand.alignment)
+    line = round_up(data.shape[inner] * data.itemsize, spec.alignment)
     pitch = data.stride(outer) * data.itemsize if extents[outer] > 1 else line
     steps = batch_steps(data, 2, batch)
     for step in (pitch, *steps):
-        if step % demand.alignment:
-            raise ValueError(_misaligned_stride(demand, data, extents, step))
+        if step % spec.alignment:
+            raise ValueError(_misaligned_stride(spec, data, extents, step))
         if step >= MAX_PITCH:
             raise ValueError(f"{label} has a stride of {step} bytes, and the limit is 2**40: make a copy")
-    return View(demand.alignment, pitch, steps, demand.axes[outer], "M" in demand.axes)
+    return View(spec.alignment, pitch, steps, spec.axes[outer], "M" in spec.axes)
 
 
 def vector_view(tensor: torch.Tensor, axis: str, batch: tuple[int, ...]) -> View:
@@ -134,54 +136,54 @@ def vector_view(tensor: torch.Tensor, axis: str, batch: tuple[int, ...]) -> View
     return View(tensor.itemsize, pitch, batch_steps(tensor, 1, batch), axis, axis == "M")
 
 
-def scales_view(demand: Demand, operand: Quantized, batch: tuple[int, ...]) -> View:
+def scales_view(spec: TensorSpec, operand: Quantized, batch: tuple[int, ...]) -> View:
     assert operand.scales is not None
-    if demand.format.is_blockwise:
+    if spec.format.is_blockwise:
         pitch, block_pitch = (4 * stride for stride in operand.scales.stride()[-2:])
-        axis = demand.axes[-3 - demand.block_axis] * (demand.format.block_rows == 1)
-        return View(4, pitch, batch_steps(operand.scales, 2, batch), axis, "M" in demand.axes, block_pitch)
-    return View(16, 0, batch_steps(operand.scales, 2, batch), "", "M" in demand.axes)
+        axis = spec.axes[-3 - spec.block_axis] * (spec.format.block_rows == 1)
+        return View(4, pitch, batch_steps(operand.scales, 2, batch), axis, "M" in spec.axes, block_pitch)
+    return View(16, 0, batch_steps(operand.scales, 2, batch), "", "M" in spec.axes)
 
 
-def check_axes(demand: Demand, operand: Quantized) -> None:
+def check_axes(spec: TensorSpec, operand: Quantized) -> None:
     """A quantised matrix's blocks and packing cannot be changed by strides."""
     if operand.ndim == 1:
-        block_axis = packed_axis = -2 if demand.keyword == "b" else -1
+        block_axis = packed_axis = -2 if spec.keyword == "b" else -1
     else:
         block_axis, packed_axis = operand.block_axis, operand.packed_axis
-    label, axes = demand.label, demand.axes
-    if operand.scales is not None and block_axis != demand.block_axis:
-        along, across = axes[demand.block_axis], axes[-3 - demand.block_axis]
+    label, axes = spec.label, spec.axes
+    if operand.scales is not None and block_axis != spec.block_axis:
+        along, across = axes[spec.block_axis], axes[-3 - spec.block_axis]
         raise ValueError(
             f"{label} has its scale blocks along {across}, and they must run along {along}: quantise it as "
-            f"[{across}, {along}] and pass that{'' if demand.block_axis == -1 else ' with .T'}"
+            f"[{across}, {along}] and pass that{'' if spec.block_axis == -1 else ' with .T'}"
         )
-    if demand.format.bits < 8 and packed_axis != demand.inner:
-        raise ValueError(_wrong_layout(demand, operand.data))
+    if spec.format.bits < 8 and packed_axis != spec.inner:
+        raise ValueError(_wrong_layout(spec, operand.data))
 
 
-def _wrong_layout(demand: Demand, data: torch.Tensor) -> str:
-    label, keyword = demand.label, f"layout_{demand.keyword}"
-    copy = f"{label}.contiguous()" if demand.layout == "row" else f"{label}.mT.contiguous().mT"
+def _wrong_layout(spec: TensorSpec, data: torch.Tensor) -> str:
+    label, keyword = spec.label, f"layout_{spec.keyword}"
+    copy = f"{label}.contiguous()" if spec.layout == "row" else f"{label}.mT.contiguous().mT"
     fix = f"pass a tensor laid out as {copy}"
-    if data.ndim > 1 and data.stride(-3 - demand.inner) == 1:
-        fix += f", or build with {keyword}={'col' if demand.layout == 'row' else 'row'!r}"
+    if data.ndim > 1 and data.stride(-3 - spec.inner) == 1:
+        fix += f", or build with {keyword}={'col' if spec.layout == 'row' else 'row'!r}"
     return (
-        f"{label} has strides {data.stride()}, and this kernel has {keyword}={demand.layout!r}, which needs "
-        f"it contiguous along {demand.axes[demand.inner]}: {fix}"
+        f"{label} has strides {data.stride()}, and this kernel has {keyword}={spec.layout!r}, which needs "
+        f"it contiguous along {spec.axes[spec.inner]}: {fix}"
     )
 
 
-def _misaligned_stride(demand: Demand, data: torch.Tensor, extents: tuple[int, int], step: int) -> str:
-    bits, axis = demand.format.bits, demand.axes[demand.inner]
-    multiple = demand.alignment * 8 // (bits & -bits)
-    padded = round_up(extents[demand.inner], multiple)
+def _misaligned_stride(spec: TensorSpec, data: torch.Tensor, extents: tuple[int, int], step: int) -> str:
+    bits, axis = spec.format.bits, spec.axes[spec.inner]
+    multiple = spec.alignment * 8 // (bits & -bits)
+    padded = round_up(extents[spec.inner], multiple)
     fix = "make a contiguous copy"
-    if padded != extents[demand.inner]:
-        fix = f"pad {axis} from {extents[demand.inner]} to {padded}, or pass a view of a padded buffer"
-    if demand.keyword in "cd":
-        fix += f", or build with a smaller align_{demand.keyword}"
+    if padded != extents[spec.inner]:
+        fix = f"pad {axis} from {extents[spec.inner]} to {padded}, or pass a view of a padded buffer"
+    if spec.keyword in "cd":
+        fix += f", or build with a smaller align_{spec.keyword}"
     return (
-        f"{demand.label} has strides {data.stride()}, one of which is {step} bytes, and this kernel needs "
-        f"multiples of {demand.alignment} bytes: {fix}"
+        f"{spec.label} has strides {data.stride()}, one of which is {step} bytes, and this kernel needs "
+        f"multiples of {spec.alignment} bytes: {fix}"
     )

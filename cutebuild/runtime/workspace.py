@@ -14,8 +14,8 @@ import torch
 from cuda.bindings import driver
 
 from cutebuild.runtime import context
-from cutebuild.runtime.lasting import own_pool
 from cutebuild.runtime.machine import Gpu, Machine
+from cutebuild.runtime.persistent_buffers import own_pool
 from cutebuild.spec.abi import Workspace
 
 _LEAST_COUNTERS = 1024

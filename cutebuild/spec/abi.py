@@ -31,7 +31,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutebuild.spec import exchange, faults, geometry, sparsity
+from cutebuild.spec import exchange, faults, geometry, operands
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import aux_tensors, fusion, is_integral
 from cutebuild.spec.geometry import ceil_div
@@ -50,15 +50,7 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
     def tensor(name: str, *pitches: str) -> None:
         names.update(dict.fromkeys((name, *(f"{name}_{pitch}" for pitch in pitches)), "i64"))
 
-    for name in "abd":
-        format = FORMATS[getattr(plan, name)]
-        tensor(name, "pitch", "batch_pitch")
-        if format.scale:
-            tensor(f"{name}_scales", "batch_pitch", *("pitch", "block_pitch") * format.is_blockwise)
-        if format.is_dynamic:
-            names[f"{name}_format"] = "i32"
-    if plan.sparse:
-        tensor(f"{sparsity.operand(plan)}_metadata", "batch_pitch")
+    names |= operands.all_arguments(plan)
     for node in fusion(plan).find("scalar"):
         names[node.name] = "i32" if is_integral(plan) else "f32"
     for name in aux_tensors(plan):

@@ -15,8 +15,8 @@ from abi_machine import following_the_abi, uncompiled
 from exact import small
 
 import cutebuild as cb
-from cutebuild.ops import choice
-from cutebuild.ops.slots import Slot
+from cutebuild.ops import kernel_cache
+from cutebuild.ops.tuning_keys import TuningKey
 from cutebuild.runtime import cache
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime.program import GemmProgram
@@ -111,7 +111,7 @@ def test_f19_another_processor(empty_cache, tmp_path, monkeypatch):
     other = "aarch64" if own == "x86_64" else "x86_64"
     gemm.export(tmp_path / "gemm.cbk")
     with following_the_abi("sm90"):
-        choice.chosen[Slot("sm90", "{}", 8, 8, 8)] = gemm
+        kernel_cache.chosen[TuningKey("sm90", "{}", 8, 8, 8)] = gemm
         cb.export_bundle(tmp_path / "model.bundle")
     entry = cache.entry_path(GemmProgram(gemm.plan))
     monkeypatch.setattr("platform.machine", lambda: other)

@@ -13,7 +13,7 @@ from exact import product, small
 
 import cutebuild as cb
 from cutebuild import epilogue as e
-from cutebuild.ops import choice, slots
+from cutebuild.ops import kernel_cache, tuning_keys
 from cutebuild.runtime import machine
 from cutebuild.runtime.program import GemmProgram
 
@@ -33,22 +33,22 @@ def test_f02_a_bundle_tells_apart_requests_that_print_alike(empty_cache, tmp_pat
     forget()
     with following_the_abi("sm90"):
         cb.load_bundle(tmp_path / "all.bundle")
-        assert len(choice.bundled) == len(ALIKE)
+        assert len(kernel_cache.bundled) == len(ALIKE)
         for keywords, wanted in zip(ALIKE, expected, strict=True):
             assert torch.equal(cb.linear(X8, W8, **keywords), wanted)
-        assert choice.chosen == choice.bundled
+        assert kernel_cache.chosen == kernel_cache.bundled
 
 
 def test_f02_a_kernel_of_format_1_serves_the_request_that_it_was_built_for(empty_cache):
     with following_the_abi("sm90"):
         asked = []
-        with choice.watched(lambda question, gemm, _: asked.append((question, gemm.plan))):
+        with kernel_cache.watched(lambda query, gemm, _: asked.append((query, gemm.plan))):
             for keywords in ALIKE:
                 cb.linear(X8, W8, **keywords)
-    old = [question.slot._replace(request=slots.format_1_text(question.request)) for question, _ in asked]
+    old = [query.tuning_key._replace(request=tuning_keys.format_1_text(query.request)) for query, _ in asked]
     assert len(set(old)) < len(old)
-    for slot, (question, plan) in zip(old, asked, strict=True):
-        assert slots.from_format_1(slot, plan) == question.slot
+    for key, (query, plan) in zip(old, asked, strict=True):
+        assert tuning_keys.from_format_1(key, plan) == query.tuning_key
 
 
 def key(expression):

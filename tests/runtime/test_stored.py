@@ -14,7 +14,7 @@ from abi_machine import following_the_abi
 
 import cutebuild as cb
 from cutebuild import epilogue as e
-from cutebuild.ops import choice
+from cutebuild.ops import kernel_cache
 from cutebuild.runtime import cache, quantizer
 
 STORED = Path(__file__).parents[1] / "stored" / "1"
@@ -57,7 +57,7 @@ def test_a_bundle(gpu, version, quantisers):
         for activation in ("swiglu", "swiglu_interleaved"):
             y = cb.linear(cb.quantize(X, "e4m3"), cb.quantize(W, "e4m3", per="row"), None, activation)
             torch.testing.assert_close(y, e.evaluate(activation, X.float() @ W.T.float())["d"].bfloat16())
-    assert list(choice.chosen.values()) == list(choice.bundled.values())
+    assert list(kernel_cache.chosen.values()) == list(kernel_cache.bundled.values())
     assert [job.format for job in quantizer.kernels] == quantisers
 
 

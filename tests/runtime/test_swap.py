@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import cutebuild as cb
-from cutebuild.ops import modules
+from cutebuild.nn import linear as layers
 
 BF16 = torch.bfloat16
 
@@ -20,7 +20,7 @@ BF16 = torch.bfloat16
 @pytest.fixture
 def sm90():
     torch.manual_seed(0)
-    modules._report.cache_clear()
+    layers._report.cache_clear()
     with following_the_abi("sm90") as stand_in:
         yield stand_in
 

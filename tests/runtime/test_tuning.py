@@ -10,7 +10,7 @@ from abi_machine import AbiMachine, forget, uncompiled
 import cutebuild as cb
 from cutebuild.bench import check, report, run, suite, timing, trial
 from cutebuild.bench.cases import CASES
-from cutebuild.ops import choice
+from cutebuild.ops import kernel_cache
 from cutebuild.runtime import cache, machine, parallel, quantizer
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime.program import GemmProgram
@@ -160,7 +160,7 @@ def test_a_damaged_bundle_is_named_and_changes_nothing(gpu, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=r"model\.bundle is damaged"):
             cb.load_bundle(path)
-    assert choice.bundled == {}
+    assert kernel_cache.bundled == {}
 
 
 def test_other_processes_fill_the_cache(empty_cache, monkeypatch):

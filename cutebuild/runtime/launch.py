@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import faults, machine
-from cutebuild.runtime.call import Call
+from cutebuild.runtime.arguments import Call
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.memo import Memo
 

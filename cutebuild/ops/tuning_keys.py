@@ -15,7 +15,7 @@ from cutebuild.spec.plan import Plan
 Size = tuple[int, ...]  # M, N, K, and perhaps the number of batches or groups
 
 
-class Slot(NamedTuple):
+class TuningKey(NamedTuple):
     gpu: str
     request: str  # as JSON with sorted keys, which holds every field of an expression
     m: int  # the top of its range
@@ -24,10 +24,10 @@ class Slot(NamedTuple):
     batches: int = 1
 
     @classmethod
-    def of(cls, gpu: str, request: Mapping[str, Any], size: Size) -> Slot:
+    def of(cls, gpu: str, request: Mapping[str, Any], size: Size) -> TuningKey:
         return cls(gpu, _as_json(request), range_top(size[0]), *size[1:])
 
-    def distance(self, other: Slot) -> tuple[float, ...]:
+    def distance(self, other: TuningKey) -> tuple[float, ...]:
         """The same weight comes first: all its kernels for `batch_invariant` sum in one order."""
         m, n, k, batches = (abs(math.log(x / y)) for x, y in zip(self[2:], other[2:], strict=True))
         return n + k > 0, m + n + k + batches
@@ -49,13 +49,13 @@ def format_1_text(request: Mapping[str, Any]) -> str:
     return ", ".join(f"{keyword}={value}" for keyword, value in sorted(request.items()))
 
 
-def from_format_1(slot: Slot, plan: Plan) -> Slot:
-    """The slot that a kernel of format 1 really serves. Its plan has what the text left out."""
-    pairs = (pair.partition("=") for pair in re.split(r", (?=\w+=)", slot.request))
+def from_format_1(key: TuningKey, plan: Plan) -> TuningKey:
+    """The key that a kernel of format 1 really serves. Its plan has what the text left out."""
+    pairs = (pair.partition("=") for pair in re.split(r", (?=\w+=)", key.request))
     request: dict[str, Any] = {
         keyword: int(text) if text.isdigit() else {"True": True, "False": False}.get(text, text)
         for keyword, _, text in pairs
     }
     if isinstance(plan.epilogue, Expr):
         request["epilogue"] = plan.epilogue
-    return slot._replace(request=_as_json(request))
+    return key._replace(request=_as_json(request))

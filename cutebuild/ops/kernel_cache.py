@@ -1,4 +1,4 @@
-"""The kernel for a request and a size: a bundle's, else a tuned winner, else one from the shortlist."""
+"""The kernel for a request and a size: a bundle's, else a tuned one, else one of the weight's shortlist."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cutebuild.ops import winners
-from cutebuild.ops.slots import Size, Slot
+from cutebuild.ops import tuning_results
+from cutebuild.ops.tuning_keys import Size, TuningKey
 from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
+from cutebuild.runtime.launch import Shortcuts
 from cutebuild.runtime.machine import Gpu
-from cutebuild.runtime.shortcut import Shortcuts
 from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.select import select
 from cutebuild.spec import geometry
@@ -24,23 +24,23 @@ from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
 
 
-class Question(NamedTuple):
+class KernelQuery(NamedTuple):
     gpu: Gpu
     request: Mapping[str, Any]
     size: Size
 
     @property
-    def slot(self) -> Slot:
-        return Slot.of(self.gpu.name, self.request, self.size)
+    def tuning_key(self) -> TuningKey:
+        return TuningKey.of(self.gpu.name, self.request, self.size)
 
 
-Watcher = Callable[[Question, Gemm, dict[str, Any]], None]
+Watcher = Callable[[KernelQuery, Gemm, dict[str, Any]], None]
 
 edition = 0  # changes whenever an earlier choice may no longer be the best
 shortcuts = Shortcuts()
 watchers: dict[int, Watcher] = {}  # by thread. While there is any, no call is remembered as a shortcut
-chosen: dict[Slot, Gemm] = {}  # by this process
-bundled: dict[Slot, Gemm] = {}
+chosen: dict[TuningKey, Gemm] = {}  # by this process
+bundled: dict[TuningKey, Gemm] = {}
 _untuned = False  # the benchmark's, which has its process to itself
 
 
@@ -82,27 +82,27 @@ def sums_alike(plan: Plan, other: Plan) -> bool:
     return first == second
 
 
-def plan_for(question: Question) -> Plan:
-    request, size = question.request, question.size
-    if not _untuned and (keywords := winners.find(question.slot, request)):
-        with suppress(IllegalConfig):  # another release's winner
-            winner = select(**{**request, **keywords})
-            if not winner.batch_invariant or sums_alike(winner, shortlist.choose(request, size)):
-                return winner
+def plan_for(query: KernelQuery) -> Plan:
+    request, size = query.request, query.size
+    if not _untuned and (keywords := tuning_results.find(query.tuning_key, request)):
+        with suppress(IllegalConfig):  # another release's tuning result
+            tuned = select(**{**request, **keywords})
+            if not tuned.batch_invariant or sums_alike(tuned, shortlist.choose(request, size)):
+                return tuned
     return shortlist.choose(request, size)
 
 
-def gemm_for(question: Question) -> Gemm:
-    slot = question.slot
-    gemm = None if _untuned else bundled.get(slot) or bundled.get(slot._replace(gpu=question.gpu.arch))
+def gemm_for(query: KernelQuery) -> Gemm:
+    key = query.tuning_key
+    gemm = None if _untuned else bundled.get(key) or bundled.get(key._replace(gpu=query.gpu.arch))
     try:
-        chosen[slot] = gemm or built(plan_for(question))
+        chosen[key] = gemm or built(plan_for(query))
     except CompilerMissing:
-        alike = [each for each in bundled if each.request == slot.request]
+        alike = [each for each in bundled if each.request == key.request]
         if not alike:
             raise
-        return bundled[min(alike, key=slot.distance)]  # any kernel takes any size
-    return chosen[slot]
+        return bundled[min(alike, key=key.distance)]  # any kernel takes any size
+    return chosen[key]
 
 
 def built(plan: Plan) -> Gemm:

@@ -31,7 +31,7 @@ from cutebuild.runtime import (
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.problem import Problem
-from cutebuild.runtime.tensors import Demand, Operand, View
+from cutebuild.runtime.tensors import Operand, TensorSpec, View
 from cutebuild.spec import abi, exchange
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
@@ -103,7 +103,7 @@ def prepare(
     needs_grad = any(x.requires_grad or getattr(x, "origins", ()) for x in given.values())
     call = Call(machine.current(), gpu, device, needs_grad, None)
 
-    output = Demand.of(plan, "d", "out")
+    output = TensorSpec.of(plan, "d", "out")
     if "out" not in operands:
         shape = (*problem.result_batch, problem.m, problem.columns)
         call.allocate = allocate.allocator(output, shape, device, problem.squeezed, for_launch=True)
@@ -183,10 +183,8 @@ def _zero_operands(
 ) -> Callable[[], tuple[Operand, ...]]:
     a, b = (tuple(operands[name].shape) for name in "ab")
     shapes = {"a": (*a[:-1], _EMPTY_K), "b": (*b[:-2], _EMPTY_K, *b[1:][-1:])}
-    demands = {name: replace(Demand.of(plan, name), format=formats[name]) for name in "ab"}
-    return lambda: tuple(
-        sparse.as_taken(plan, x, allocate.zeros(demands[x], shapes[x], device)) for x in "ab"
-    )
+    specs = {name: replace(TensorSpec.of(plan, name), format=formats[name]) for name in "ab"}
+    return lambda: tuple(sparse.as_taken(plan, x, allocate.zeros(specs[x], shapes[x], device)) for x in "ab")
 
 
 def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem) -> dict[str, View]:
@@ -196,9 +194,9 @@ def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem
         ("b", "b", (k, n)),
         ("d", "out", (m, problem.columns)),
     ):
-        demand, operand = Demand.of(plan, keyword, name), operands[name]
+        spec, operand = TensorSpec.of(plan, keyword, name), operands[name]
         if isinstance(operand, Compressed):
-            views |= sparse.views(demand, operand, problem.batch)
+            views |= sparse.views(spec, operand, problem.batch)
             continue
         data = operand.data if isinstance(operand, Quantized) else operand
         if keyword == "d":
@@ -206,10 +204,10 @@ def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem
         elif data.ndim == 1:
             data = data.unsqueeze(-2 if keyword == "a" else -1)
         if isinstance(operand, Quantized):
-            tensors.check_axes(demand, operand)
+            tensors.check_axes(spec, operand)
             if operand.scales is not None:
-                views[f"{keyword}_scales"] = tensors.scales_view(demand, operand, problem.batch)
-        views[keyword] = tensors.matrix_view(demand, data, extents, problem.batch)
+                views[f"{keyword}_scales"] = tensors.scales_view(spec, operand, problem.batch)
+        views[keyword] = tensors.matrix_view(spec, data, extents, problem.batch)
     return views
 
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from cutebuild.ops.modules import Linear, log, why_not_a_parameter
+from cutebuild.nn.linear import Linear, log, why_not_a_parameter
 
 Model = TypeVar("Model", bound=nn.Module)
 

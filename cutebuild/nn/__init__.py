@@ -1,0 +1,1 @@
+"""Layers of `torch.nn` on our kernels, and swapping them into a model."""
