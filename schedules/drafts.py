@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutebuild.schedules import epilogues, features, scheduling, warps
+from cutebuild.schedules import epilogues, features, scheduling
+from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.operands import draft_plan
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
@@ -37,8 +38,8 @@ def draft(request: Request, arch: str) -> Draft:
         request = replace(request, **swap.exchanged(replace(request, a=a, b=request.b or a)))
     plan, reason = draft_plan(request, arch, report)
     report.violations[before:] = as_asked(request, report.violations[before:])
-    if plan.mma == "wgmma":
-        plan = amend(plan, mma=warps.hopper_mma(request, plan))
+    plan = amend(plan, mma=BUILDERS[plan.mma].family_for(request, plan))
+    BUILDERS[plan.mma].check_types(plan, report)
     plan = scheduling.with_scheduling(request, plan)
     scheduling.check_scheduling(request, plan, report)
     return Draft(request, plan, reason, report.violations)

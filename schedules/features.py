@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.catalog import Tag
 from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
@@ -13,12 +14,6 @@ from cutebuild.schedules.traits import counterpart, plain_counterpart, store_of,
 from cutebuild.spec import local
 from cutebuild.spec.arch import CHIPS, Capability, suggested_chips
 from cutebuild.spec.formats import FORMATS
-
-_LACKS = {
-    "tcgen05": "has no tcgen05 MMA and no tensor memory",
-    "wgmma": "has no wgmma, which only Hopper has",
-    "warp": "multiplies with tcgen05, and has no warp-MMA mainloop",
-}
 
 
 def choose_arch(request: Request, report: Report) -> str:
@@ -73,7 +68,7 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
         if wanted.ultra:
             reason = "has no FP4 MMA with K = 96"
         elif Capability.TCGEN05 in missing:
-            reason = _LACKS["tcgen05"]
+            reason = "has no tcgen05 MMA and no tensor memory"
         elif Capability.TMA in missing:
             reason = "has no TMA"
         else:
@@ -119,20 +114,15 @@ def _epilogue_tag_fits(request: Request, arch: str, report: Report) -> bool:
 
 
 def check_mma(request: Request, arch: str, report: Report) -> Request:
-    """The request, less an `mma` or a `warp_policy` that the chip or the schedule rules out."""
+    """The request, less an `mma` that the chip lacks."""
     mma, mmas = request.mma, CHIPS[arch].mmas
     if mma and mma not in mmas:
         home = next(chip.name for chip in CHIPS.values() if chip.mmas[0] == mma)
-        report.refuse("mma_arch", f"mma={mma!r}: {arch} {_LACKS[mma]}", {"mma": None}, {"arch": home})
-        request = replace(request, mma=None)
-    elif mma == "warp" and Capability.WGMMA in traits(request.schedule).needs:
-        message = f"{request.schedule} is a wgmma schedule; warp MMA has Cooperative and Pingpong"
-        report.refuse("mma_schedule", message, {"mma": None}, {"schedule": None})
-    if request.warp_policy and CHIPS[arch].has(Capability.TCGEN05):
-        message = (
-            f"warp_policy={request.warp_policy!r}: one thread issues a tcgen05 MMA, so no warps divide it"
+        report.refuse(
+            "mma_arch", f"mma={mma!r}: {arch} {BUILDERS[mma].absence}", {"mma": None}, {"arch": home}
         )
-        report.refuse("warp_policy", message, {"warp_policy": None})
+        request = replace(request, mma=None)
+    BUILDERS[request.mma or mmas[0]].check_request(request, report)
     return request
 
 

@@ -1,4 +1,4 @@
-"""Weight-only products: pairs that no MMA takes, of which the mainloop converts the narrow one to 16 bits."""
+"""Mixed-input products: pairs that no MMA takes, of which the mainloop converts the narrow one to 16 bits."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def is_pair(a: Format, b: Format, chip: Chip) -> bool:
 
 
 def applies(request: Request, a: Format, b: Format, chip: Chip) -> bool:
-    """A tag for another kind of operand rules it out. SM100's grouped tags have no MixedInput twins."""
+    """Whether to convert. A tag for other operands forbids it, but SM100's grouped tags have no twins."""
     wanted = traits(request.schedule)
     if request.sparse or wanted.scaled or wanted.blockwise or wanted.fast_accum:
         return False
@@ -45,7 +45,7 @@ def check_layouts(request: Request, report: Report) -> None:
 
 
 def stage_ks(a: Format, b: Format, most: int) -> list[int]:
-    """A stage takes whole atoms of scales, or an even part of one."""
+    """The legal tile Ks: a stage takes whole atoms of scales, or an even part of one."""
     atoms = [x.atom_k for x in (a, b) if x.scale]
-    depths = range(STAGE_UNIT, most + 1, STAGE_UNIT)
-    return [depth for depth in depths if all(depth % atom == 0 or atom % depth == 0 for atom in atoms)]
+    tile_ks = range(STAGE_UNIT, most + 1, STAGE_UNIT)
+    return [k for k in tile_ks if all(k % atom == 0 or atom % k == 0 for atom in atoms)]

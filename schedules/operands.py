@@ -57,7 +57,7 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
         b=b.name,
         c=addend("c", request.c, report),
         d=output(request, b if converts and b.bits == 16 else a, chip, report),
-        acc=accumulator(request, kind, a, converts, chip, report),
+        acc=accumulator(request, kind, a, converts, report),
         fast_accum=bool(request.fast_accum or wanted.fast_accum),
         layout_a=request.layout_a,
         layout_b=request.layout_b,

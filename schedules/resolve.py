@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cutebuild.schedules import drafts, features, scheduling, stages, tiles, warps
+from cutebuild.schedules import drafts, features, scheduling, stages, tiles
+from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics import ranking
-from cutebuild.schedules.heuristics.inputs import Tiling
+from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.schedules.naming import finish
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
@@ -38,16 +39,13 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
     )
     if not draft.violations:
         scheduling.check_scheduling(request, plan, report)
+    builder = BUILDERS[plan.mma]
+    builder.check_tile_mn(plan, report)
     tiles.check_tile(plan, report)
     if report.violations and not request.tile:
         return plan, report
     has_shape = not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations)
-    if plan.mma == "tcgen05":
-        plan = amend(plan, tmem_columns=tiles.check_tmem(plan, report))
-        if has_shape:
-            tiles.check_gating(plan, report)
-    elif has_shape:
-        plan = warps.divide(request, plan, report)
+    plan = builder.place_accumulator(request, plan, has_shape, report)
     plan = stages.budget(request, plan, tiling.stages, report)
     tiles.check_cluster(plan, report)
     return plan, report

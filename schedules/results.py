@@ -11,11 +11,8 @@ from cutebuild.spec.arch import Capability, Chip, suggested_chips
 from cutebuild.spec.formats import FORMATS, Format
 
 
-def accumulator(request: Request, kind: str, a: Format, converts: bool, chip: Chip, report: Report) -> str:
+def accumulator(request: Request, kind: str, a: Format, converts: bool, report: Report) -> str:
     legal = ("f32",) if a.is_blockwise or converts else accumulators(kind, a)
-    is_warp = request.mma == "warp" or (request.tile and request.tile[0] < 64)
-    if request.sparse and kind == "f8f6f4" and is_warp and not chip.has(Capability.SPARSE_FP8_IN_F16):
-        legal = ("f32",)  # Hopper's sparse warp MMA has no other for FP8
     if request.acc not in (None, *legal):
         message = f"acc={request.acc!r}: the tensor cores accumulate {a.name} in {one_of(legal)}"
         report.refuse("accumulator_type", message, {"acc": legal[0]})

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
-from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
 from cutebuild.schedules import tiles
-from cutebuild.schedules.heuristics.inputs import Tiling
+from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
 from cutebuild.schedules.resolve import ranked
-from cutebuild.schedules.traits import epilogue_name, store_of, traits
+from cutebuild.schedules.traits import store_of, traits
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan, amend
@@ -23,22 +23,18 @@ STAGE_INSTRUCTIONS = (2, 4, 8)  # a stage's K, in MMAs
 
 
 def _tiles(draft: Plan, count: int) -> Iterator[tuple[int, ...]]:
-    depths = [draft.instruction_k * steps for steps in STAGE_INSTRUCTIONS]
+    tile_ks = [draft.instruction_k * steps for steps in STAGE_INSTRUCTIONS]
     if draft.instruction_k == geometry.ULTRA_K:
-        depths = [ULTRA_TILE_K]
-    if draft.mma == "tcgen05":
-        return product(tcgen05_m(draft.kind, count), tcgen05_n(draft.kind, count), depths)
-    if draft.mma == "wgmma":
-        return product(range(64, 257, 64), range(8, 257, 8), depths)
-    return product((16, 32, 64, 96, 128, 192, 256), range(16, 257, 16), depths)
+        tile_ks = [ULTRA_TILE_K]
+    return product(*BUILDERS[draft.mma].tile_grid(draft, count), tile_ks)
 
 
 def _grid(request: Request, draft: Plan) -> Iterator[Tiling]:
     """Every tile for 1SM or 2SM, or Cooperative or Pingpong, in the least cluster that the request allows."""
-    wanted, tcgen05 = traits(request.schedule), draft.mma == "tcgen05"
-    fixed = (wanted.ctas or traits(request.epilogue_schedule).ctas) if tcgen05 else wanted.consumer_groups
+    builder = BUILDERS[draft.mma]
+    fixed = builder.fixed_members(request)
     for count in (fixed,) if fixed else (1, 2):
-        ctas, consumer_groups = (count, 1) if tcgen05 else (1, count)
+        ctas, consumer_groups = (count, 1) if builder.pairs_ctas else (1, count)
         down, across, _ = request.fallback_cluster or (ctas, 1, 1)
         cluster = request.cluster or (down * (2 if request.fallback_cluster else 1), across, 1)
         for m, n, k in (request.tile,) if request.tile else _tiles(draft, count):
@@ -46,7 +42,7 @@ def _grid(request: Request, draft: Plan) -> Iterator[Tiling]:
 
 
 def _in_each_cluster(plan: Plan) -> Iterator[Plan]:
-    """Nothing else in a plan depends on its cluster, so only that rule is asked again."""
+    """The plan in each legal cluster. Nothing else in it depends on that, so one rule is asked again."""
     for cluster in CLUSTERS if CHIPS[plan.arch].max_cluster > 1 else CLUSTERS[:1]:
         report, moved = Report(), amend(plan, cluster=cluster)
         tiles.check_cluster(moved, report)
@@ -58,12 +54,14 @@ def _with_each_store(keywords: Mapping[str, Any], request: Request) -> Iterator[
     plans = list(ranked(keywords, _grid))
     yield from plans
     if store_of(request.epilogue_schedule) is None:
-        for name in dict.fromkeys(epilogue_name(plan, "direct") for plan in plans if plan.store == "tma"):
+        for name in dict.fromkeys(
+            BUILDERS[plan.mma].epilogue_schedule(plan, "direct") for plan in plans if plan.store == "tma"
+        ):
             yield from ranked({**keywords, "epilogue_schedule": name}, _grid)
 
 
 def completions(keywords: Mapping[str, Any]) -> Iterator[Plan]:
-    """With no `arch`, those for every chip that runs the schedule."""
+    """The legal plans: with no `arch`, for every chip that runs the schedule."""
     request = parse(keywords, Report())
     for arch in (request.arch,) if request.arch else traits(request.schedule).chips:
         for plan in dict.fromkeys(_with_each_store({**keywords, "arch": arch}, request)):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from math import lcm
 
 from cutebuild import rules
+from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
-from cutebuild.schedules.traits import epilogue_name, store_of
+from cutebuild.schedules.traits import store_of
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
@@ -71,7 +72,8 @@ def _refuse_subtiles(plan: Plan, report: Report) -> None:
     report.refuse(
         "store_shape",
         message,
-        *[{"epilogue_schedule": epilogue_name(plan, "direct")}] * (plan.store == "tma"),
+        *[{"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")}]
+        * (plan.store == "tma"),
         {"warp_policy": None},
         *(with_extent(plan, axis, geometry.round_up(plan.tile[axis], step)) for step in (64, 128)),
         {"tile": None},
@@ -90,7 +92,7 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
             f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 "
             f"bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
         )
-        direct = {"epilogue_schedule": epilogue_name(plan, "direct")}
+        direct = {"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")}
         report.refuse("align_d", message, direct, {"align_d": tma_alignment})
     elif (request.align_d or 8) % elements_in(8, plan.d):
         message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
@@ -121,7 +123,7 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
     others = f"{geometry.staging_bytes(plan):,} for the epilogue"
     if inbox:
         others += f", {inbox:,} for partial sums"
-    if plan.widened and plan.mma == "tcgen05":
+    if plan.widened and BUILDERS[plan.mma].converted_stages:
         copies = geometry.converted_stages(amend(plan, stages=stages))
         others += f", {copies * sum(geometry.converted_bytes(plan, x) for x in 'ab'):,} for converted copies"
     message = (
@@ -132,13 +134,13 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
     repairs: list[dict] = [{"stages": plan.stages}] * (plan.stages >= MIN_STAGES)
     repairs += [{"reduction": "global"}] * bool(inbox)
     if request.stages and most_stages(amend(plan, store_buffers=0)) >= stages:
-        repairs.append({"epilogue_schedule": epilogue_name(plan, "direct")})
+        repairs.append({"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")})
     report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
 
 
 def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> Plan:
     """The plan with its store, its stages and its shared memory. Left open, stages stop at `enough`."""
-    if plan.sparse and plan.mma == "warp" and request.tile:
+    if plan.sparse and BUILDERS[plan.mma].metadata_from_global and request.tile:
         crowded = _choose_store(request, plan, False, Report())[0].stages < MIN_STAGES
         plan = amend(plan, metadata="global" if crowded else "smem")
     plan, reason = _choose_store(request, plan, not report.violations, report)
@@ -164,7 +166,7 @@ def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> 
     name = (
         plan.epilogue_schedule
         if store_of(request.epilogue_schedule) == plan.store
-        else epilogue_name(plan, plan.store)
+        else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
     )
     report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
     each = f"{geometry.stage_bytes(plan):,} bytes each"

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from cutebuild import rules
 from cutebuild.rules.alignment import UNPACK_ELEMENTS
-from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
 from cutebuild.schedules import mixed_input
-from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
+from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, sparsity
@@ -19,7 +18,6 @@ from cutebuild.spec.plan import Plan
 
 TMA_BOX = 256  # the most elements along one mode of a TMA copy
 MAX_TILE_M = 2 * TMA_BOX
-PROMOTED_REGISTERS = 160
 MAX_STAGE_INSTRUCTIONS = 32  # a stage's MMAs are unrolled
 
 
@@ -33,7 +31,7 @@ def smaller_tiles(plan: Plan, axes: Sequence[int]) -> list[dict]:
     return [*halved, {"tile": None}]
 
 
-def _require(
+def require(
     plan: Plan, axis: int, legal: Sequence[int], reason: str, report: Report, *others: dict, rule: str = ""
 ) -> bool:
     extent = plan.tile[axis]
@@ -51,43 +49,22 @@ def _require(
     return False
 
 
-def _multiples(step: int, most: int) -> range:
+def multiples(step: int, most: int) -> range:
     return range(step, most + 1, step)
-
-
-def _check_mn(plan: Plan, report: Report) -> None:
-    if plan.mma == "tcgen05":
-        ctas = plan.cta_group
-        reason = f"a {ctas}SM {'sparse ' * plan.sparse}{plan.kind} kernel has no other"
-        _require(
-            plan, 0, tcgen05_m(plan.kind, ctas, plan.sparse), reason, report, {"schedule": None, "a": plan.a}
-        )
-        if plan.instruction_k == geometry.ULTRA_K:
-            _require(
-                plan, 1, ULTRA_TILE_N, "the MMA with K = 96 takes B's scales in units of 128 rows", report
-            )
-        else:
-            _require(plan, 1, tcgen05_n(plan.kind, ctas, plan.sparse), reason, report)
-    elif plan.mma == "wgmma":
-        _require(plan, 0, _multiples(64, MAX_TILE_M), "a wgmma has 64 rows", report, {"mma": "warp"})
-        _require(plan, 1, _multiples(8, TMA_BOX), "a wgmma has no other N", report)
-    else:
-        _require(plan, 0, _multiples(16, MAX_TILE_M), "a warp's MMA has 16 rows", report)
-        _require(plan, 1, _multiples(8, TMA_BOX), "a warp's MMA has 8 columns, and a TMA box 256", report)
 
 
 def _check_k(plan: Plan, report: Report) -> None:
     operand, step = FORMATS[plan.a], plan.instruction_k
     if step == geometry.ULTRA_K:
         reason = "that is where MMAs of K = 96 and 128-byte swizzles end together"
-        _require(plan, 2, (ULTRA_TILE_K,), reason, report)
+        require(plan, 2, (ULTRA_TILE_K,), reason, report)
         return
     reason, most = f"one {plan.kind} MMA takes {step} of K", MAX_STAGE_INSTRUCTIONS * step
     if plan.widened:
         reason = (
             f"weights are converted in runs of {mixed_input.STAGE_UNIT}, in step with their scales' atoms"
         )
-        _require(plan, 2, mixed_input.stage_ks(operand, FORMATS[plan.b], most), reason, report)
+        require(plan, 2, mixed_input.stage_ks(operand, FORMATS[plan.b], most), reason, report)
         return
     if operand.is_blockwise:
         step, most, reason = operand.block, operand.block, "a stage is the one block of K that shares a scale"
@@ -95,14 +72,14 @@ def _check_k(plan: Plan, report: Report) -> None:
         step, reason = 4 * operand.block, f"scales travel in fours, each for {operand.block} elements"
     if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
-    legal: Sequence[int] = _multiples(step, most)
+    legal: Sequence[int] = multiples(step, most)
     if plan.sparse and not operand.is_blockwise:
         atom = sparsity.atom_k(sparsity.pattern_of(plan.kind))
-        legal = [depth for depth in legal if depth % atom == 0 or 2 * depth == atom]
+        legal = [k for k in legal if k % atom == 0 or 2 * k == atom]
         reason = (
             f"{reason}, and a stage takes whole atoms of metadata, each for {atom} elements, or half of one"
         )
-    _require(plan, 2, legal, reason, report)
+    require(plan, 2, legal, reason, report)
 
 
 def _check_lines(plan: Plan, operand: str, report: Report) -> None:
@@ -120,22 +97,22 @@ def _check_lines(plan: Plan, operand: str, report: Report) -> None:
             reason = f"TMA converts each CTA's {format.name} {operand.upper()} only in contiguous runs of 128"
             if tile.k_major:
                 run = UNPACK_ELEMENTS * (2 if plan.sparse and operand == "a" else 1)
-                _require(plan, 2, _multiples(run, 1024), reason, report, rule="tile_unpacking")
+                require(plan, 2, multiples(run, 1024), reason, report, rule="tile_unpacking")
             else:
-                legal = _multiples(UNPACK_ELEMENTS * ctas, 256)
-                _require(plan, axis, legal, reason, report, k_major, rule="tile_unpacking")
+                legal = multiples(UNPACK_ELEMENTS * ctas, 256)
+                require(plan, axis, legal, reason, report, k_major, rule="tile_unpacking")
     elif not tile.k_major and tile.rows % 8 == 0:
         line_bytes = 128 if plan.kind == "tf32" else 16
         if tile.line_bytes % line_bytes:
             reason = (
                 f"each CTA's lines of a transposed {format.name} operand come in units of {line_bytes} bytes"
             )
-            legal = _multiples(line_bytes * 8 // tile.smem_bits * ctas, 256)
-            _require(plan, axis, legal, reason, report, k_major, rule="tile_transposed")
+            legal = multiples(line_bytes * 8 // tile.smem_bits * ctas, 256)
+            require(plan, axis, legal, reason, report, k_major, rule="tile_transposed")
 
 
 def check_tile(plan: Plan, report: Report) -> None:
-    _check_mn(plan, report)
+    """The rules on a tile that hold for every MMA."""
     _check_k(plan, report)
     for operand in "ab":
         _check_lines(plan, operand, report)
@@ -146,43 +123,16 @@ def gating_misfit(plan: Plan) -> str | None:
     tile, columns = geometry.operand_tile(plan, "b"), geometry.warp_tile(plan).columns
     if gating(plan.epilogue) and columns % 16:
         return f"a gated epilogue needs a warp's columns in pairs of 8, and it has {columns}"
-    if tile.run and plan.mma == "tcgen05" and plan.multiplied("b").mma_scale and plan.tile[1] != 256:
-        return "gate and up in halves each need a whole atom of 128 of B's scales, so tile N must be 256"
     unit = 128 if plan.kind == "tf32" or tile.smem_bits > tile.bits else 16
     if not tile.k_major and tile.run * tile.smem_bits // 8 % unit:
         return f"runs of {tile.run} gate or up columns of a row-major B are not whole units of {unit} bytes"
     return None
 
 
-def check_gating(plan: Plan, report: Report) -> None:
-    if misfit := gating_misfit(plan):
-        wider = [with_extent(plan, 1, min(256, geometry.round_up(plan.tile[1], n))) for n in (32, 128, 256)]
-        report.refuse("tile_gated", f"tile {by_x(plan.tile)}: {misfit}", *wider, {"tile": None})
-
-
-def check_tmem(plan: Plan, report: Report) -> int:
-    """The columns of tensor memory that the kernel allocates."""
-    columns = geometry.tmem_map(plan)
-    if columns.used > geometry.TMEM_COLUMNS and plan.tile[1] <= 256:
-        message = (
-            f"tile {by_x(plan.tile)} needs {columns.used} columns of tensor memory for its accumulator and "
-            f"one stage's scales, and an SM has {geometry.TMEM_COLUMNS}"
-        )
-        report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
-    warp = geometry.warp_tile(plan)
-    if plan.operands == "blockwise" and (needed := warp.mma_rows * warp.columns // 2) > PROMOTED_REGISTERS:
-        message = (
-            f"tile {by_x(plan.tile)} is scaled and summed in {needed} registers of each epilogue thread, and "
-            f"{PROMOTED_REGISTERS} fit without spilling"
-        )
-        report.refuse("registers", message, *smaller_tiles(plan, (1,)))
-    return rules.tmem_allocation(columns.used)
-
-
 def check_cluster(plan: Plan, report: Report) -> None:
-    (down, across, deep), ctas, most = plan.cluster, plan.cta_group, CHIPS[plan.arch].max_cluster
+    (down, across, along_k), ctas, most = plan.cluster, plan.cta_group, CHIPS[plan.arch].max_cluster
     shown = f"cluster {by_x(plan.cluster)}"
-    if deep != 1:
+    if along_k != 1:
         report.refuse(
             "cluster_k", f"{shown}: a cluster spans M and N, so its K is 1", {"cluster": (down, across, 1)}
         )

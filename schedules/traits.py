@@ -1,4 +1,4 @@
-"""What a schedule tag asks for, and the tag that names a finished choice."""
+"""What a schedule tag asks for, and its counterparts among the other tags."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from functools import cache
 
 from cutebuild import rules
 from cutebuild.schedules.catalog import TAGS, Tag
-from cutebuild.spec.arch import CHIPS, Capability, chips_with
-from cutebuild.spec.formats import FORMATS, Format
-from cutebuild.spec.geometry import ULTRA_K
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.arch import Capability, chips_with
+from cutebuild.spec.formats import Format
 
 _TMA = "KernelTmaWarpSpecialized"
 _NO_KERNEL = {
@@ -105,50 +103,6 @@ def counterpart(tag: Tag, form: str) -> str | None:
     """The tag's "PtrArray" or "Sparse" twin, if CUTLASS has one."""
     name = re.sub("^Kernel(Schedule)?", rf"\g<0>{form}", tag.__name__)
     return name if name in TAGS else None
-
-
-def schedule_name(plan: Plan) -> str:
-    """The most specific CUTLASS tag for a plan's mainloop."""
-    operand, stem = plan.multiplied("a"), f"Kernel{'PtrArray' * plan.grouped}TmaWarpSpecialized"
-    scaling = (
-        {"mxf4nvf4": "Nvf4", "mxf4": "Mxf4", "mxf8f6f4": "Mxf8f6f4"}[plan.kind] if operand.mma_scale else ""
-    )
-    consumer_group = "Pingpong" if plan.consumer_groups == 2 else "Cooperative"
-    if operand.is_blockwise:
-        if plan.mma == "warp":
-            return (
-                f"{stem}{consumer_group}"
-                if plan.grouped or not CHIPS[plan.arch].has(Capability.BLOCK_SCALING)
-                else f"{stem}Blockwise{consumer_group}Sm120"
-            )
-        return (
-            f"{stem}{consumer_group}FP8Blockwise"
-            if plan.mma == "wgmma"
-            else f"{stem}Blockwise{plan.cta_group}SmSm100"
-        )
-    if plan.widened and plan.mma == "tcgen05" and not plan.grouped:
-        return f"{stem}{plan.cta_group}SmMixedInputSm100"
-    if plan.instruction_k == ULTRA_K:
-        return str(TAGS[f"{stem}{plan.cta_group}SmBlockScaledMxNvf4UltraVs{operand.block}Sm103"])
-    if plan.sparse and (plan.mma == "tcgen05" or (scaling and plan.consumer_groups == 1)):
-        stem = "KernelSparseTmaWarpSpecialized"  # for the others, CUTLASS uses the dense kernel's tag
-        return f"{stem}{plan.cta_group}Sm{scaling}Sm100" if plan.mma == "tcgen05" else f"{stem}{scaling}Sm120"
-    if plan.mma == "tcgen05":
-        return f"{stem}{plan.cta_group}Sm{scaling}Sm100"
-    # SM120's grouped tags leave the instruction open, so they cannot say that FP4 is to be unpacked.
-    unpacked_fp4 = scaling == "Mxf8f6f4" and operand.bits == FORMATS[plan.b].bits == 4
-    if scaling and (unpacked_fp4 or not plan.grouped):
-        return f"{_TMA}{'Pingpong' * (plan.consumer_groups == 2)}{scaling}Sm120"
-    fast = plan.fast_accum and plan.mma == "wgmma" and plan.kind == "f8f6f4"
-    return f"{stem}{consumer_group}{'FP8FastAccum' * fast}"
-
-
-def epilogue_name(plan: Plan, store: str) -> str:
-    base = "PtrArray" * plan.grouped + ("TmaWarpSpecialized" if store == "tma" else "NoSmemWarpSpecialized")
-    if plan.mma == "tcgen05":
-        return f"{base}{plan.cta_group}Sm"
-    consumer_group = "Cooperative" if plan.consumer_groups == 1 else "Pingpong" * plan.grouped
-    return base + consumer_group * (store == "tma")
 
 
 def store_of(tag: Tag) -> str | None:

@@ -10,7 +10,8 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from cutebuild.schedules.heuristics.inputs import CostInputs, Tiling
+from cutebuild.schedules.heuristics.candidates import Tiling
+from cutebuild.schedules.heuristics.inputs import CostInputs
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan
@@ -50,7 +51,6 @@ _IN_STEP = 1.04  # with groups of rows, the time of a cluster's CTAs, which must
 _GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the subtiles in which a group ends
 _GROUP_SPREAD = 0.3  # how many more tiles the busiest CTA has, since the groups' sizes vary
 # Fitted to sparse and to blockwise runs, with the constants above held fixed.
-_TWO_MMA_ROWS = 1.35  # a sparse MMA's time in a warpgroup with 128 rows, which waits for twice the metadata
 _SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
 _SCALING = 1.1  # the MMAs' time with f32 scales
 _SCALING_START = 24.4  # and a stage's fixed part of it, in columns
@@ -71,7 +71,7 @@ class Outline(NamedTuple):
 def outline(inputs: CostInputs, tiling: Tiling) -> Outline:
     (rows, columns, _), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
     tile_k = inputs.stage_k(tiling)
-    multiply = max(_multiply(inputs, tiling), inputs.mixed_input(tiling))
+    multiply = max(_multiply(inputs, tiling), inputs.conversion_clocks(tiling))
     load, rows = inputs.stage_bytes(tiling) / tile_k / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
     resident = inputs.board.resident(down * across * split)
@@ -81,19 +81,12 @@ def outline(inputs: CostInputs, tiling: Tiling) -> Outline:
 def _multiply(inputs: CostInputs, tiling: Tiling) -> float:
     """A CTA's clocks in the tensor cores, for each element of K."""
     values = tiling.tile[0] // tiling.ctas * tiling.tile[1]
-    return values * inputs.mma_bytes / inputs.board.mma * _waiting(inputs, tiling) * _scaling(inputs, tiling)
-
-
-def _waiting(inputs: CostInputs, tiling: Tiling) -> float:
-    """Warpgroups that promote only fill each other's gaps, and 64 rows idle half of a lone CTA's tcgen05."""
-    if inputs.mma == "tcgen05":
-        return 128 / tiling.tile[0] if tiling.ctas == 1 else 1
-    if inputs.mma != "wgmma":
-        return 1
-    if not inputs.promotes:
-        return _TWO_MMA_ROWS if inputs.sparse and tiling.tile[0] * tiling.consumer_groups == 256 else 1
     return (
-        1.64 if tiling.consumer_groups == 2 or tiling.tile[0] == 64 else 1 if tiling.tile[0] == 192 else 1.06
+        values
+        * inputs.mma_bytes
+        / inputs.board.mma
+        * inputs.builder.mma_stretch(inputs, tiling)
+        * _scaling(inputs, tiling)
     )
 
 
@@ -117,13 +110,10 @@ def _mainloop(
     tile_k = inputs.stage_k(tiling)
     rows, a_bytes, b_bytes = rows // ctas, inputs.a_bytes, inputs.b_bytes
     multiply = _multiply(inputs, tiling)
-    filled = read = rows * a_bytes + columns * b_bytes / ctas
-    if inputs.mma == "wgmma":
-        read = rows * (a_bytes + columns * b_bytes / 64)
-    elif inputs.mma == "warp":
-        read *= 3
+    own_a, own_b = rows * a_bytes, columns * b_bytes / ctas
+    filled, read = own_a + own_b, inputs.builder.smem_reads(own_a, own_b, rows)
     if any(inputs.converts):
-        multiply = (multiply**3 + inputs.mixed_input(tiling) ** 3) ** (1 / 3)
+        multiply = (multiply**3 + inputs.conversion_clocks(tiling) ** 3) ** (1 / 3)
         read += 3 * inputs.converted_bytes(tiling)
     shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
     crowd = ctas_at_once * (of_a + of_b) / inputs.board.l2
@@ -146,16 +136,16 @@ def _mainloop(
 
 
 def _epilogues(inputs: CostInputs, tiling: Tiling, earlier: float) -> float:
-    """Those of a CTA's last tile, which is never hidden, and of the `earlier` ones."""
+    """The clocks for the epilogues of a CTA's last tile, which is never hidden, and of `earlier` ones."""
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
     subtiles = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
     epilogue = rows * columns * _EPILOGUE * (inputs.arithmetic + _NARROW_SUBTILE * (subtiles - 1))
     epilogue *= _GROUP_ENDS if inputs.group_by == "m" else 1
-    if tiling.consumer_groups == 2 or inputs.mma == "tcgen05":
+    if inputs.builder.overlaps_epilogue(tiling):
         total = epilogue * (_FEWER_WARPS + _OVERLAPPED * earlier)
     else:
-        holds_back = inputs.mma == "wgmma" and rows <= 128 and split == 1 and not inputs.promotes
-        total = epilogue * (1 + earlier * (1 - _HELD / inputs.arithmetic * holds_back))
+        held = _HELD / inputs.arithmetic if inputs.builder.holds_stores(inputs, tiling) else 0
+        total = epilogue * (1 + earlier * (1 - held))
     if split == 1:
         return total
     reduce = rows * columns * _REDUCE
@@ -163,12 +153,12 @@ def _epilogues(inputs: CostInputs, tiling: Tiling, earlier: float) -> float:
 
 
 def _tiles_in_group(rows: int, height: int) -> float:
-    """On average, if tokens go to groups at random: a group's rows then vary by their square root."""
+    """A group's mean number of tiles, if tokens go to groups at random: rows vary by their square root."""
     return sum(max(1, -(-(rows + spread * rows**0.5) // height)) for spread in (-1.2, -0.3, 0.3, 1.2)) / 4
 
 
 def clocks(inputs: CostInputs, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
-    """For groups, `m` or `k` is their total and `batches` their number."""
+    """A kernel's clocks. For groups, `m` or `k` is their total and `batches` their number."""
     board, (rows, columns, _), (down, across, _) = inputs.board, tiling.tile, tiling.cluster
     height, split = rows // tiling.ctas * down, tiling.split_k or 1
     along_m: float = -(-m // height)
@@ -199,7 +189,7 @@ def clocks(inputs: CostInputs, tiling: Tiling, m: int, n: int, k: int, batches: 
 
 
 def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
-    """Microseconds on the chip's flagship board."""
+    """A plan's microseconds on the chip's flagship board."""
     m, n, k, *batches = (max(1, extent) for extent in problem)
     m, n = (n, m) if plan.swap_ab else (m, n)
     split = geometry.STREAM_K_PIECES // 2 if plan.scheduler == "stream_k" else plan.split_k

@@ -1,35 +1,21 @@
-"""What the cost model is told: a chip's figures, a product's types, and a way to tile it."""
+"""What the cost model is told: a chip's board, and a product's types."""
 
 from __future__ import annotations
 
 from functools import lru_cache
 from typing import NamedTuple
 
+from cutebuild.schedules.builders import BUILDERS, Builder
+from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.spec import geometry, swap
 from cutebuild.spec.arch import CHIPS, Board
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
 
-
-class Tiling(NamedTuple):
-    tile: tuple[int, int, int]
-    cluster: tuple[int, int, int]
-    ctas: int  # per MMA
-    consumer_groups: int
-    # None keeps what the request, or its default, says. The tile and the cluster are the kernel's own.
-    swap_ab: bool | None = None
-    mma: str | None = None
-    split_k: int | None = None
-    reduction: str | None = None
-    scheduler: str | None = None
-    stages: int | None = None  # the most that are worth having
-
-
-_STAGING = 32 << 10  # bytes
+_HIDDEN_STAGING = 16 << 10  # bytes, under another consumer warp group's MMAs
 # Counted in SASS, not fitted: an SM's clocks to convert one element, at four fifths of its rate of issue.
 _CONVERT = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
-_WARP_ROW = 0.085  # and for all its warps to read one of the other operand's
 
 
 class CostInputs(NamedTuple):
@@ -37,7 +23,7 @@ class CostInputs(NamedTuple):
 
     board: Board
     smem: int
-    mma: str
+    builder: Builder
     a_bytes: float  # of an element, with its share of scales and metadata
     b_bytes: float
     pitches: tuple[float, float]  # the bytes that an element of K adds to a row of A, and of B
@@ -63,13 +49,13 @@ class CostInputs(NamedTuple):
         return CostInputs(
             chip.board,
             chip.smem_bytes,
-            plan.mma,
+            BUILDERS[plan.mma],
             a_bytes * (9 / 16 if plan.sparse else 1),
             b_bytes,
             (a.bits / (16 if plan.sparse else 8), b.bits / 8),
             32 / plan.instruction_k * slowdown,
             d.bits / (16 if gating(plan.epilogue) else 8),
-            a.is_blockwise or (plan.mma == "wgmma" and plan.kind == "f8f6f4" and not plan.fast_accum),
+            a.is_blockwise or BUILDERS[plan.mma].promotes(plan),
             plan.sparse,
             (a.block_rows, b.block_rows) if a.is_blockwise else (0, 0),
             1.5 if plan.epilogue or plan.c or d.scale else 1,
@@ -89,7 +75,9 @@ class CostInputs(NamedTuple):
             scale_runs=self.scale_runs[::-1],
         )
         own = swapped if swap_ab else self
-        return own._replace(mma=mma, mma_bytes=own.board.slower_mma * own.mma_bytes) if mma else own
+        if not mma:
+            return own
+        return own._replace(builder=BUILDERS[mma], mma_bytes=own.board.slower_mma * own.mma_bytes)
 
     def stage_k(self, tiling: Tiling) -> int:
         return self.split_stage_k or tiling.tile[2]
@@ -101,10 +89,9 @@ class CostInputs(NamedTuple):
     def stages(self, tiling: Tiling) -> int:
         """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
         values, split = tiling.tile[0] * tiling.tile[1] / tiling.ctas, tiling.split_k or 1
-        hidden = tiling.consumer_groups == 2 or self.mma != "wgmma"
         staging = min(
             values * self.d_bytes,
-            _STAGING / (2 if hidden else 1),
+            _HIDDEN_STAGING if tiling.consumer_groups == 2 else self.builder.staging_bytes,
             self.smem / 16 * (1 if self.smem < 128 << 10 else 4),
         )
         inbox = (
@@ -113,22 +100,19 @@ class CostInputs(NamedTuple):
         room, stage = self.smem - 512 - staging - inbox, self.stage_bytes(tiling)
         wide = self.converted_bytes(tiling) * self.stage_k(tiling)
         stages = room / (stage + wide)
-        if self.mma == "tcgen05":
-            stages = max(stages, (room - geometry.CONVERTED_STAGES * wide) / stage)
+        if self.builder.converted_stages:
+            stages = max(stages, (room - self.builder.converted_stages * wide) / stage)
         return max(2, int(stages))
 
     def converted_bytes(self, tiling: Tiling) -> float:
         """What a CTA converts into shared memory, for each element of K."""
-        if self.mma == "warp":
+        if not self.builder.converts_in_smem:
             return 0
         (rows, columns, _), (of_a, of_b) = tiling.tile, self.converts
         return 2 * (rows * bool(of_a) + columns * bool(of_b)) / tiling.ctas
 
-    def mixed_input(self, tiling: Tiling) -> float:
-        """A CTA's clocks for each element of K. In a large tile, several warps convert the same weights."""
+    def conversion_clocks(self, tiling: Tiling) -> float:
+        """A CTA's clocks to convert one element of K."""
         (rows, columns, _), (of_a, of_b) = tiling.tile, self.converts
         once = (rows * of_a + columns * of_b) / tiling.ctas
-        if not once or self.mma != "warp":
-            return 1.3 * once
-        few = min(rows, columns)
-        return once * (2 if few > 32 else 1) + few * _WARP_ROW * (0.6 if of_a > of_b else 1)
+        return once and self.builder.conversion_clocks(self, tiling, once)

@@ -10,14 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 
-from cutebuild.schedules.heuristics.candidates import LARGE, Candidate
+from cutebuild.schedules.heuristics.candidates import Candidate, Tiling
 from cutebuild.schedules.heuristics.cost import Outline, outline
-from cutebuild.schedules.heuristics.inputs import CostInputs, Tiling
 from cutebuild.schedules.heuristics.search_space import (
     SearchSpace,
     all_tilings,
     by_cost,
-    is_possible,
     search_space,
     tiling_of,
 )
@@ -46,7 +44,7 @@ def _outlines(space: SearchSpace) -> list[tuple[Outline, Tiling]]:
 
 @lru_cache(maxsize=4096)
 def _best(space: SearchSpace, m: int, n: int, k: int, batches: int) -> list[Tiling]:
-    """The cost model takes microseconds, so it only sees those that a rougher count leaves in the race."""
+    """The cheapest tiling. The cost model takes microseconds, so it sees only a rough count's finalists."""
     rows = -(-m // batches) if space.inputs.group_by == "m" else m
     outlines = _outlines(space)
     rough = [
@@ -56,32 +54,25 @@ def _best(space: SearchSpace, m: int, n: int, k: int, batches: int) -> list[Tili
     return by_cost(space, [outlines[i][1] for _, i in sorted(rough)[:_FINALISTS]], m, n, k, batches)[:1]
 
 
-def _style(inputs: CostInputs) -> str:
-    """The key to `LARGE`."""
-    if inputs.mma != "wgmma":
-        return inputs.mma
-    if any(inputs.converts):
-        return "converting wgmma"
-    return "promoting wgmma" if inputs.promotes else "sparse wgmma" if inputs.sparse else "wgmma"
-
-
 @lru_cache(maxsize=4096)
 def _large(space: SearchSpace, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
-    """Pairs of CTAs lie along the weight's axis, where it is known that they leave no tile unpaired."""
-    found = []
-    for shape in LARGE[_style(space.inputs)]:
+    """The tilings for a large M. CTAs pair up along the weight's axis, if that leaves few unpaired."""
+    builder, found = space.inputs.builder, []
+    for shape in builder.large_tiles(space.inputs):
         tiles, aligned = -(-extent // shape[fixed_axis]), k * space.inputs.pitches[1] % 128 == 0
-        pairs = space.inputs.mma == "wgmma" and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
+        pairs = len(builder.clusters) > 1 and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
         if space.inputs.group_by and tiles <= 8:
             pairs = False  # few pairs to a group fall into step, and out of balance
         candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
-        if candidate.members in space.counts and is_possible(space, candidate):
+        if space.admits(candidate):
             found.append(tiling_of(space, candidate, space.tile_ks[0]))
     return tuple(found)
 
 
-def _shortlist(space: SearchSpace, request: Request, draft: Plan, problem: tuple[int, ...]) -> list[Tiling]:
-    """The part of the shortlist that this M can use."""
+def _first_choices(
+    space: SearchSpace, request: Request, draft: Plan, problem: tuple[int, ...]
+) -> list[Tiling]:
+    """Those of the weight's dozen tilings that this M can use."""
     axis, size = int(bool(request.swap_ab)), list(problem)
     groups = problem[3] if draft.group_by == "m" else 1
     ladder = _ladder(space, problem[1 - axis] * problem[3])
@@ -92,15 +83,14 @@ def _shortlist(space: SearchSpace, request: Request, draft: Plan, problem: tuple
 def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
     """The tilings that agree with what the request fixes, the most promising first."""
     space, problem = search_space(request, draft), (*(request.problem or (0, 0, 0)), 1)[:4]
-    ranks = all(problem) and not (draft.mma == "tcgen05" and request.tile)
-    shortlist = (
-        by_cost(space, _shortlist(space, request, draft, problem), *problem)
+    # For a given tile, the choice between one CTA and a pair is CUTLASS's.
+    ranks = all(problem) and not (request.tile and space.inputs.builder.pairs_ctas)
+    first = (
+        by_cost(space, _first_choices(space, request, draft, problem), *problem)
         if ranks and not request.tile
         else []
     )
-    yield from shortlist[:1]
+    yield from first[:1]
     for tile_k in space.tile_ks[: 1 if request.tile else None]:
         found = all_tilings(space, tile_k)
-        yield from (
-            x for x in (by_cost(space, found, *problem) if ranks else found) if x not in shortlist[:1]
-        )
+        yield from (x for x in (by_cost(space, found, *problem) if ranks else found) if x not in first[:1])

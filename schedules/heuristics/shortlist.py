@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from cutebuild.schedules import resolve
-from cutebuild.schedules.heuristics.inputs import Tiling
+from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.schedules.heuristics.search_space import all_tilings, by_cost, cost, search_space
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
@@ -26,7 +26,7 @@ def _plan(keywords: Mapping[str, Any], tiling: Tiling) -> Plan | None:
 
 @lru_cache(maxsize=1024)
 def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) -> list[Tiling]:
-    """Each next one is that which takes the most off the time of the others, as a share of the best."""
+    """A greedy cover: each next tiling takes the most off the others' times, as a share of the best."""
     keywords = {**dict(request), "problem": (1, n, k, batches)}
     draft = resolve.begin(keywords)[1]
     space, groups = search_space(draft.request, draft.plan), batches if draft.plan.group_by == "m" else 1

@@ -11,8 +11,9 @@ from strategies import legal_requests, requests
 import cutebuild as cb
 from cutebuild import rules
 from cutebuild.schedules import TAGS
+from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.resolve import ranked
-from cutebuild.schedules.traits import epilogue_name, traits
+from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import cpp_pair
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
@@ -137,7 +138,7 @@ def test_the_default_stage_count_is_the_most_and_staging_never_adds_to_it(reques
     assert [each.rule for each in cb.explain(**keywords | {"stages": plan.stages + 1}).violations] == [
         "smem_capacity"
     ]
-    direct = epilogue_name(plan, "direct")
+    direct = BUILDERS[plan.mma].epilogue_schedule(plan, "direct")
     assert cb.select(**keywords | {"epilogue_schedule": direct}).stages >= plan.stages
 
 

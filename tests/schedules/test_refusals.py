@@ -46,7 +46,7 @@ CASES = [
     (
         "epilogue_schedule",
         {"schedule": TWO_SM, "epilogue_schedule": "TmaWarpSpecialized1Sm"},
-        "drains a 1SM accumulator",
+        "reads a 1SM accumulator",
         {"epilogue_schedule": "TmaWarpSpecialized2Sm"},
     ),
     ("mma_arch", SM120 | {"mma": "wgmma"}, "sm120 has no wgmma", {"mma": "warp"}),

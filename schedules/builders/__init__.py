@@ -1,0 +1,8 @@
+"""A builder for each MMA family. The rest of the selection asks them, and compares no MMA's name."""
+
+from cutebuild.schedules.builders.base import Builder
+from cutebuild.schedules.builders.tcgen05 import Tcgen05Builder
+from cutebuild.schedules.builders.warp import WarpBuilder
+from cutebuild.schedules.builders.wgmma import WgmmaBuilder
+
+BUILDERS: dict[str, Builder] = {x.name: x for x in (Tcgen05Builder(), WgmmaBuilder(), WarpBuilder())}
