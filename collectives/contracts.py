@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, cute
 
-from cutebuild.collectives import ptx
-from cutebuild.collectives.pipelines import Barriers
+from cutebuild.collectives import ptx, tensors
+from cutebuild.collectives.pipelines import BarrierArea, Pipeline
 from cutebuild.spec import abi, geometry
+from cutebuild.spec.memory import SmemMap
+from cutebuild.spec.parts.base import Vector
+from cutebuild.spec.parts.choose import Parts, roles_of
 from cutebuild.spec.plan import Plan
 
 Arguments = dict[str, Any]  # the launch arguments of `spec.abi`, by name
@@ -51,12 +55,16 @@ class Context:
     args: Arguments
     maps: dict[str, Any]  # the addresses of the tensor maps
     smem: Int32
-    barriers: Barriers
+    layout: SmemMap
+    barriers: BarrierArea
     warp: Int32
     lane: Int32
     rank: Int32  # in the cluster: cta[0] + cluster M * (cta[1] + cluster N * layer)
     cta: Cta
     layer: Int32  # of a cluster that splits K
+    suffix: str = ""
+    first_named_barrier: int = 1  # the mainloop may use this id and the next
+    owns_tmem: bool = True  # nothing else in the kernel allocates tensor memory
 
     @property
     def cluster_size(self) -> int:
@@ -67,9 +75,42 @@ class Context:
         """The CTAs that share operands."""
         return self.plan.cluster[0] * self.plan.cluster[1]
 
-    def start_of(self, region: str) -> Int32:
-        """The address of a field of `geometry.SmemMap`."""
-        return self.smem + getattr(geometry.smem_map(self.plan), region)
+    @property
+    def parts(self) -> Parts:
+        """The descriptions, with whatever fields a user gave them."""
+        return self.asked.parts
+
+    @property
+    def roles(self) -> dict[str, range]:
+        """The warps of each role."""
+        roles = roles_of(self.asked)
+        ends = accumulate(role.count for role in roles)
+        return {role.role: range(end - role.count, end) for role, end in zip(roles, ends, strict=True)}
+
+    def start_of(self, buffer: str) -> Int32:
+        """The address of a buffer that some part has declared."""
+        return self.smem + self.layout.regions[buffer].start
+
+    def buffer(self, name: str, dtype: Any) -> cute.Tensor:
+        """A declared buffer as (elements), or (elements, copies) if it has several."""
+        return tensors.of_buffer(self.start_of(name), self.layout.regions[name], dtype)
+
+    def stages(self, operand: str) -> cute.Tensor:
+        """The stages of "a" or "b" as (rows, K, stage), swizzled as the MMA reads them."""
+        return tensors.of_stages(self.start_of(operand), self.plan, operand)
+
+    def operand(self, name: str) -> cute.Tensor:
+        """The operand "a" or "b" in global memory, as (rows, K, batch)."""
+        return tensors.of_operand(self.args, self.plan, name)
+
+    def vector(self, name: str) -> cute.Tensor:
+        """A declared `Vector`."""
+        (declared,) = (x for x in abi.declared(self.asked) if isinstance(x, Vector) and x.name == name)
+        return tensors.of_vector(self.args, declared)
+
+    def register_name(self, name: str) -> str:
+        """For registers that a part declares in PTX: each context of a kernel has its own."""
+        return name + self.suffix
 
     def within(self, work: Work) -> Context:
         """The context in which a group looks like the whole problem."""
@@ -78,6 +119,16 @@ class Context:
         if self.plan.has_ragged_rows:
             return replace(self, args={**self.args, "m": work.bounds[1]})
         return self
+
+
+def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
+    """The cluster of the grid that a block is part of, and its place there. Fallback clusters tile that."""
+    index, within = ptx.divide(block, geometry.cluster_size(ctx.asked))
+    if ctx.plan.cluster == ctx.asked.cluster:
+        return index, ctx.cta
+    down, across, _ = ctx.plan.cluster
+    right, lower = ptx.divide(ptx.divide(within, down * across)[0], ctx.asked.cluster[0] // down)
+    return index, (lower * down + ctx.cta[0], right * across + ctx.cta[1])
 
 
 def rows_of(args: Arguments, operand: str) -> Int32:
@@ -110,15 +161,11 @@ def listed(values: dict[str, Any], problem: Int32 | int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Role:
-    """What a range of warps does with each piece of work. Roles follow each other from warp 0 up."""
+    """What the warps of one role run. Its `begin` gives a state, which each `step` takes and gives back."""
 
-    warps: int
     begin: Callable[[], State]
     step: Callable[[Work, State], State]
-    end: Callable[[State], None]
-    registers: int | None = None  # the warps' budget from here on; None keeps that of the launch
-    idle_warps: int = 0  # these fill the role's last warpgroup and only give up their registers
-    leads: bool = False  # it is the one warp that gets to each tile first
+    end: Callable[[State], None] = lambda _: None
     warm_up: Callable[[Work], None] = lambda _: None  # for its first tile, while the previous kernel ends
 
 
@@ -167,8 +214,23 @@ class Sink(Protocol):
     def end(self, state: State) -> None: ...
 
 
-class Mainloop(Protocol):
-    def roles(self) -> list[Role]: ...
+class Load(Protocol):
+    """A loader's device class. It is made from the context and the mainloop's pipeline."""
+
+    @classmethod
+    def maps(cls, plan: Plan, args: Arguments) -> dict[str, Any]:
+        """Run on the host: the tensor maps that it needs."""
+
+    def roles(self) -> dict[str, Role]:
+        """The first warp of "load" also runs the scheduler's `look_ahead`."""
+
+
+class Loop(Protocol):
+    """A mainloop's device class. It is made from the context and the sink."""
+
+    pipeline: Pipeline
+
+    def roles(self) -> dict[str, Role]: ...
 
     def finish(self) -> None:
         """Run by every thread, once its role has ended."""
@@ -185,18 +247,31 @@ class Order(Protocol):
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]: ...
 
 
-class Scheduler(Protocol):
-    """It deals those numbers to the clusters. Every warp steps through it for itself."""
+@dataclass(frozen=True)
+class TileScheduler:
+    """The base of a scheduler's device class. Every warp steps through it for itself, and all must agree."""
+
+    ctx: Context
+    order: Order
 
     @property
-    def order(self) -> Order: ...
+    def cluster(self) -> Int32:
+        """This CTA's cluster, of the grid's `ctx.args["clusters"]`."""
+        return locate(self.ctx, cute.arch.block_idx()[0])[0]
 
-    def first(self) -> tuple[Work, State]: ...
+    def tile(self, index: Int32, cursor: State) -> tuple[Work, State]:
+        """This CTA's share of the order's tile of that number. The first cursor is `order.begin()`."""
+        return self.order.tile(index, locate(self.ctx, cute.arch.block_idx()[0])[1], cursor)
 
-    def next(self, position: State) -> tuple[Work, State]: ...
+    def first(self) -> tuple[Work, State]:
+        """This CTA's first tile, and a position for `next`. Work that is not `valid` ends the kernel."""
+        raise NotImplementedError
+
+    def next(self, position: State) -> tuple[Work, State]:
+        raise NotImplementedError
 
     def look_ahead(self, position: State) -> None:
-        """Run by the leading warp as it begins a tile."""
+        """Run by the loader's first warp as it begins a tile."""
 
     def end(self, position: State) -> None:
-        """Run by the leading warp."""
+        """Run by that warp."""

@@ -3,44 +3,34 @@
 Annotations here are evaluated, not postponed: the DSL finds its grid-constant marker in them.
 """
 
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from cutebuild.collectives import flow, ptx, tensor_maps
-from cutebuild.collectives.contracts import (
-    Arguments,
-    Context,
-    Order,
-    Role,
-    Scheduler,
-    Sink,
-    State,
-    Work,
-    listed,
-)
-from cutebuild.collectives.epilogue.collective import Epilogue
+from cutebuild.collectives import flow, ptx, roles, tensor_maps
+from cutebuild.collectives.contracts import Arguments, Context, Role, State, TileScheduler, Work, listed
 from cutebuild.collectives.epilogue.rest import Rest
-from cutebuild.collectives.load import edges
-from cutebuild.collectives.load.feeds import feeds
-from cutebuild.collectives.pipelines import Barriers
-from cutebuild.collectives.reduce.across_ranks import AllReduce
+from cutebuild.collectives.pipelines import BarrierArea
 from cutebuild.collectives.scheduler.split_k import SplitK
-from cutebuild.spec import abi, geometry, swap
+from cutebuild.spec import abi, geometry, memory, swap
+from cutebuild.spec.parts.choose import threads
 from cutebuild.spec.plan import Plan, amend
+
+
+def entry(plan: Plan) -> tuple["Kernel", tuple[Any, ...]]:
+    """The kernel's host function, and an example of each of its arguments but the last, the stream."""
+    for part in plan.own_parts:
+        part.device_class()  # so that an error in finding it is not buried in the compiler's
+    return Kernel(plan), ptx.example_arguments(abi.arguments(plan))
 
 
 @dataclass(frozen=True)
 class Kernel:
     plan: Plan
-    mainloop: Any
-    reduction: Callable[[Context, Sink], Sink] | None
-    store: Any
-    order: Any
-    scheduler: Callable[[Context, Order, int], Scheduler]
 
     @cute.jit
     def __call__(self, *values: Any) -> None:
@@ -49,13 +39,16 @@ class Kernel:
     def launch(self, args: Arguments, stream: Any) -> None:
         plan, fallback = swap.as_run(self.plan), self.plan.fallback_cluster
         maps, size = self.encode_maps(plan, args), geometry.cluster_size(plan)
-        self.entry.set_name_prefix(f"cutebuild_{plan.mainloop}", keep_mangled_name=False)
-        self.entry(tuple(maps.values()), args, self.order.parameters(plan, args), tuple(maps)).launch(
+        self.entry.set_name_prefix(
+            "cutebuild_" + re.sub(r"\W", "_", plan.mainloop, flags=re.ASCII), keep_mangled_name=False
+        )
+        order = plan.parts.order.device_class().parameters(plan, args)
+        self.entry(tuple(maps.values()), args, order, tuple(maps)).launch(
             grid=(args["clusters"] * size, 1, 1),
-            block=(32 * self.mainloop.warps(plan), 1, 1),
+            block=(threads(plan), 1, 1),
             cluster=(size, 1, 1) if size > 1 else None,
             fallback_cluster=fallback and (fallback[0] * fallback[1], 1, 1),
-            smem=geometry.smem_map(plan).total,
+            smem=memory.smem_map(plan).total,
             min_blocks_per_mp=1,
             use_pdl=not plan.all_reduce,  # CTAs that start early could hold SMs that another rank needs
             stream=stream,
@@ -63,8 +56,8 @@ class Kernel:
 
     def encode_maps(self, plan: Plan, args: Arguments) -> dict[str, Any]:
         def of(args: Arguments) -> dict[str, Any]:
-            loads = {name: map for feed in feeds(plan) for name, map in edges.maps(feed, args).items()}
-            return loads | self.store.maps(plan, args)
+            loader, store = plan.parts.loader.device_class(), plan.parts.store.device_class()
+            return loader.maps(plan, args) | store.maps(plan, args)
 
         if plan.group_by != "list":
             return of(args)
@@ -87,7 +80,8 @@ class Kernel:
         flow.when(preferred, lambda: run(plan.cluster), lambda: run(plan.fallback_cluster))
 
     def context(self, plan: Plan, args: Arguments, maps: dict[str, Any]) -> Context:
-        layout = geometry.smem_map(plan)
+        layout = memory.smem_map(plan)
+        barriers = layout.regions["barriers"]
         # Through a shuffle, or ptxas would rebuild the address from a slow special register in every loop.
         smem = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()))
         thread = cute.arch.thread_idx()[0]
@@ -102,25 +96,37 @@ class Kernel:
             args,
             {name: Int64(map.get_ptr().toint()) for name, map in maps.items()},
             smem,
-            Barriers(smem + layout.barriers, layout.used - layout.barriers),
+            layout,
+            BarrierArea(smem + barriers.start, barriers.size),
             cute.arch.make_warp_uniform(thread >> 5),
             thread & 31,
             rank,
             (cta_m, cta_n),
             layer,
+            suffix="" if plan.cluster == self.plan.cluster else "_fallback",
         )
 
     def run(self, ctx: Context, parameters: State) -> None:
-        sink: Sink = Epilogue(ctx, self.store(ctx))
-        if ctx.plan.all_reduce:
-            sink = AllReduce(ctx, sink)
-        mainloop = self.mainloop(ctx, self.reduction(ctx, sink) if self.reduction else sink)
-        roles, order = mainloop.roles(), self.order(ctx, parameters)
-        if ctx.plan.split_k > 1:
-            order = SplitK(ctx, order)
-        scheduler = self.scheduler(ctx, order, sum(role.warps for role in roles))
+        parts = ctx.parts
+        store = parts.store.device_class()(ctx)
+        sink = parts.epilogue.device_class()(ctx, store)
+        for reduction in filter(None, (parts.all_reduce, parts.reduction)):
+            sink = reduction.device_class()(ctx, sink)
+        mainloop = parts.mainloop.device_class()(ctx, sink)
+        loader = parts.loader.device_class()(ctx, mainloop.pipeline)
+        order = parts.order.device_class()(ctx, parameters)
+        scheduler = parts.scheduler.device_class()(ctx, SplitK(ctx, order) if ctx.plan.split_k > 1 else order)
+        made = (
+            (parts.mainloop, mainloop),
+            (parts.loader, loader),
+            (parts.store, store),
+            (parts.scheduler, scheduler),
+        )
+        own = {
+            name: x for part, device in made if [*part.warps(ctx.plan)] for name, x in device.roles().items()
+        }
         _start(ctx)
-        _dispatch(ctx, roles, scheduler, 0)
+        roles.dispatch(ctx, own, partial(_work, ctx, scheduler), parts.mainloop.register_limits(ctx.plan))
         mainloop.finish()
 
 
@@ -137,31 +143,18 @@ def _start(ctx: Context) -> None:
         ptx.sync_cluster(relaxed=True)
 
 
-def _dispatch(ctx: Context, roles: list[Role], scheduler: Scheduler, first_warp: int) -> None:
-    """One chain of branches, which is the shape that ptxas needs to give each role its own registers."""
-    role, end = roles[0], first_warp + roles[0].warps
-
-    def enter() -> None:
-        if role.registers:
-            ptx.asm(f"setmaxnreg.{'dec' if role.idle_warps else 'inc'}.sync.aligned.u32 {role.registers};")
-        rest = Rest(ctx) if ctx.plan.counts and first_warp == 0 else None  # the first role drains
-        flow.when(
-            not role.idle_warps or ctx.warp < end,
-            lambda: _work(role, scheduler, rest, not ctx.plan.all_reduce),
-        )
-
-    after = end + role.idle_warps
-    flow.when(len(roles) == 1 or ctx.warp < after, enter, lambda: _dispatch(ctx, roles[1:], scheduler, after))
-
-
-def _work(role: Role, scheduler: Scheduler, rest: Rest | None, lets_next_kernel_in: bool) -> None:
+def _work(ctx: Context, scheduler: TileScheduler, warps: range, role: Role) -> None:
     """The next kernel's CTAs take the free SMs to wait on, so it is let in late, and never where this one may
     be waiting for another stream."""
+    rest = Rest(ctx) if ctx.plan.counts and warps.start == 0 else None  # those warps run the epilogue
+
+    def as_leader(action: Any) -> None:
+        if warps == ctx.roles["load"]:
+            flow.when(len(warps) == 1 or ctx.warp == warps.start, action)
 
     def step(loop: tuple[Work, State, State]) -> tuple[Work, State, State]:
         work, position, state = loop
-        if role.leads:
-            scheduler.look_ahead(position)
+        as_leader(partial(scheduler.look_ahead, position))
         state = role.step(work, state)
         work, position = scheduler.next(position)
         if rest and work.adopted:
@@ -179,8 +172,7 @@ def _work(role: Role, scheduler: Scheduler, rest: Rest | None, lets_next_kernel_
     if rest:
         rest.fill(cute.arch.block_idx()[0])
     _, position, state = flow.repeat_while(lambda loop: loop[0].valid, (work, position, role.begin()), step)
-    if role.leads and lets_next_kernel_in:
-        cute.arch.griddepcontrol_launch_dependents()
+    if not ctx.plan.all_reduce:
+        as_leader(cute.arch.griddepcontrol_launch_dependents)
     role.end(state)
-    if role.leads:
-        scheduler.end(position)
+    as_leader(partial(scheduler.end, position))

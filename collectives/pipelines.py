@@ -12,7 +12,7 @@ from cutebuild.spec.geometry import BARRIER_BYTES
 
 
 @dataclass
-class Barriers:
+class BarrierArea:
     """Hands out the control area of shared memory, and initialises the barriers in it."""
 
     base: Int32
@@ -23,7 +23,11 @@ class Barriers:
     def reserve(self, size: int, alignment: int = BARRIER_BYTES) -> Int32:
         start = -(-self.used // alignment) * alignment
         self.used = start + size
-        assert self.used <= self.capacity, "the parts need more control bytes than the plan counts"
+        if self.used > self.capacity:
+            raise ValueError(
+                f"the parts take {self.used} bytes of barriers, and declare {self.capacity}: declare each in "
+                "its part's `barriers`"
+            )
         return self.base + start
 
     def add(self, count: int, arrivals: int) -> Int32:
@@ -36,6 +40,11 @@ class Barriers:
             ptx.asm(f"mbarrier.init.shared::cta.b64 [$0+{offset}], {arrivals};", self.base)
         ptx.asm("fence.mbarrier_init.release.cluster;")
         ptx.fence_async_shared()
+
+    def invalidate(self) -> None:
+        """Before the memory is initialised again, or put to another use."""
+        for offset in self.arrivals:
+            ptx.asm(f"mbarrier.inval.shared::cta.b64 [$0+{offset}];", self.base)
 
 
 def wait(barrier: Int32, parity: Int32, from_cluster: bool = False) -> None:
@@ -76,7 +85,7 @@ class Pipeline:
     empty_barriers: Int32
 
     @staticmethod
-    def create(barriers: Barriers, stages: int, producers: int, consumers: int) -> Pipeline:
+    def create(barriers: BarrierArea, stages: int, producers: int, consumers: int) -> Pipeline:
         return Pipeline(stages, barriers.add(stages, producers), barriers.add(stages, consumers))
 
     @staticmethod

@@ -18,6 +18,8 @@ _HOMES = {
     "Plan": "cutebuild.spec.plan",
     "IllegalConfig": "cutebuild.spec.errors",
     "build_gemm": "cutebuild.api",
+    "build_mainloop": "cutebuild.api",
+    "build_epilogue": "cutebuild.api",
     "building_for": "cutebuild.api",
     "load": "cutebuild.api",
     "Gemm": "cutebuild.runtime.gemm",
@@ -40,7 +42,7 @@ _HOMES = {
     "compress": "cutebuild.quantization.sparse",
     "prune": "cutebuild.quantization.sparse",
 }
-_MODULES = ("epilogue", "rules", "schedules")
+_MODULES = ("collectives", "epilogue", "rules", "schedules")
 __all__ = list(_HOMES)
 
 

@@ -45,6 +45,11 @@ _TAKEN_ENDINGS = ("_pitch", "_batch")
 Fault = tuple[str, str]
 
 
+def is_taken(name: str) -> bool:
+    """Whether a call's keyword of that name could be confused with one of the kernel's own arguments."""
+    return name in _TAKEN or name.endswith(_TAKEN_ENDINGS)
+
+
 def _shapes(expression: Expr) -> Iterator[Fault]:
     for node in expression.walk():
         if node.op != "function" and len(node.args) != ARITIES.get(node.op):
@@ -76,7 +81,7 @@ def _names(expression: Expr, has_bias: bool) -> Iterator[Fault]:
     for name, nodes in meanings.items():
         if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
             yield "epilogue_name", f"{name!r:.40} is passed as a keyword, so it must be an ASCII identifier"
-        elif name in _TAKEN or name.endswith(_TAKEN_ENDINGS) or (name == "bias" and has_bias):
+        elif is_taken(name) or (name == "bias" and has_bias):
             yield "epilogue_name", f"{name!r} is, or ends like, an argument of the kernel's own: rename it"
         elif len(nodes) > 1:
             yield "epilogue_name", f"{name!r} names {len(nodes)} different things: give each its own name"

@@ -37,6 +37,10 @@ def save_request(path: PathLike, /, **request: Any) -> None:
     if report.violations:
         select(**request)
     values = {key: getattr(parsed, key) for key in vars(parsed) if key in request or key == "grouped"}
+    if parsed.own_parts:
+        raise ValueError(
+            f"{parsed.own_parts[0].name} is a part of yours, which JSON cannot hold: export the kernel"
+        )
     if isinstance(parsed.epilogue, Expr):
         if parsed.epilogue.find("function"):
             raise ValueError(

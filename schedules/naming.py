@@ -8,13 +8,14 @@ from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry, sparsity, swap
+from cutebuild.spec import geometry, memory, sparsity, swap
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Decision, Plan, amend
 
 _READING_ORDER = (
     "arch",
     "schedule",
+    "loader",
     "mainloop",
     "instruction",
     "tile",
@@ -51,7 +52,10 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     if geometry.promotion_columns(plan) and plan.operands != "blockwise":
         instruction_reason += "; sums are promoted to f32 as it goes (fast_accum=False)"
     report.note("schedule", schedule, ASKED if named else "CUTLASS's name for these types and this mainloop")
-    report.note("mainloop", mainloop, mainloop_reason)
+    if plan.parts.mainloop in plan.own_parts:
+        mainloop = plan.parts.mainloop.name
+    else:
+        report.note("mainloop", mainloop, mainloop_reason)
     report.note("instruction", instruction, instruction_reason)
     report.note("tile", by_x(plan.tile), ASKED if request.tile else chosen)
     only = "this chip has no multicast" if CHIPS[plan.arch].max_cluster == 1 else chosen
@@ -68,9 +72,9 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
         report.note("converted", f"to {plan.widened}", builder.conversion)
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
-    scheduling.note_scheduling(request, plan, chosen, report)
+    scheduling.note_parts(request, plan, chosen, report)
     capacity = f"of {CHIPS[plan.arch].smem_bytes:,}"
-    if (used := geometry.smem_map(plan).used) < plan.smem_bytes:
+    if (used := memory.smem_map(plan).used) < plan.smem_bytes:
         capacity += f"; {used:,} are used, and the rest keep out CTAs that would find no tensor memory"
     report.note("smem", f"{plan.smem_bytes:,} bytes", capacity)
     builder.note_accumulator(plan, report)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,9 @@ from cutebuild.spec import exchange
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.plan import KEYWORDS
+from cutebuild.spec.parts.base import Part
+from cutebuild.spec.parts.choose import SCHEDULERS
+from cutebuild.spec.plan import KEYWORDS, PART_KEYWORDS
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 AUTO, EPILOGUE_AUTO = TAGS["KernelScheduleAuto"], TAGS["EpilogueScheduleAuto"]
@@ -69,6 +71,7 @@ class Request:
     bias: str | None = None
     epilogue: str | Expr | None = None
     problem: tuple[int, ...] | None = None
+    own_parts: tuple[Part, ...] = ()
 
 
 class NoKernel(ValueError):
@@ -178,7 +181,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     ),
     "mma": _choice("an MMA", "tcgen05", "wgmma", "warp", umma="tcgen05"),
     "warp_policy": _choice("a warp policy", "square", "full_row", "full_col"),
-    "scheduler": _choice("a tile scheduler", "data_parallel", "persistent", "clc", "stream_k"),
+    "scheduler": _choice("a tile scheduler", *SCHEDULERS),
     "epilogue": _epilogue,
     "group_by": _choice("a form of grouped GEMM", "m", "k", "list"),
     "reduction": _choice("a place to sum a split K", "global", "cluster"),
@@ -210,10 +213,33 @@ def _refuse_keywords(report: Report, strays: Mapping[str, Any]) -> None:
         report.refuse("unknown_keyword", str(unknown), *moved, {key: None})
 
 
+def _own_parts(keywords: Mapping[str, Any], report: Report) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The other keywords, with the parts' defaults for those left out; and the request's fields for parts."""
+    rest, parts = dict(keywords), []
+    for key in PART_KEYWORDS:
+        part = rest.pop(key, None)
+        if key == "scheduler" and not isinstance(part, Part | type):
+            rest[key] = part
+        elif key == "scheduler" and part in SCHEDULERS.values():
+            rest[key] = next(name for name, ours in SCHEDULERS.items() if ours == part)
+        elif isinstance(part, Part) and part.kind == key and isinstance(part, Hashable):
+            parts.append(part)
+        elif part is not None:
+            hint = " If it is a dataclass, make it frozen." if isinstance(part, Part) else ""
+            wanted = f"an instance of a subclass of cutebuild.collectives.{key.title()}"
+            report.refuse("bad_value", f"{key}: {part!r:.{LONGEST_NAME}} is not {wanted}.{hint}", {key: None})
+    fields: dict[str, Any] = {"own_parts": tuple(parts)}
+    for part in parts:
+        rest |= {key: value for key, value in part.defaults.items() if rest.get(key) is None}
+        if part.kind == "scheduler":
+            fields["scheduler"] = part.name if part.name not in SCHEDULERS else f"your {part.name}"
+    return rest, fields
+
+
 def parse(keywords: Mapping[str, Any], report: Report) -> Request:
     """The request. A keyword that cannot be read is reported, and its nearest match stands in for it."""
+    keywords, values = _own_parts(keywords, report)
     _refuse_keywords(report, {key: x for key, x in keywords.items() if key not in _READERS and x is not None})
-    values: dict[str, Any] = {}
     for key in KEYWORDS:
         value = keywords.get(key)
         if value is None or (isinstance(value, str) and value.lower() == "auto"):

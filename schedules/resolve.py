@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cutebuild.schedules import drafts, features, scheduling, stages, tiles
+from cutebuild.schedules import drafts, features, own_parts, scheduling, stages, tiles
 from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics import ranking
@@ -48,6 +48,8 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
     plan = builder.place_accumulator(request, plan, has_shape, report)
     plan = stages.budget(request, plan, tiling.stages, report)
     tiles.check_cluster(plan, report)
+    if not (report.violations or draft.violations):
+        own_parts.check(plan, report)
     return plan, report
 
 

@@ -10,7 +10,7 @@ from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
 from cutebuild.schedules.traits import store_of
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, memory
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
@@ -26,11 +26,11 @@ def elements_in(bits: int, name: str) -> int:
 
 def most_stages(plan: Plan) -> int:
     """As many stages as fit beside the plan's staging buffers."""
-    capacity = CHIPS[plan.arch].smem_bytes
-    tensors = geometry.staging_bytes(plan) + geometry.inbox_bytes(plan)
-    carveout = rules.compute_carveout_from_epi(tensors, geometry.control_bytes(plan))
-    stages = rules.compute_stage_count(capacity, carveout, geometry.stage_bytes(plan))
-    while stages and geometry.smem_map(amend(plan, stages=stages)).total > capacity:
+    capacity, one = CHIPS[plan.arch].smem_bytes, memory.smem_map(amend(plan, stages=1))
+    *buffers, barriers = one.regions.values()
+    fixed = sum(each.size for each in buffers) + barriers.size - one.stage_bytes
+    stages = rules.compute_stage_count(capacity, rules.compute_carveout_from_epi(fixed, 0), one.stage_bytes)
+    while stages and memory.smem_map(amend(plan, stages=stages)).total > capacity:
         stages -= 1  # the padding between regions, and tcgen05's converted copies
     return stages
 
@@ -50,7 +50,7 @@ def _leanest_tma(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
 
 def _grow_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
     """Spend what the stages leave: on the best subtile first, and then on more buffers."""
-    room = CHIPS[plan.arch].smem_bytes - geometry.smem_map(plan).used + geometry.staging_bytes(plan)
+    room = CHIPS[plan.arch].smem_bytes - memory.smem_map(plan).used + geometry.staging_bytes(plan)
     for subtile in subtiles:
         grown = amend(plan, subtile=subtile)
         if buffers := room // geometry.staging_bytes(grown):
@@ -85,6 +85,8 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
     """The plan with its leanest store and its most stages, and the reason for that store."""
     # CUTLASS has one epilogue tag for SM120's sparse kernels, and uses it where no TMA store can work too.
     asked = None if "Sparse" in request.epilogue_schedule.__name__ else store_of(request.epilogue_schedule)
+    if (own := plan.parts.store) in plan.own_parts:
+        asked = "tma" if own.staged else "direct"
     tma_alignment, reason = elements_in(128, plan.d), ASKED
     tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
     if asked == "tma" and not tma_aligned:
@@ -117,22 +119,16 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
 
 
 def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> None:
-    needed, capacity = geometry.smem_map(amend(plan, stages=stages)).total, CHIPS[plan.arch].smem_bytes
+    layout, capacity = memory.smem_map(amend(plan, stages=stages)), CHIPS[plan.arch].smem_bytes
     fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
-    inbox = geometry.inbox_bytes(plan)
-    others = f"{geometry.staging_bytes(plan):,} for the epilogue"
-    if inbox:
-        others += f", {inbox:,} for partial sums"
-    if plan.widened and BUILDERS[plan.mma].converted_stages:
-        copies = geometry.converted_stages(amend(plan, stages=stages))
-        others += f", {copies * sum(geometry.converted_bytes(plan, x) for x in 'ab'):,} for converted copies"
+    *regions, _ = layout.regions.items()
+    others = [f", {x.size:,} for {memory.label(name)}" for name, x in regions if x.copies != stages]
     message = (
-        f"{stages} stages of tile {by_x(plan.tile)} need {needed:,} bytes of shared memory "
-        f"({geometry.stage_bytes(plan):,} a stage, {others}), and "
-        f"{plan.arch} has {capacity:,}: {fit}"
+        f"{stages} stages of tile {by_x(plan.tile)} need {layout.total:,} bytes of shared memory "
+        f"({layout.stage_bytes:,} a stage{''.join(others)}), and {plan.arch} has {capacity:,}: {fit}"
     )
     repairs: list[dict] = [{"stages": plan.stages}] * (plan.stages >= MIN_STAGES)
-    repairs += [{"reduction": "global"}] * bool(inbox)
+    repairs += [{"reduction": "global"}] * (plan.reduction == "cluster")
     if request.stages and most_stages(amend(plan, store_buffers=0)) >= stages:
         repairs.append({"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")})
     report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
@@ -169,7 +165,7 @@ def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> 
         else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
     )
     report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
-    each = f"{geometry.stage_bytes(plan):,} bytes each"
+    each = f"{memory.smem_map(plan).stage_bytes:,} bytes each"
     report.note("stages", stages, f"{ASKED if request.stages else why}, {each}")
     unit = 128 if plan.store == "tma" else 8
     return amend(
@@ -177,5 +173,5 @@ def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> 
         epilogue_schedule=name,
         align_c=(request.align_c or elements_in(unit, plan.c)) if plan.c else request.align_c or 0,
         align_d=request.align_d or elements_in(unit, plan.d),
-        smem_bytes=geometry.smem_map(plan).total,
+        smem_bytes=memory.smem_map(plan).total,
     )

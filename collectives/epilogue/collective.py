@@ -10,14 +10,14 @@ from cutlass import Float32, Int32
 from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, State, Work
 from cutebuild.collectives.epilogue import functions
 from cutebuild.collectives.epilogue.block_scales import scale_blocks
-from cutebuild.collectives.epilogue.direct import DirectStore
+from cutebuild.collectives.epilogue.direct import DirectWrite
 from cutebuild.collectives.epilogue.gating import read_sides
 from cutebuild.collectives.epilogue.inputs import Input, open_input
 from cutebuild.collectives.epilogue.outputs import open_output
 from cutebuild.collectives.epilogue.overflow import kept_visible
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.subtile import Subtile
-from cutebuild.collectives.epilogue.tma_store import TmaStore
+from cutebuild.collectives.epilogue.tma_store import TmaWrite
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import Step, after_all_reduce, is_integral, steps
 
@@ -27,7 +27,7 @@ Values = list[Any]  # of every step, for one element
 @dataclass(frozen=True)
 class Epilogue:
     ctx: Context
-    store: TmaStore | DirectStore
+    store: TmaWrite | DirectWrite
 
     @property
     def steps(self) -> tuple[Step, ...]:

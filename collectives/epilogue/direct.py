@@ -37,7 +37,7 @@ def store_subtile(lane: Int32, window: Window, format: Format, subtile: Subtile)
 
 
 @dataclass(frozen=True)
-class DirectStore:
+class DirectWrite:
     ctx: Context
 
     @staticmethod

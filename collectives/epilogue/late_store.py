@@ -17,7 +17,7 @@ from cutebuild.collectives.contracts import Context
 from cutebuild.collectives.epilogue import tma_store
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.subtile import Subtile
-from cutebuild.collectives.epilogue.tma_store import TmaStore
+from cutebuild.collectives.epilogue.tma_store import TmaWrite
 from cutebuild.collectives.ptx import read_registers
 from cutebuild.spec import geometry
 
@@ -29,7 +29,7 @@ def _set(**values: ptx.Int) -> None:
 
 
 @dataclass(frozen=True)
-class LateStore(TmaStore):
+class LateTmaWrite(TmaWrite):
     """Like the accumulator, the queue lives in named registers, so no mainloop has to carry it."""
 
     written: list[Subtile] = field(default_factory=list)
@@ -58,7 +58,7 @@ class LateStore(TmaStore):
         index = len(self.written) - 1 - (geometry.subtile_count(plan) - held)
 
         def now() -> None:
-            _set(held_buffer=TmaStore.write(self, region, subtile, *read_registers("held_buffer")))
+            _set(held_buffer=TmaWrite.write(self, region, subtile, *read_registers("held_buffer")))
 
         if index < 0:
             now()

@@ -44,7 +44,7 @@ def coordinates(region: Region, subtile: Subtile) -> tuple[Int32, Int32, Int32]:
 
 
 @dataclass(frozen=True)
-class TmaStore:
+class TmaWrite:
     ctx: Context
 
     @staticmethod

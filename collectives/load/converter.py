@@ -18,14 +18,14 @@ _PIECES_AT_ONCE = 2  # a thread loads these before it stores any
 
 
 @dataclass(frozen=True)
-class StageWidener:
+class StageConverter:
     """Threads next to each other take rows next to each other, which the swizzles spread over the banks."""
 
     ctx: Context
     thread: Int32
     threads: int
 
-    def conversion(self, work: Work, k: Int32, stage: Int32, copy: Int32) -> None:
+    def convert(self, work: Work, k: Int32, stage: Int32, copy: Int32) -> None:
         """The tensor cores may read the copy once every thread has run this and they have all met."""
         for operand in "ab":
             if geometry.converted_tile(self.ctx.plan, operand):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx, tensor_maps
-from cutebuild.collectives.contracts import Context, Role, Work
+from cutebuild.collectives.contracts import Arguments, Context, Role, Work
 from cutebuild.collectives.load import edges
 from cutebuild.collectives.load.feeds import Feed, feeds, sharers
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import abi
+from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
 _WARM_UP_BYTES = 16 << 10  # of each operand: TMA takes as long over a prefetch as over a load
@@ -35,26 +36,32 @@ def readers(ctx: Context) -> int:
 
 
 @dataclass(frozen=True)
-class Loader:
+class TmaLoad:
     ctx: Context
     pipeline: Pipeline
+    skipped: ClassVar[Collection[str]] = ()  # the feeds that a subclass brings in some other way
+
+    @classmethod
+    def maps(cls, plan: Plan, args: Arguments) -> dict[str, Any]:
+        own = (feed for feed in feeds(plan) if feed.name not in cls.skipped)
+        return {name: map for feed in own for name, map in edges.maps(feed, args).items()}
 
     @property
     def feeds(self) -> list[Feed]:
         """Those that the tensor maps were made for. In a fallback cluster each CTA takes several slices."""
-        return feeds(as_run(self.ctx.asked))
+        return [feed for feed in feeds(as_run(self.ctx.asked)) if feed.name not in self.skipped]
 
     @property
     def as_pair(self) -> bool:
         """Where stages are converted, each CTA of a pair waits for its own."""
         return self.ctx.plan.cta_group == 2 and not self.ctx.plan.widened
 
-    def role(self, registers: int | None = None, idle_warps: int = 0) -> Role:
+    def roles(self) -> dict[str, Role]:
         end = self.pipeline.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
-        return Role(1, Pipeline.start, self.load_tile, end, registers, idle_warps, True, self.warm_up)
+        return {"load": Role(Pipeline.start, self.load_tile, end, self.warm_up)}
 
-    def within(self, work: Work) -> Loader:
-        return Loader(self.ctx.within(work), self.pipeline) if self.ctx.plan.group_by == "list" else self
+    def within(self, work: Work) -> Self:
+        return replace(self, ctx=self.ctx.within(work)) if self.ctx.plan.group_by == "list" else self
 
     def load_tile(self, work: Work, pipe_state: PipelineState) -> PipelineState:
         own = self.within(work)

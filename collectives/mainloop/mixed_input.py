@@ -12,14 +12,11 @@ from cutlass import Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Role, Sink, Work
-from cutebuild.collectives.load.converter import StageWidener
-from cutebuild.collectives.mainloop.tmem import TmemMainloop
+from cutebuild.collectives.load.converter import StageConverter
+from cutebuild.collectives.mainloop.tmem import TmemLoop
 from cutebuild.collectives.mma.umma import Umma
 from cutebuild.collectives.pipelines import Pipeline
 from cutebuild.spec import geometry
-from cutebuild.spec.plan import Plan
-
-CONVERTER_WARPS = 4
 
 
 class _ConvertedState(NamedTuple):
@@ -46,7 +43,7 @@ class _ConvertedPipeline(Pipeline):
 
 
 @dataclass(frozen=True)
-class _ConvertedUmma(Umma):
+class ConvertedUmma(Umma):
     def multiply_stage(self, work: Work, k: Int32, pipe_state: Any, acc: Int32) -> None:
         of_a, of_b = (
             pipe_state.copy if geometry.converted_tile(self.ctx.plan, x) else pipe_state.stage for x in "ab"
@@ -54,36 +51,32 @@ class _ConvertedUmma(Umma):
         self.issue_stages(work, k, of_a, of_b, acc)
 
 
-class MixedInputTmemMainloop(TmemMainloop):
-    @staticmethod
-    def warps(plan: Plan) -> int:
-        return TmemMainloop.warps(plan) + CONVERTER_WARPS
-
+class MixedInputTmemLoop(TmemLoop):
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         super().__init__(ctx, epilogue)
-        plan, self.math = ctx.plan, _ConvertedUmma
-        widened = ctx.barriers.add(plan.stages, CONVERTER_WARPS * plan.cta_group)
+        plan, self.converters = ctx.plan, ctx.roles["convert"]
+        converted = ctx.barriers.add(plan.stages, len(self.converters) * plan.cta_group)
         self.ready = _ConvertedPipeline(
-            plan.stages, widened, self.pipeline.empty_barriers, geometry.converted_stages(plan)
+            plan.stages, converted, self.pipeline.empty_barriers, geometry.converted_stages(plan)
         )
 
-    def roles(self) -> list[Role]:
-        return [*super().roles(), Role(CONVERTER_WARPS, self.ready.start, self.conversion, lambda _: None)]
+    def roles(self) -> dict[str, Role]:
+        return super().roles() | {"convert": Role(self.ready.start, self.convert)}
 
-    def conversion(self, work: Work, pipe_state: Any) -> Any:
+    def convert(self, work: Work, pipe_state: Any) -> Any:
         """A CTA's copy is read by its own tensor core, so a pair's signal needs no more than the CTA's scope.
 
         A release to the cluster would put a fence for the whole GPU in every stage.
         """
         ctx, copies = self.ctx, geometry.converted_stages(self.ctx.plan)
-        thread = 32 * (ctx.warp - TmemMainloop.warps(ctx.plan)) + ctx.lane
-        converter = StageWidener(ctx, thread, 32 * CONVERTER_WARPS)
+        thread = 32 * (ctx.warp - self.converters.start) + ctx.lane
+        converter = StageConverter(ctx, thread, 32 * len(self.converters))
 
         def stage(k: Int32, pipe_state: Any) -> Any:
             self.pipeline.wait_full(pipe_state)
             if copies < self.pipeline.stages:
                 self.pipeline.wait_released(self.pipeline.before(pipe_state, copies))
-            converter.conversion(work, k, pipe_state.stage, pipe_state.copy)
+            converter.convert(work, k, pipe_state.stage, pipe_state.copy)
             cute.arch.sync_warp()
             pipelines.arrive(self.ready.full(pipe_state), ctx.lane == 0, self.leader)
             return self.ready.after(pipe_state)

@@ -9,7 +9,7 @@ from cutlass import Int32
 
 from cutebuild.collectives import flow
 from cutebuild.collectives.contracts import Context, Sink, Work
-from cutebuild.collectives.mainloop.tmem import TmemMainloop, Turn
+from cutebuild.collectives.mainloop.tmem import TmemLoop, Turn
 from cutebuild.collectives.mma.blockwise import Scales
 from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.pipelines import PipelineState
@@ -18,11 +18,11 @@ from cutebuild.spec import geometry
 _COLUMNS_AT_ONCE = 64
 
 
-class PromotingTmemMainloop(TmemMainloop):
+class PromotingTmemLoop(TmemLoop):
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         super().__init__(ctx, epilogue)
         tile = geometry.warp_tile(ctx.plan)
-        self.acc = RegisterTile(f"acc{ctx.cluster_size}_", tile.mma_rows, tile.columns, "f32").declare()
+        self.acc = RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, "f32").declare()
         self.scales = Scales(ctx, self.place).declare()
 
     def multiply_tile(self, work: Work, turn: Turn) -> Turn:

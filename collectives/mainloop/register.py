@@ -7,38 +7,15 @@ epilogue runs under the other's MMAs.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Boolean, Int32
 
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
-from cutebuild.collectives.mma import sparse_wgmma
-from cutebuild.collectives.mma.blockwise import BlockwiseWarpMma, BlockwiseWgmma
-from cutebuild.collectives.mma.mixed_input_warp_mma import MixedInputWarpMma
-from cutebuild.collectives.mma.mixed_input_wgmma import MixedInputWgmma
-from cutebuild.collectives.mma.sparse_warp_mma import SparseWarpMma
-from cutebuild.collectives.mma.warp_mma import WarpMma
-from cutebuild.collectives.mma.wgmma import Wgmma
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
-from cutebuild.spec.plan import Plan
-
-MATHS: dict[str, dict[str, Callable[[Context, Int32], Any]]] = {
-    "wgmma": {
-        "plain": Wgmma.create,
-        "sparse": sparse_wgmma.create,
-        "blockwise": BlockwiseWgmma.create,
-        "weight_only": MixedInputWgmma.create,
-    },
-    "warp": {
-        "plain": WarpMma.create,
-        "sparse": SparseWarpMma.create,
-        "blockwise": BlockwiseWarpMma.create,
-        "weight_only": MixedInputWarpMma.create,
-    },
-}
 
 
 class MathState(NamedTuple):
@@ -47,31 +24,21 @@ class MathState(NamedTuple):
     epilogue: State
 
 
-class RegisterMainloop:
-    @staticmethod
-    def warps(plan: Plan) -> int:
-        """Registers move between whole warpgroups, so the loader gets one if the math needs them."""
-        math = geometry.epilogue_warps(plan)
-        return math + (4 if math > 4 else 1)
-
+class RegisterLoop:
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue = ctx, epilogue
         consumer_group_warps = geometry.consumer_group_warps(plan)
         self.consumer_group, member = ptx.divide(ctx.warp, consumer_group_warps)
-        self.math = MATHS[plan.mma][plan.operands](ctx, member)
-        self.pipeline = Pipeline.create(ctx.barriers, plan.stages, 1, consumer_group_warps * tma.readers(ctx))
+        self.math = ctx.parts.mma.device_class().create(ctx, member)
+        self.pipeline = Pipeline.create(
+            ctx.barriers, plan.stages, ctx.parts.loader.arrivals, consumer_group_warps * tma.readers(ctx)
+        )
         self.turns = ctx.barriers.add(2, consumer_group_warps) if plan.consumer_groups == 2 else None
 
-    def roles(self) -> list[Role]:
-        plan, math = self.ctx.plan, geometry.epilogue_warps(self.ctx.plan)
-        idle = self.warps(plan) - math - 1
-        few, many = geometry.register_limits(plan) if idle else (None, None)
-        step = self.take_turn if plan.consumer_groups == 2 else self.compute
-        return [
-            Role(math, self.begin, step, lambda state: self.epilogue.end(state.epilogue), many),
-            tma.Loader(self.ctx, self.pipeline).role(few, idle),
-        ]
+    def roles(self) -> dict[str, Role]:
+        step = self.take_turn if self.ctx.plan.consumer_groups == 2 else self.compute
+        return {"epilogue": Role(self.begin, step, lambda state: self.epilogue.end(state.epilogue))}
 
     def finish(self) -> None:
         pass

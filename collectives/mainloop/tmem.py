@@ -1,4 +1,4 @@
-"""The mainloop of SM100: one warp loads, one issues MMAs, and four drain tensor memory.
+"""The mainloop of SM100: one warp loads, one issues MMAs, and four run the epilogue.
 
 There are two accumulators, so a tile's epilogue runs under the next tile's MMAs.
 """
@@ -13,14 +13,8 @@ from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Place, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.mma import tensor_memory, umma
-from cutebuild.collectives.mma.sparse_umma import SparseUmma
-from cutebuild.collectives.mma.ultra_umma import UltraUmma
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
-from cutebuild.spec.plan import Plan
-
-EPILOGUE_WARPS = 4
-MMA_WARP = EPILOGUE_WARPS
 
 
 class Turn(NamedTuple):
@@ -31,39 +25,32 @@ class Turn(NamedTuple):
     carried: State
 
 
-class TmemMainloop:
-    @staticmethod
-    def warps(plan: Plan) -> int:
-        return EPILOGUE_WARPS + 2
-
+class TmemLoop:
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
         self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
-        dense = UltraUmma if plan.instruction_k == geometry.ULTRA_K else umma.Umma
-        self.math: type[umma.Umma] = SparseUmma if plan.sparse else dense
+        self.math, self.epilogue_warps = ctx.parts.mma.device_class(), len(ctx.roles["epilogue"])
+        # A later allocation may not be larger than an earlier one, so a kernel with several takes it all.
+        self.columns = self.layout.allocated if ctx.owns_tmem else geometry.TMEM_COLUMNS
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
-        self.pipeline = Pipeline.create(ctx.barriers, plan.stages, 1, tma.readers(ctx))
+        self.pipeline = Pipeline.create(
+            ctx.barriers, plan.stages, ctx.parts.loader.arrivals, tma.readers(ctx)
+        )
         self.ready = self.pipeline  # as the MMAs see it
         # Accumulators that overlap are handed back one at a time, as soon as the shared part is saved.
         in_flight = 1 if self.layout.overlap else 2
-        self.handovers = Pipeline.create(ctx.barriers, in_flight, 1, EPILOGUE_WARPS * plan.cta_group)
+        self.handovers = Pipeline.create(ctx.barriers, in_flight, 1, self.epilogue_warps * plan.cta_group)
         self.allocation = ctx.barriers.reserve(4)
 
-    def roles(self) -> list[Role]:
-        return [
-            Role(
-                EPILOGUE_WARPS,
-                self.begin_epilogue,
-                self.consume,
-                lambda turn: self.epilogue.end(turn.carried),
-            ),
-            Role(1, self.begin_multiply, self.multiply, lambda _: None),
-            tma.Loader(self.ctx, self.pipeline).role(),
-        ]
+    def roles(self) -> dict[str, Role]:
+        return {
+            "epilogue": Role(self.begin_epilogue, self.consume, lambda turn: self.epilogue.end(turn.carried)),
+            "mma": Role(self.begin_multiply, self.multiply),
+        }
 
     def attach(self, carried: State) -> Turn:
         tensor_memory.fence_before_sync()
-        ptx.asm(f"bar.sync 1, {32 * (EPILOGUE_WARPS + 1)};")
+        ptx.asm(f"bar.sync {self.ctx.first_named_barrier}, {32 * (self.epilogue_warps + 1)};")
         tensor_memory.fence_after_sync()
         return Turn(ptx.shuffle(ptx.load_shared(self.allocation)[0], 0), Pipeline.start(), carried)
 
@@ -73,11 +60,10 @@ class TmemMainloop:
 
     def begin_multiply(self) -> Turn:
         group = self.ctx.plan.cta_group
-        ptx.asm(
-            f"tcgen05.alloc.cta_group::{group}.sync.aligned.shared::cta.b32 [$0], {self.layout.allocated};\n"
-            f"tcgen05.relinquish_alloc_permit.cta_group::{group}.sync.aligned;",
-            self.allocation,
-        )
+        text = f"tcgen05.alloc.cta_group::{group}.sync.aligned.shared::cta.b32 [$0], {self.columns};"
+        if self.ctx.owns_tmem:
+            text += f"\ntcgen05.relinquish_alloc_permit.cta_group::{group}.sync.aligned;"
+        ptx.asm(text, self.allocation)
         return self.attach(self.ready.start())
 
     def multiply(self, work: Work, turn: Turn) -> Turn:
@@ -140,8 +126,8 @@ class TmemMainloop:
         def free() -> None:
             tensor_memory.fence_after_sync()
             ptx.asm(
-                f"tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 $0, {self.layout.allocated};",
+                f"tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 $0, {self.columns};",
                 ptx.load_shared(self.allocation)[0],
             )
 
-        flow.when(self.ctx.warp == MMA_WARP, free)
+        flow.when(self.ctx.warp == self.ctx.roles["mma"].start, free)

@@ -35,8 +35,8 @@ class Scales:
 
     @property
     def names(self) -> tuple[str, str]:
-        """Those of the present scales and the next. A kernel with a fallback cluster has two sets."""
-        return f"scale{self.ctx.cluster_size}_", f"ahead{self.ctx.cluster_size}_"
+        """Those of the present scales and the next."""
+        return self.ctx.register_name("scale"), self.ctx.register_name("ahead")
 
     @property
     def rows(self) -> list[int]:
@@ -143,7 +143,9 @@ class BlockwiseWarpMma:
     @staticmethod
     def create(ctx: Context, warp: Int32) -> BlockwiseWarpMma:
         plain = WarpMma.create(ctx, warp)
-        total = RegisterTile("total", plain.acc.mma_rows, plain.acc.columns, "f32").declare()
+        total = RegisterTile(
+            ctx.register_name("total"), plain.acc.mma_rows, plain.acc.columns, "f32"
+        ).declare()
         return BlockwiseWarpMma(plain, total, plain.place, Scales(ctx, plain.place).declare())
 
     def multiply(

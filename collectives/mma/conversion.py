@@ -101,7 +101,7 @@ class Converter:
 
     def address(self, stage: Int32, row: Int32, k_offset: ptx.Int, along: ptx.Int = 0) -> Int32:
         """Of element `k_offset + along` of a row, where the second term stays within a panel."""
-        tile, start = self.tile, getattr(geometry.smem_map(self.ctx.plan), self.operand)
+        tile, start = self.tile, self.ctx.layout.regions[self.operand].start
         panel, byte = _split(k_offset * tile.bits >> 3, tile.swizzle_bytes)
         place = ptx.swizzled(row, byte + (along * tile.bits >> 3), tile.swizzle_bytes)
         return self.ctx.smem + stage * tile.bytes + place + (start + panel * tile.panel_bytes)
@@ -118,7 +118,7 @@ class Converter:
         row = self.row_among_scales(work, row)
         line = (row >> 7) * (tile.k_atoms * geometry.SCALE_ATOM_BYTES) + geometry.place_in_scale_atom(row)
         block = _split(within + along, format.block)[0]
-        start = getattr(geometry.smem_map(plan), f"{self.operand}_scales") + atom * geometry.SCALE_ATOM_BYTES
+        start = self.ctx.layout.regions[f"{self.operand}_scales"].start + atom * geometry.SCALE_ATOM_BYTES
         return ptx.load_shared(self.ctx.smem + stage * tile.bytes + line + block * size + start, size)[0]
 
     def row_among_scales(self, work: Work, row: Int32) -> Int32:

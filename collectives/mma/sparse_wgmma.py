@@ -14,15 +14,15 @@ from cutebuild.collectives.mma.wgmma import Metadata, PromotingWgmma, Release, W
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
 
 
-def create(ctx: Context, warp: Int32) -> Wgmma:
-    dense = Wgmma.create(ctx, warp)
-    return (SparsePromotingWgmma if isinstance(dense, PromotingWgmma) else SparseWgmma)(**vars(dense))
-
-
 @dataclass(frozen=True)
 class SparseWgmma(Wgmma):
     """An MMA in flight still reads its metadata register. So a stage goes in two groups, each with its own
     registers, and one group runs while the other's are loaded."""
+
+    @staticmethod
+    def create(ctx: Context, warp: Int32) -> Wgmma:
+        dense = Wgmma.create(ctx, warp)
+        return (SparsePromotingWgmma if isinstance(dense, PromotingWgmma) else SparseWgmma)(**vars(dense))
 
     @property
     def groups(self) -> list[range]:

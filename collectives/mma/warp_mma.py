@@ -114,7 +114,7 @@ class WarpMma:
     @classmethod
     def create(cls, ctx: Context, warp: Int32) -> WarpMma:
         tile = geometry.warp_tile(ctx.plan)
-        acc = RegisterTile("acc", tile.mma_rows, tile.columns, ctx.plan.acc).declare()
+        acc = RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, ctx.plan.acc).declare()
         return cls(ctx, acc, Place.of(ctx.plan, warp))
 
     @property

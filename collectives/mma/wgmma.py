@@ -45,13 +45,15 @@ class Wgmma:
         row, column = group_m * tile.mma_rows * 64, group_n * tile.columns
         parts = (
             ctx,
-            RegisterTile("acc", tile.mma_rows, tile.columns, plan.acc).declare(),
+            RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, plan.acc).declare(),
             Place(row + (warp & 3) * 16, column),
             OperandDescriptors.create(ctx, "a", row),
             OperandDescriptors.create(ctx, "b", column),
         )
         if width := geometry.promotion_columns(plan):
-            return PromotingWgmma(*parts, RegisterTile("partial", 1, width, "f32").declare())
+            return PromotingWgmma(
+                *parts, RegisterTile(ctx.register_name("partial"), 1, width, "f32").declare()
+            )
         return Wgmma(*parts)
 
     def multiply(

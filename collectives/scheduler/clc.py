@@ -8,9 +8,8 @@ from __future__ import annotations
 from cutlass import Boolean, Int32, cute
 
 from cutebuild.collectives import flow, pipelines, ptx
-from cutebuild.collectives.contracts import Context, Order, State, Work
+from cutebuild.collectives.contracts import Context, Order, State, TileScheduler, Work, locate
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
-from cutebuild.collectives.scheduler.order import locate
 
 _ANSWERS = 3  # the loader may be two tiles ahead of the epilogue when it asks for one more
 _ANSWER_BYTES = 16
@@ -26,11 +25,12 @@ mov.b32 #0, -1;
 }"""
 
 
-class ClcScheduler:
+class ClcScheduler(TileScheduler):
     """The first CTA asks, the answer goes to all, and every warp tells the first that it has read it."""
 
-    def __init__(self, ctx: Context, order: Order, warps: int) -> None:
-        self.ctx, self.order = ctx, order
+    def __init__(self, ctx: Context, order: Order) -> None:
+        super().__init__(ctx, order)
+        warps = sum(map(len, ctx.roles.values()))
         self.answers = ctx.barriers.reserve(_ANSWERS * _ANSWER_BYTES, _ANSWER_BYTES)
         self.pipeline = Pipeline.create(ctx.barriers, _ANSWERS, 1, warps * ctx.cluster_size)
 

@@ -53,7 +53,7 @@ class RowGroups:
 
     def tile(self, index: Int32, cta: Cta, cursor: Cursor) -> tuple[Work, Cursor]:
         ctx, (_, columns, k_tiles) = self.ctx, self.tiles
-        if ctx.plan.scheduler == "clc":  # which does not promise rising numbers
+        if not ctx.parts.scheduler.rising:
             cursor = Cursor(*(ptx.select(index < cursor.first_tile, 0, each) for each in cursor))
         cursor = flow.repeat_while(
             lambda at: (index >= at.next_tile) & (at.next_group < ctx.args["batches"]), cursor, self.read_on

@@ -70,16 +70,6 @@ def tile_counts(plan: Plan, args: Arguments) -> tuple[Int32, Int32, Int32]:
     return rows, columns, k_tiles
 
 
-def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
-    """The cluster of the grid that a block is part of, and its place there. Fallback clusters tile that."""
-    index, within = ptx.divide(block, geometry.cluster_size(ctx.asked))
-    if ctx.plan.cluster == ctx.asked.cluster:
-        return index, ctx.cta
-    down, across, _ = ctx.plan.cluster
-    right, lower = ptx.divide(ptx.divide(within, down * across)[0], ctx.asked.cluster[0] // down)
-    return index, (lower * down + ctx.cta[0], right * across + ctx.cta[1])
-
-
 class Grid(NamedTuple):
     k_tiles: Int32
     per_batch: Divisor
@@ -99,6 +89,11 @@ class Batches:
         rows, columns, k_tiles = tile_counts(plan, args)
         raster_groups = RasterGroups.of(plan, rows, columns, args["band"], on_host=True)
         return Grid(k_tiles, Divisor.of(rows * columns, on_host=True), raster_groups)
+
+    @property
+    def count(self) -> Int32:
+        """How many tiles there are."""
+        return self.grid.per_batch.value * self.ctx.args["batches"]
 
     def begin(self) -> State:
         return ()

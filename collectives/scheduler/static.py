@@ -5,20 +5,12 @@ With as many clusters as fit on the GPU it is persistent, and with one a tile it
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cutlass import cute
 
-from cutebuild.collectives.contracts import Context, Order, State, Work
-from cutebuild.collectives.scheduler.order import locate
+from cutebuild.collectives.contracts import State, TileScheduler, Work, locate
 
 
-@dataclass(frozen=True)
-class StaticScheduler:
-    ctx: Context
-    order: Order
-    warps: int
-
+class StaticScheduler(TileScheduler):
     def first(self) -> tuple[Work, State]:
         return self.next((locate(self.ctx, cute.arch.block_idx()[0])[0], self.order.begin()))
 
@@ -29,9 +21,3 @@ class StaticScheduler:
         if not self.order.reads_device:
             work = work._replace(followed=(self.order.tile(following, cta, cursor)[0].valid,))
         return work, (following, cursor)
-
-    def look_ahead(self, position: State) -> None:
-        pass
-
-    def end(self, position: State) -> None:
-        pass

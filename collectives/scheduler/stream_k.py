@@ -8,10 +8,9 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Work
-from cutebuild.collectives.scheduler.order import Batches, locate
+from cutebuild.collectives.contracts import TileScheduler, Work, locate
+from cutebuild.collectives.scheduler.order import Batches
 from cutebuild.collectives.scheduler.split_k import share
-from cutebuild.collectives.scheduler.static import StaticScheduler
 from cutebuild.spec.geometry import STREAM_K_PIECES
 
 _DEEPEST = 1 << 22  # K tiles; past this, a wave of them would not count in 32 bits
@@ -26,12 +25,12 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StreamKScheduler(StaticScheduler):
+class StreamKScheduler(TileScheduler):
     order: Batches
 
     def first(self) -> tuple[Work, Position]:
         args, grid = self.ctx.args, self.order.grid
-        cluster, tiles = locate(self.ctx, cute.arch.block_idx()[0])[0], grid.per_batch.value * args["batches"]
+        cluster, tiles = locate(self.ctx, cute.arch.block_idx()[0])[0], self.order.count
         left = ptx.select(grid.k_tiles < _DEEPEST, ptx.divide(tiles, args["clusters"])[1], 0)
         fair = ptx.ceil_divide(left * grid.k_tiles, args["clusters"])
         run = ptx.maximum(fair, ptx.ceil_divide(ptx.minimum(grid.k_tiles, _DEEPEST), STREAM_K_PIECES))

@@ -145,6 +145,7 @@ def prepare(
     if "fault_word" in slots:
         call.fault_word = faults.word(device)
         known["fault_word"] = call.fault_word.data_ptr()
+    known |= {f"{name}_length": x.numel() for name, x in flat.items()}
     known["up_scale_row"] = round_up(problem.columns, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     call.short_tensors = backing.needs(plan, problem, batching, flat, slots)

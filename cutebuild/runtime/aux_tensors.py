@@ -8,14 +8,16 @@ from dataclasses import replace
 import torch
 
 from cutebuild.runtime import tensors
-from cutebuild.runtime.problem import Problem, Shape
+from cutebuild.runtime.problem import Problem, Shape, check_extent
 from cutebuild.runtime.tensors import TensorSpec, View
-from cutebuild.spec import fusion
+from cutebuild.spec import abi, fusion
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import AuxTensor
+from cutebuild.spec.parts.base import Vector
 from cutebuild.spec.plan import Plan
 
 COUNTS = ("offs", "valid_rows")  # an int32 for each batch
+PLAIN_VECTOR = "*"  # begins the axes of a part's own vector, which is never broadcast
 _ABSENT = {"a_global_scale": 1.0, "b_global_scale": 1.0, "bias": 0.0}
 
 
@@ -24,6 +26,10 @@ def taken(plan: Plan, arguments: Collection[str]) -> dict[str, AuxTensor]:
     found = {name: aux for name, aux in fusion.aux_tensors(plan).items() if name in arguments}
     if plan.counts:
         found[plan.counts] = AuxTensor("load", plan.counts, "s32", "", False, "row", 1)
+    for each in abi.declared(plan):
+        if isinstance(each, Vector):
+            op, axes = "store" if each.written else "load", f"{PLAIN_VECTOR}{each.along or ''}"
+            found[each.name] = AuxTensor(op, each.name, each.dtype, axes, False, "row", 1)
     return found
 
 
@@ -41,6 +47,8 @@ def absent_value(aux: AuxTensor) -> float:
 
 def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
     """Like torch.addmm's input, whatever the epilogue loads may be broadcast. What it writes may not."""
+    if aux.axes.startswith(PLAIN_VECTOR):
+        return _plain_view(aux, tensor, problem)
     columns = problem.n if aux.wide else problem.columns
     if aux.axes != "mn":
         return _vector_view(aux, tensor, problem, {"": 1, "m": problem.m, "n": columns}[aux.axes])
@@ -49,6 +57,19 @@ def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
     spec = TensorSpec(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
     tensor = problem.as_matrix(_expanded(aux, tensor, problem.matrix(columns), tuple(tensor.shape)))
     return tensors.matrix_view(spec, tensor, (problem.m, columns), problem.batch)
+
+
+def _plain_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
+    axis = aux.axes.removeprefix(PLAIN_VECTOR)
+    length = getattr(problem, axis) if axis else max(tensor.numel(), 1)
+    if tensor.shape != (length,) or not tensor.is_contiguous():
+        wanted = f"{axis.upper()} = {length} values" if axis else "at least one value"
+        raise ValueError(
+            f"{aux.name} has shape {tuple(tensor.shape)} and strides {tensor.stride()}: it must be a "
+            f"contiguous vector of {wanted}"
+        )
+    check_extent(f"the length of {aux.name}", length)
+    return View(tensor.itemsize, 0, (0,) * len(problem.batch), "", varies_with_m=True)
 
 
 def _vector_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int) -> View:

@@ -26,6 +26,7 @@ from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.spec import abi, storage
 from cutebuild.spec.fusion import fusion
+from cutebuild.spec.parts.base import Number
 from cutebuild.spec.plan import Plan
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -41,6 +42,7 @@ class Gemm:
         kinds = {name.partition(".")[0]: kind for name, kind in arguments.items()}  # of one problem
         self._slots = {name: slot for slot, name in enumerate(kinds)}
         scalars = dict.fromkeys(node.name for node in fusion(plan).find("scalar"))
+        scalars |= {each.name: None for each in abi.declared(plan) if isinstance(each, Number)}
         self._scalars = [(name, self._slots[name], kinds[name]) for name in scalars]
         self._scalar_names = frozenset(scalars)
         self._shortcuts = Shortcuts()

@@ -22,7 +22,7 @@ def resident_clusters(plan: Plan, kernel: Kernel, gpu: Gpu, max_sms: int | None)
     )
     if max_sms is None:
         return resident
-    if plan.scheduler in ("clc", "data_parallel"):
+    if not plan.parts.scheduler.persistent:
         raise ValueError(
             f"max_sms was given, and the {plan.scheduler} scheduler launches a CTA for every tile: build "
             "with scheduler='persistent'"

@@ -40,15 +40,15 @@ def number(name: str, value: object, type_name: str) -> int | float:
             else f": pass {name}=<a number>"
         )
         raise TypeError(f"{name} must be a number, not {type(value).__name__}{hint}")
-    real = float(value)
     if type_name == "f32":
-        return real
-    if not (real.is_integer() and -(2**31) <= real < 2**31):
-        raise ValueError(
-            f"{name} is {value}, and a kernel with s32 output computes in integers: pass a 32-bit integer, "
-            "or build with a float d"
+        return float(value)
+    bits = int(type_name[1:])
+    if value % 1 != 0 or not -(1 << bits - 1) <= int(value) < 1 << bits - 1:  # type: ignore[call-overload]
+        other = (
+            ", or build with a float d, as s32 is computed in integers" if name in ("alpha", "beta") else ""
         )
-    return int(real)
+        raise ValueError(f"{name} is {value}: pass a {bits}-bit integer{other}")
+    return int(value)  # type: ignore[call-overload]
 
 
 def protect_inputs(

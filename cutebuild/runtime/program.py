@@ -7,6 +7,7 @@ from typing import Any
 from cutebuild.collectives.quantize.job import Job
 from cutebuild.runtime.cache import source_digest
 from cutebuild.spec.expression import Expr
+from cutebuild.spec.parts import stored
 from cutebuild.spec.plan import Plan
 
 
@@ -21,11 +22,12 @@ class GemmProgram:
     @property
     def key(self) -> str:
         decided = {field.name: getattr(self.plan, field.name) for field in fields(self.plan) if field.compare}
+        decided["own_parts"] = [(part.kind, stored.digest(part)) for part in self.plan.own_parts]
         source = source_digest("cutebuild.collectives", "cutebuild.spec", without="quantize")
         return f"gemm {decided!r} {source}"
 
     def trace(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        from cutebuild.collectives.assemble import entry
+        from cutebuild.collectives.kernel import entry
 
         if isinstance(epilogue := self.plan.epilogue, Expr):
             if lost := [node for node in epilogue.find("function") if node.function is None]:

@@ -17,7 +17,8 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | up_scale_row | with gate and up in halves, the row of b_scales at which up starts: a multiple of 128 |
 | fault_word | the address at which to report a bad value: see `faults` |
 | partials, counters | the addresses of `workspace`: 16-aligned bytes, and int32 zeros that stay zeros |
-| an all-reduce's | see `exchange.arguments` |
+| an all-reduce's | see `parts.reductions.AllReduce` |
+| a part's `Number`, and its `Vector` | the value; the address, and `_length` |
 | clusters, band | from `tile_order`. `band` is the height of a raster group |
 
 An input matrix whose address is 0 reads as zeros, which is how `beta=0` never reads C.
@@ -28,14 +29,16 @@ each, named "m.0", "m.1" and so on. Unused places repeat any problem's values.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cutebuild.spec import exchange, faults, geometry, operands
+from cutebuild.spec import exchange, geometry, operands
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import aux_tensors, fusion, is_integral
 from cutebuild.spec.geometry import ceil_div
+from cutebuild.spec.parts.base import Argument, Part, Vector
+from cutebuild.spec.parts.choose import parts_of
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.swap import as_run
 
 # The element types as the f8f6f4 kinds of tcgen05.mma number them.
 FORMAT_CODES = {"e4m3": 0, "e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5}
@@ -45,29 +48,26 @@ SHARED = ("batches", "clusters", "band", "partials", "counters", "a_format", "b_
 
 def problem_arguments(plan: Plan) -> dict[str, str]:
     """The arguments of a launch for one problem, each with its type: "i32", "i64" or "f32"."""
-    names = dict.fromkeys(("m", "n", "k", "batches", "clusters", "band"), "i32")
+    sizes = dict.fromkeys(("m", "n", "k", "batches", "clusters", "band"), "i32")
+    return sizes | arguments_of(plan, "abd", parts_of(plan).present())
 
-    def tensor(name: str, *pitches: str) -> None:
-        names.update(dict.fromkeys((name, *(f"{name}_{pitch}" for pitch in pitches)), "i64"))
 
-    names |= operands.all_arguments(plan)
-    for node in fusion(plan).find("scalar"):
-        names[node.name] = "i32" if is_integral(plan) else "f32"
-    for name in aux_tensors(plan):
-        tensor(name, "pitch", "batch_pitch")
-    if plan.counts:
-        tensor(plan.counts, "pitch")
-    if plan.has_ragged_rows:
-        names["zero_rest"] = "i32"
-    if geometry.in_halves(plan, "b") and FORMATS[plan.b].scale_bytes:
-        names["up_scale_row"] = "i32"
-    if faults.can_report(plan):
-        names["fault_word"] = "i64"
-    if plan.reduction == "global":
-        names.update(partials="i64", counters="i64")
-    if plan.all_reduce:
-        names.update(exchange.arguments(plan))
+def arguments_of(plan: Plan, of: str, parts: Iterable[Part]) -> dict[str, str]:
+    """Those of the sizes, of some of the operands "abd" and of some of the parts."""
+    names = dict.fromkeys(("m", "n", "k", "batches"), "i32")
+    names |= operands.all_arguments(plan, of)
+    for argument in declared(plan, parts):
+        if isinstance(argument, Vector):
+            names |= {argument.name: "i64", f"{argument.name}_length": "i32"}
+        else:
+            names[argument.name] = argument.type
     return names
+
+
+def declared(plan: Plan, parts: Iterable[Part] | None = None) -> Iterator[Argument]:
+    """The arguments of some of the plan's parts, or of all."""
+    for part in parts or parts_of(plan).present():
+        yield from part.arguments(plan if part.kind == "epilogue" else as_run(plan))
 
 
 def arguments(plan: Plan) -> dict[str, str]:
@@ -116,9 +116,8 @@ def tile_order(
     if plan.group_by in ("m", "list"):
         raster_group = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly less
     pieces = _tiles(plan, m, n, batches, others) * (plan.split_k if plan.reduction == "global" else 1)
-    if plan.scheduler == "stream_k":
-        pieces *= geometry.STREAM_K_PIECES
-    clusters = pieces if plan.scheduler in ("data_parallel", "clc") else min(pieces, resident_clusters)
+    scheduler = parts_of(plan).scheduler
+    clusters = min(pieces * scheduler.pieces, resident_clusters) if scheduler.persistent else pieces
     return {"clusters": clusters, "band": min(plan.swizzle, lines) if plan.swizzle else raster_group}
 
 
@@ -137,7 +136,7 @@ def workspace(
     """What a reduction through global memory needs. Stream-K splits only the tiles of its last wave."""
     tiles = _tiles(plan, m, n, batches, others)
     slots = tiles * plan.split_k
-    if plan.scheduler == "stream_k":
+    if parts_of(plan).scheduler.pieces > 1:
         tiles = min(tiles, clusters)
         slots = tiles + clusters
     warps = plan.cluster[0] * plan.cluster[1] * geometry.consumer_group_warps(plan)

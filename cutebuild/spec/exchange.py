@@ -29,16 +29,6 @@ FLAGS_SHIFT = 3  # flags have the first eighth of a half
 TIMED_OUT, DISAGREED = 0x100, 0x200
 
 
-def arguments(plan: Plan) -> dict[str, str]:
-    """`status` is a word that the host can read; `timeout` is in nanoseconds; `peer_i` is rank i's buffer."""
-    addresses = [f"peer_{rank}" for rank in range(plan.ranks)] + ["multicast"] * plan.multimem
-    return {
-        "rank": "i32",
-        "signature": "i32",
-        **dict.fromkeys(("half_bytes", "timeout", "status", *addresses), "i64"),
-    }
-
-
 def wire(plan: Plan) -> str:
     """The type in which partial results travel. They are summed in f32."""
     return plan.d if plan.d in ("bf16", "f16") else "f32"

@@ -25,9 +25,8 @@ class Fault(IntEnum):
 
 
 def can_report(plan: Plan) -> bool:
+    """Whether the epilogue can meet a bad value."""
     outputs = [plan.d, *(aux.dtype for aux in aux_tensors(plan).values() if aux.op == "store")]
-    return (
-        plan.counts is not None
-        or FORMATS[plan.d].has_global_scale
-        or not (is_integral(plan) or all(FORMATS[name].has_nan for name in outputs))
+    return FORMATS[plan.d].has_global_scale or not (
+        is_integral(plan) or all(FORMATS[name].has_nan for name in outputs)
     )

@@ -1,8 +1,9 @@
-"""The digest by which the kernel cache tells users' functions apart."""
+"""The digest by which the kernel cache tells users' functions and parts apart."""
 
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import hashlib
 import inspect
@@ -12,17 +13,23 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _PINNED = ("cutlass", "builtins", "math", "operator", "_operator", "cutebuild")
+_PINNED += ("dataclasses", "functools", "_functools", "itertools", "typing")
+_CLASS_MAKERS = ("dataclasses", "collections", "typing", "reprlib")
 _UNTRACKED = ("globals", "vars", "eval", "exec", "open", "input", "__import__")
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """The function's name, and a digest of its code and of all that the code can reach at this moment."""
+    """The function's name, and its digest."""
+    return f"{getattr(function, '__name__', 'function')}#{digest(function)}"
+
+
+def digest(x: object) -> str:
+    """Of a value, with its code and all that the code can reach at this moment."""
     walk, known = _Walk(), -1
     while known < len(walk.names):  # a module may be handed to a function that reads other names of it
         known, walk.seen = len(walk.names), {}
-        facts = list(walk.facts(function))
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-    return f"{getattr(function, '__name__', 'function')}#{digest}"
+        facts = list(walk.facts(x))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
 def _is_pinned(module: object) -> bool:
@@ -31,9 +38,20 @@ def _is_pinned(module: object) -> bool:
 
 def _refuse(what: str) -> TypeError:
     return TypeError(
-        f"an epilogue's function uses {what}, and the kernel cache could not tell when that changes: use "
-        "functions, modules, numbers, strings and containers of those, or make it an input"
+        f"an epilogue's function or a part uses {what}, and the kernel cache could not tell when that "
+        "changes: use functions, classes, modules, numbers, strings and containers of those, or make it "
+        "an input"
     )
+
+
+def _is_written(name: str, member: object) -> bool:
+    """Whether a class's member is its author's, and not made by `dataclass`, `NamedTuple` or `Protocol`."""
+    function = getattr(member, "__func__", member)
+    if not isinstance(function, FunctionType):
+        return not name.startswith(("__", "_abc"))
+    home = function.__globals__.get("__name__", "")
+    is_generated = function.__code__.co_qualname.startswith("__create_fn__") or home.startswith("namedtuple_")
+    return not is_generated and home not in _CLASS_MAKERS
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -71,8 +89,25 @@ class _Walk:
             yield from [x.__name__] if _is_pinned(x.__name__) else self.of_attributes(x)
         elif _is_pinned(getattr(x, "__module__", None)) and hasattr(x, "__name__"):
             yield f"{x.__module__}.{x.__name__}"
+        elif isinstance(x, type):
+            self.seen[id(x)] = len(self.seen)
+            yield from self.of_class(x)
+        elif isinstance(x, staticmethod | classmethod):
+            yield from self.facts((type(x), x.__func__))
+        elif isinstance(x, property | functools.cached_property):
+            yield from self.facts(x.fget if isinstance(x, property) else x.func)
+        elif isinstance(x, enum.Enum) and _is_pinned(type(x).__module__):
+            yield repr(x)
         else:
             raise _refuse(f"a {type(x).__name__}")
+
+    def of_class(self, x: type) -> Iterator[str]:
+        """Its bases, and the members that its author wrote."""
+        fields = getattr(x, "_fields", ()), [*getattr(x, "__dataclass_fields__", ())]
+        members = {
+            name: each for name, each in vars(x).items() if _is_written(name, each) and name not in fields[0]
+        }
+        yield from self.facts((x.__name__, x.__bases__, fields, members))
 
     def of_attributes(self, x: ModuleType | FunctionType) -> Iterator[str]:
         return self.facts({name: vars(x)[name] for name in sorted(self.names & vars(x).keys())})

@@ -1,8 +1,4 @@
-"""Where a plan puts things: operand tiles, shared memory, tensor memory and warps.
-
-The selection budgets with these functions and the device code addresses with them, so the size that
-a plan reports is the size that its kernel uses.
-"""
+"""The shapes that follow from a plan: operand tiles, warps' shares of the accumulator, and tensor memory."""
 
 from __future__ import annotations
 
@@ -16,12 +12,9 @@ from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
 TMEM_COLUMNS = 512
-TMEM_SM_SMEM_BYTES = 228 << 10  # the shared memory of an SM that has tensor memory
-SYSTEM_SMEM_BYTES = 1024  # what each CTA takes of that beside its own
 SCALE_ATOM_ROWS = 128  # scales travel in atoms of 128 rows by 4 scales
 SCALE_ATOM_BYTES = 512
 BARRIER_BYTES = 8
-CONTROL_BYTES = 128  # the barriers and words that do not grow with the stage count
 STREAM_K_PIECES = 8  # stream-K gives a cluster no less than this part of a tile's K
 CONVERTED_STAGES = 3  # for tcgen05: one being converted, one being multiplied, and one between them
 ULTRA_K = 96  # SM103's FP4 MMA
@@ -138,14 +131,9 @@ def converted_tile(plan: Plan, operand: str) -> OperandTile | None:
     return tile._replace(bits=16, smem_bits=16) if tile.bits < 16 else None
 
 
-def converted_bytes(plan: Plan, operand: str) -> int:
-    tile = converted_tile(plan, operand)
-    return tile.bytes if tile else 0
-
-
 def converted_stages(plan: Plan) -> int:
     """tcgen05's converted copies have a short pipeline of their own, leaving the room to loads in flight."""
-    return min(plan.stages, CONVERTED_STAGES) if plan.mma == "tcgen05" else plan.stages
+    return min(plan.stages, CONVERTED_STAGES)
 
 
 def in_halves(plan: Plan, operand: str) -> bool:
@@ -189,7 +177,7 @@ def metadata_atoms(plan: Plan) -> int:
 
 def metadata_bytes(plan: Plan) -> int:
     """One stage's, in shared memory."""
-    return metadata_atoms(plan) * cta_tile(plan)[0] * sparsity.LINE_BYTES if plan.metadata == "smem" else 0
+    return metadata_atoms(plan) * cta_tile(plan)[0] * sparsity.LINE_BYTES
 
 
 class WarpTile(NamedTuple):
@@ -243,8 +231,9 @@ def inbox_bytes(plan: Plan) -> int:
 
 def register_limits(plan: Plan) -> tuple[int, int]:
     """Registers per thread in the loading and in the math warps of a register mainloop."""
-    if plan.mma == "warp" and plan.widened and epilogue_warps(plan) == 8:
-        return 56, 224  # the loader has many boxes to a stage
+    has_own_loader = any(part.kind in ("loader", "scheduler") for part in plan.own_parts)
+    if (has_own_loader or (plan.mma == "warp" and plan.widened)) and epilogue_warps(plan) == 8:
+        return 56, 224  # the loader has many boxes to a stage, or may do anything
     busy_loader = plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
     two_groups = (24, 240) if plan.mma == "wgmma" and not busy_loader else (40, 232)
     return {4: (255, 255), 8: two_groups, 12: (32, 160), 16: (32, 112)}[epilogue_warps(plan)]
@@ -305,68 +294,8 @@ def subtiles(plan: Plan) -> list[tuple[int, int]]:
     ]
 
 
-class SmemMap(NamedTuple):
-    """Byte offsets from the start of dynamic shared memory, which is 1024-aligned."""
-
-    a: int
-    b: int
-    a_converted: int
-    b_converted: int
-    a_scales: int
-    b_scales: int
-    staging: int
-    a_metadata: int
-    inbox: int
-    barriers: int
-    used: int
-    total: int  # what a CTA asks for
-
-
-def stage_barrier_bytes(plan: Plan) -> int:
-    """Full and empty, and one between them where other warps convert a stage for tcgen05."""
-    return (3 if plan.mma == "tcgen05" and plan.widened else 2) * BARRIER_BYTES
-
-
-def stage_bytes(plan: Plan) -> int:
-    """What one more stage costs, once the pipeline of converted copies is whole."""
-    tiles = sum(operand_tile(plan, x).bytes + scale_tile(plan, x).bytes for x in "ab")
-    wide = 0 if plan.mma == "tcgen05" else sum(converted_bytes(plan, x) for x in "ab")
-    return tiles + wide + metadata_bytes(plan) + stage_barrier_bytes(plan)
-
-
 def staging_bytes(plan: Plan) -> int:
     return epilogue_warps(plan) * plan.store_buffers * subtile_bytes(plan)
-
-
-def control_bytes(plan: Plan) -> int:
-    """Cluster launch control and a reduction in the cluster each need as much again."""
-    return CONTROL_BYTES * (1 + (plan.scheduler == "clc") + (plan.reduction == "cluster"))
-
-
-def least_smem_bytes(plan: Plan) -> int:
-    """As large a share of the SM's shared memory as the CTA takes of its tensor memory.
-
-    CTAs are placed, and occupancy is counted, with no regard for tensor memory. One that found none free
-    would wait for a neighbour, which may itself be waiting for that CTA's cluster or for its rank.
-    """
-    return TMEM_SM_SMEM_BYTES * min(plan.tmem_columns, TMEM_COLUMNS) // TMEM_COLUMNS - SYSTEM_SMEM_BYTES
-
-
-def smem_map(plan: Plan) -> SmemMap:
-    b = round_up(plan.stages * operand_tile(plan, "a").bytes, 1024)
-    a_converted = round_up(b + plan.stages * operand_tile(plan, "b").bytes, 1024)
-    b_converted = a_converted + converted_stages(plan) * converted_bytes(plan, "a")
-    staging = b_converted + converted_stages(plan) * converted_bytes(plan, "b")
-    a_scales = staging + staging_bytes(plan)
-    b_scales = a_scales + plan.stages * scale_tile(plan, "a").bytes
-    a_metadata = b_scales + plan.stages * scale_tile(plan, "b").bytes
-    inbox = a_metadata + plan.stages * metadata_bytes(plan)
-    barriers = inbox + inbox_bytes(plan)
-    used = barriers + plan.stages * stage_barrier_bytes(plan) + control_bytes(plan)
-    total = max(used, least_smem_bytes(plan))
-    return SmemMap(
-        0, b, a_converted, b_converted, a_scales, b_scales, staging, a_metadata, inbox, barriers, used, total
-    )
 
 
 class TmemMap(NamedTuple):

@@ -59,11 +59,11 @@ def arguments(operand: str, format: Format) -> dict[str, str]:
     return names
 
 
-def all_arguments(plan: Plan) -> dict[str, str]:
+def all_arguments(plan: Plan, of: str = "abd") -> dict[str, str]:
     """The launch arguments of A, B and D, in the kernel's order, which has the metadata last."""
     names: dict[str, str] = {}
-    for operand in "abd":
+    for operand in of:
         names |= arguments(operand, FORMATS[getattr(plan, operand)])
-    if operand_name := sparsity.operand(plan):
+    if (operand_name := sparsity.operand(plan)) and operand_name in of:
         names |= METADATA.arguments(operand_name)
     return names

@@ -5,10 +5,15 @@ from __future__ import annotations
 import json
 from dataclasses import astuple, dataclass, field, fields
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.parts import stored
+from cutebuild.spec.parts.base import Part
+
+if TYPE_CHECKING:
+    from cutebuild.spec.parts.choose import Parts
 
 PLAN_FORMAT = 1
 _STORED_NAMES = {"consumer_groups": "teams", "subtile": "patch"}  # in JSON and in pickles, where they differ
@@ -83,7 +88,15 @@ class Plan:
     metadata: str | None = None  # where the MMA's side reads a sparse A's metadata: "smem" or "global"
     smem_bytes: int = 0
     tmem_columns: int = 0
+    own_parts: tuple[Part, ...] = ()  # those that the request gave
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
+
+    @property
+    def parts(self) -> Parts:
+        """The kernel's loader, MMA, mainloop, store, scheduler and the rest."""
+        from cutebuild.spec.parts.choose import parts_of
+
+        return parts_of(self)
 
     @property
     def tcgen05_kind(self) -> str:
@@ -121,7 +134,7 @@ class Plan:
 
     def keywords(self) -> dict[str, Any]:
         """The request that spells out this plan: `select(**plan.keywords()) == plan`."""
-        return {name: getattr(self, name) for name in KEYWORDS}
+        return {name: getattr(self, name) for name in KEYWORDS} | {x.kind: x for x in self.own_parts}
 
     def to_json(self) -> dict[str, Any]:
         """The plan as data for `json.dumps`."""
@@ -130,25 +143,30 @@ class Plan:
         data["decisions"] = [list(astuple(decision)) for decision in self.decisions]
         if isinstance(self.epilogue, Expr):
             data["epilogue"] = self.epilogue.to_json()
+        if data.pop("own_parts"):
+            from cutebuild.spec.swap import as_run
+
+            data["own_parts"] = [stored.to_json(part, as_run(self)) for part in self.own_parts]
         return {"format": PLAN_FORMAT, **data}
 
     @staticmethod
     def from_json(data: dict[str, Any] | str) -> Plan:
         """The plan that `to_json` wrote, from its data or its text."""
-        stored = json.loads(data) if isinstance(data, str) else data
-        version = stored.get("format") if isinstance(stored, dict) else None
+        given = json.loads(data) if isinstance(data, str) else data
+        version = given.get("format") if isinstance(given, dict) else None
         if version != PLAN_FORMAT:
             raise ValueError(f"this cutebuild reads plans of format {PLAN_FORMAT}, not {version!r}")
         values: dict[str, Any] = {
-            _FIELD_NAMES.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+            _FIELD_NAMES.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in given.items()
         }
         del values["format"]
         try:
             values["decisions"] = tuple(Decision(*each) for each in values.get("decisions", ()))
             if isinstance(values.get("epilogue"), dict):
                 values["epilogue"] = Expr.from_json(values["epilogue"])
+            values["own_parts"] = tuple(map(stored.StoredPart, values.get("own_parts", ())))
             return Plan(**values)
-        except TypeError as error:
+        except (TypeError, KeyError) as error:
             raise ValueError(f"not a plan that this cutebuild can read: {error}") from error
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -190,7 +208,10 @@ class Plan:
 
 
 KEYWORDS = tuple(takewhile(lambda name: name != "target", (each.name for each in fields(Plan))))
-"""The keywords of a request."""
+"""The keywords of a request that a plan has as fields."""
+
+PART_KEYWORDS = ("loader", "mainloop", "store", "scheduler")
+"""The keywords that take a part."""
 
 
 def amend(plan: Plan, **changes: Any) -> Plan:

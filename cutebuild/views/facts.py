@@ -7,9 +7,13 @@ from typing import NamedTuple
 from cutebuild.rules.trail import trail_of
 from cutebuild.schedules.report import by_x
 from cutebuild.schedules.resolve import resolve
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, memory
 from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.parts.choose import roles_of
 from cutebuild.spec.plan import Plan
+
+_KINDS = {name: name for name in ("a", "b", "scales", "metadata")}
+_KINDS |= {"converted": "d2", "staging": "d", "inbox": "shared"}
 
 
 class Segment(NamedTuple):
@@ -47,16 +51,10 @@ def trail(plan: Plan) -> list[tuple[str, str, str]]:
 
 
 def shared_memory(plan: Plan) -> Bar:
-    stages, wide = plan.stages, geometry.converted_stages(plan)
-    scales = sum(geometry.scale_tile(plan, x).bytes for x in "ab")
+    *regions, _ = memory.smem_map(plan).regions.items()
     segments = [
-        Segment("A", stages * geometry.operand_tile(plan, "a").bytes, "a", stages),
-        Segment("B", stages * geometry.operand_tile(plan, "b").bytes, "b", stages),
-        Segment("wide", wide * sum(geometry.converted_bytes(plan, x) for x in "ab"), "d2", wide),
-        Segment("scales", stages * scales, "scales"),
-        Segment("metadata", stages * geometry.metadata_bytes(plan), "metadata"),
-        Segment("epilogue", geometry.staging_bytes(plan), "d"),
-        Segment("partial sums", geometry.inbox_bytes(plan), "shared"),
+        Segment(memory.label(name), x.size, _KINDS.get(name) or _KINDS.get(name[2:], "own"), x.copies)
+        for name, x in regions
     ]
     rest = Segment("barriers and padding", plan.smem_bytes - sum(each.size for each in segments), "other")
     return Bar(
@@ -83,24 +81,14 @@ def budgets(plan: Plan) -> list[Bar]:
 
 
 def roles(plan: Plan) -> list[Role]:
-    loader = Role("1 warp", "loads by TMA", f"{plan.stages} stages of K = {geometry.stage_k(plan)}")
-    if plan.widened and plan.mma == "tcgen05":
-        loader = loader._replace(warps="1 + 4 warps", does="load by TMA; convert")
-    store = "stores by TMA" if plan.store == "tma" else "stores directly"
-    if plan.mma == "tcgen05":
-        issuer = "1 warp" + " of the leader" * (plan.cta_group == 2)
-        return [
-            loader,
-            Role(issuer, "issues tcgen05", "2 accumulators"),
-            Role("4 warps", f"drain; {store}", ""),
-        ]
-    warps = f"{geometry.consumer_group_warps(plan)} warps"
-    mma = "wgmma" if plan.mma == "wgmma" else "mma.sync"
-    consumer_group = f"2 consumer warp groups of {warps}, in turn" if plan.consumer_groups == 2 else warps
+    """In the order in which a tile passes through them."""
+    first, *others = roles_of(plan)
+    stages, parts = f"{plan.stages} stages of K = {geometry.stage_k(plan)}", plan.parts
+    ordered = [*sorted(others, key=lambda x: (x.role != "load", x.role == "mma")), first]
+    hands_over = {"load": stages, "convert": "copies", "mma": parts.mainloop.hands_over}
     return [
-        loader,
-        Role(consumer_group, f"{'widen; ' if plan.widened else 'multiply with '}{mma}", "registers"),
-        Role("the same warps", f"drain; {store}", ""),
+        Role(f"{x.count} warps" if x.count > 1 else "1 warp", x.does or x.role, hands_over.get(x.role, ""))
+        for x in ordered
     ]
 
 
@@ -114,7 +102,7 @@ def split(plan: Plan) -> list[str]:
             f"Two CTAs share each {by_x(plan.tile[:2])} MMA, and each keeps {rows} of its rows.",
             f"Each loads its {rows} rows of A, and only {b} of B's {columns} columns.",
         ]
-    lines.append(f"{by_x(plan.warp_grid)} warps drain it, {16 * warp.mma_rows}x{warp.columns} each.")
+    lines.append(f"{by_x(plan.warp_grid)} warps finish it, {16 * warp.mma_rows}x{warp.columns} each.")
     sharers = {"A": plan.cluster[1], "B": plan.cluster[0] // plan.cta_group}
     lines += [
         f"Each load of {name} is multicast to {count} CTAs." for name, count in sharers.items() if count > 1

@@ -19,6 +19,7 @@ _COLOURS = {
     "d": "#4cbf9b",
     "d2": "#a6dfcd",
     "shared": "#f0e442",
+    "own": "#d55e00",
     "other": "#999999",
     "free": "#f2f2f2",
 }
@@ -66,8 +67,10 @@ def budget(bar: Bar) -> str:
 
 def pipeline(plan: Plan) -> str:
     parts = [_text(MARGIN, 18, "Warps and pipeline", weight="bold")]
-    width, gap = 160, (WIDTH - 2 * MARGIN - 3 * 160) / 2
-    for i, (role, kind) in enumerate(zip(facts.roles(plan), ("a", "b", "d"), strict=True)):
+    roles = facts.roles(plan)
+    width = min(160, 440 / len(roles))
+    gap = (WIDTH - 2 * MARGIN - len(roles) * width) / (len(roles) - 1)
+    for i, (role, kind) in enumerate(zip(roles, ("a", *["b"] * (len(roles) - 2), "d"), strict=True)):
         x = MARGIN + i * (width + gap)
         middle, end = x + width / 2, x + width + gap
         parts += [_box(x, 28, width, 52, kind), _text(middle, 50, role.warps, "middle", "bold")]

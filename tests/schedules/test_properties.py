@@ -15,7 +15,7 @@ from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import cpp_pair
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, memory
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import DOUBLED, FORMATS
 from cutebuild.spec.plan import KEYWORDS
@@ -79,7 +79,7 @@ def test_every_refusal_has_fixes_and_every_fix_is_legal(request):
 def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
     plan = cb.select(**request)
     chip = CHIPS[plan.arch]
-    assert plan.smem_bytes == geometry.smem_map(plan).total <= chip.smem_bytes
+    assert plan.smem_bytes == memory.smem_map(plan).total <= chip.smem_bytes
     assert plan.stages >= 2
     assert geometry.cluster_size(plan) <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
     assert plan.subtile in geometry.subtiles(plan)

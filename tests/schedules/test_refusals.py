@@ -52,7 +52,12 @@ CASES = [
     ("mma_arch", SM120 | {"mma": "wgmma"}, "sm120 has no wgmma", {"mma": "warp"}),
     ("mma_schedule", {"schedule": TMA, "mma": "warp"}, "is a wgmma schedule", {"mma": "wgmma"}),
     ("warp_policy", SM100 | {"warp_policy": "square"}, "one thread issues", {"warp_policy": None}),
-    ("scheduler_arch", SM90 | {"scheduler": "clc"}, "no cluster launch control", {"scheduler": "persistent"}),
+    (
+        "scheduler_arch",
+        SM90 | {"scheduler": "clc"},
+        "CLUSTER_LAUNCH_CONTROL, which sm90 lacks",
+        {"scheduler": "persistent"},
+    ),
     ("operand_types", SM100 | {"a": "f16", "b": "bf16"}, "f16 x bf16", {"b": "f16"}),
     ("operand_types", SM100 | {"a": "mxfp8", "b": "e4m3"}, "scales on both", {"b": "mxfp8"}),
     ("operand_types", SM100 | {"a": "f8_dynamic", "b": "e4m3"}, "at run time", {"a": "e4m3"}),
@@ -206,8 +211,12 @@ def test_a_refusal_is_a_value_error_that_crosses_processes():
 
 
 def test_the_manual_lists_every_rule():
-    source = "".join(path.read_text() for path in (ROOT / "schedules").glob("*.py"))
-    named = set(re.findall(r'(?:refuse\(\s*|rule=)"(\w+)"', source)) | {case[0] for case in CASES}
+    source = "".join(
+        x.read_text() for home in ("schedules", "cutebuild/spec/parts") for x in (ROOT / home).rglob("*.py")
+    )
+    named = set(re.findall(r'(?:(?:refuse|Violation)\(\s*|rule=)"(\w+)"', source)) | {
+        case[0] for case in CASES
+    }
     manual = (ROOT / "docs/rules.md").read_text()
     assert {rule for rule in named if f"`{rule}`" not in manual} == set()
 

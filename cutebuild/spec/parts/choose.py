@@ -1,0 +1,93 @@
+"""The one place where a plan's parts are chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cutebuild.spec import geometry
+from cutebuild.spec.parts import epilogues, loaders, mainloops, mmas, reductions, schedulers
+from cutebuild.spec.parts.base import Loader, Mainloop, Mma, Order, Part, Reduction, Scheduler, Store, Warps
+from cutebuild.spec.plan import Plan
+from cutebuild.spec.swap import as_run
+
+
+class Parts(NamedTuple):
+    """Their launch arguments, and their buffers of each alignment, follow each other in this order."""
+
+    epilogue: Part
+    order: Order
+    loader: Loader
+    mma: Mma
+    mainloop: Mainloop
+    store: Store
+    reduction: Reduction | None
+    all_reduce: Reduction | None
+    scheduler: Scheduler
+
+    def present(self) -> Iterator[Part]:
+        return filter(None, self)
+
+
+_REGISTER, _TMEM = mainloops.RegisterMainloop(), mainloops.TmemMainloop()
+_MULTIPLIERS: dict[tuple[str, str], tuple[Mma, Mainloop]] = {
+    ("warp", "plain"): (mmas.WarpMma(), _REGISTER),
+    ("warp", "sparse"): (mmas.SparseWarpMma(), _REGISTER),
+    ("warp", "blockwise"): (mmas.BlockwiseWarpMma(), _REGISTER),
+    ("warp", "weight_only"): (mmas.MixedInputWarpMma(), _REGISTER),
+    ("wgmma", "plain"): (mmas.Wgmma(), _REGISTER),
+    ("wgmma", "sparse"): (mmas.SparseWgmma(), _REGISTER),
+    ("wgmma", "blockwise"): (mmas.BlockwiseWgmma(), _REGISTER),
+    ("wgmma", "weight_only"): (mmas.MixedInputWgmma(), _REGISTER),
+    ("tcgen05", "plain"): (mmas.Umma(), _TMEM),
+    ("tcgen05", "sparse"): (mmas.SparseUmma(), _TMEM),
+    ("tcgen05", "blockwise"): (mmas.Umma(), mainloops.PromotingTmemMainloop()),
+    ("tcgen05", "weight_only"): (mmas.MixedInputUmma(), mainloops.MixedInputTmemMainloop()),
+    ("tcgen05", "k96"): (mmas.UltraUmma(), _TMEM),
+}
+GROUPS = {"m": schedulers.RowGroups(), "k": schedulers.KGroups(), "list": schedulers.ProblemList()}
+SCHEDULERS: dict[str, Scheduler] = {
+    "data_parallel": schedulers.DataParallelScheduler(),
+    "persistent": schedulers.PersistentScheduler(),
+    "clc": schedulers.ClcScheduler(),
+    "stream_k": schedulers.StreamKScheduler(),
+}
+_STORES = {"tma": epilogues.TmaStore(), "direct": epilogues.DirectStore(), "late": epilogues.LateTmaStore()}
+_REDUCTIONS = {None: None, "global": reductions.GlobalReduction(), "cluster": reductions.ClusterReduction()}
+_EPILOGUE, _LOADER, _ALL_REDUCE = epilogues.Epilogue(), loaders.TmaLoader(), reductions.AllReduce()
+_BATCHES, _VALID_ROWS = schedulers.Batches(), schedulers.ValidRows()
+
+
+def built_in(plan: Plan) -> Parts:
+    """What the builder would choose. A draft, which has no shared memory yet, holds no stores back."""
+    is_k96 = plan.instruction_k == geometry.ULTRA_K
+    return Parts(
+        _EPILOGUE,
+        GROUPS[plan.group_by] if plan.group_by else _VALID_ROWS if plan.valid_rows else _BATCHES,
+        _LOADER,
+        *_MULTIPLIERS[plan.mma, "k96" if is_k96 else plan.operands],
+        _STORES["late" if plan.smem_bytes and geometry.held_subtiles(plan) else plan.store],
+        _REDUCTIONS[plan.reduction],
+        _ALL_REDUCE if plan.all_reduce else None,
+        SCHEDULERS.get(plan.scheduler, SCHEDULERS["persistent"]),
+    )
+
+
+def parts_of(plan: Plan) -> Parts:
+    """The request's own, and ours for the rest."""
+    own: dict[str, Any] = {part.kind: part for part in plan.own_parts}
+    return built_in(plan)._replace(**own) if own else built_in(plan)
+
+
+def roles_of(plan: Plan) -> list[Warps]:
+    """From warp 0 up. The first are those that run the epilogue."""
+    parts, run = parts_of(plan), as_run(plan)
+    others = [part for part in parts.present() if part is not parts.mainloop]
+    roles = [role for part in (parts.mainloop, *others) for role in part.warps(run)]
+    return sorted(roles, key=lambda role: role.after_loader)
+
+
+def threads(plan: Plan) -> int:
+    """Registers move between whole warpgroups, so where they move, idle warps fill the last."""
+    warps = sum(role.count for role in roles_of(plan))
+    return 32 * geometry.round_up(warps, 4 if parts_of(plan).mainloop.register_limits(as_run(plan)) else 1)

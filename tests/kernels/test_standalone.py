@@ -1,0 +1,138 @@
+"""Our collectives inside kernels that are written by hand."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+from exact import product, small
+
+import cutebuild as cb
+
+cutlass = pytest.importorskip("cutlass")
+cute = cutlass.cute
+
+
+@pytest.fixture(scope="module")
+def example():
+    spec = importlib.util.spec_from_file_location(
+        "fused_mlp", Path(__file__).parents[2] / "examples/fused_mlp.py"
+    )
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def launch(function, tensors, arch):
+    """A `cute.jit` function of tensors and a stream, on the machine that the `chip` fixture chose."""
+    from cuda.bindings.driver import CUstream
+    from cutlass.cute.runtime import from_dlpack, make_ptr
+    from ptxsim import capture
+
+    from cutebuild.runtime import machine
+
+    if tensors[0].is_cuda:
+        arguments = (*(from_dlpack(x, assumed_align=16) for x in tensors), CUstream(0))
+        return cute.compile(function, *arguments)(*arguments)
+    if isinstance(machine.current(), machine.Absent):
+        pytest.skip("a hand-written kernel is not in the cache")
+    types = [from_dlpack(x).element_type for x in tensors]
+
+    def as_tensors(pointers):
+        layouts = (cute.make_layout(tuple(x.shape), stride=x.stride()) for x in tensors)
+        return list(map(cute.make_tensor, pointers, layouts))
+
+    @cute.jit
+    def entry(pointers, stream):
+        function(*as_tensors(pointers), stream)
+
+    pointers = [
+        make_ptr(t, x.data_ptr(), cutlass.AddressSpace.gmem, assumed_align=16)
+        for t, x in zip(types, tensors, strict=True)
+    ]
+    ptx, found = capture.outside_launch(entry, (tuple(pointers), CUstream(0)), cb.select(arch=arch).target)
+    return machine.current().execute(ptx, found, tensors)
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
+def test_two_mainloops_back_to_back(chip, example, arch):
+    with chip(arch) as device:
+        tensors = example.operands(*((5000, 1000, 776) if device == "cuda" else (150, 136, 200)), device)
+        launch(example.FusedMlp(arch), tensors, arch)
+        assert example.check(*tensors) < 0.003
+
+
+class Plain:
+    """One tile to a CTA, run twice, as a kernel with a loop of its own would."""
+
+    def __init__(self, **request):
+        self.mainloop, self.epilogue = cb.build_mainloop(**request), cb.build_epilogue(**request)
+
+    def params(self, a, b, d, others):
+        return self.mainloop.params(a, b), self.epilogue.params(d, alpha=0.5, **others)
+
+    @cute.jit
+    def __call__(self, a, b, c, d, stream):
+        grid = (cute.ceil_div(a.shape[0], self.mainloop.tile[0]), 1, a.shape[2])
+        self.kernel(*self.params(a, b, d, {"c": c, "beta": 2})).launch(
+            grid=grid, block=(self.mainloop.threads + 32, 1, 1), stream=stream
+        )
+
+    @cute.kernel
+    def kernel(self, first, second):
+        smem = cutlass.utils.SmemAllocator()
+        mainloop = self.mainloop.bind(first, smem.allocate(self.mainloop.smem_bytes, 1024))
+        epilogue = self.epilogue.bind(second, smem.allocate(self.epilogue.smem_bytes, 1024))
+        m, _, batch = cute.arch.block_idx()
+        for n in cutlass.range_constexpr(2):
+            mainloop.run((m, n, batch), epilogue.store)
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_batches_layouts_and_a_second_run(chip, arch):
+    with chip(arch) as device:
+        a, b, c = (
+            small(2, 40, 72, device=device).mT,
+            small(2, 104, 40, device=device),
+            small(2, 72, 104, device=device),
+        )
+        d = torch.full((2, 72, 104), torch.nan, device=device)
+        kernel = Plain(arch=arch, layout_a="col", c="bf16", d="f32", tile=(64, 64, 32), stages=2)
+        launch(kernel, [x.permute(1, 2, 0) for x in (a, b, c, d)], arch)
+        assert torch.equal(d, 0.5 * product(a, b.mT, torch.float32) + 2 * c)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"a": "f16"}, "b is a tensor of .*BFloat16.*the request has f16"),
+        ({"layout_a": "col"}, "mode 0 needs a static stride of 1"),
+        ({"bias": "bf16"}, "needs bias"),
+        ({"c": None}, "c was given"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_named(chip, changes, message):
+    with chip("sm90") as device:
+        tensors = [small(1, 64, 64, device=device).permute(1, 2, 0) for _ in range(4)]
+        with pytest.raises(Exception, match=message):
+            launch(
+                Plain(**{"arch": "sm90", "c": "bf16", "d": "bf16", "stages": 2} | changes), tensors, "sm90"
+            )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cluster": (2, 1)},
+        {"group_by": "m"},
+        {"split_k": 2},
+        {"schedule": "KernelTmaWarpSpecialized2SmSm100"},
+    ],
+    ids=str,
+)
+def test_what_needs_the_whole_kernel_is_refused_with_a_fix(changes):
+    request = {"arch": "sm100"} | changes
+    with pytest.raises(cb.IllegalConfig) as refusal:
+        cb.build_mainloop(**request)
+    assert refusal.value.fixes
+    for fix in refusal.value.fixes:
+        assert cb.build_mainloop(**request | fix).plan.cluster == (1, 1, 1)
