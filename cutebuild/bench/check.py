@@ -1,4 +1,4 @@
-"""Comparing any kernel's result with float64."""
+"""Comparing a result with float64 where the operands are anyone's, so that their sums are not exact."""
 
 from __future__ import annotations
 
@@ -7,58 +7,13 @@ from typing import Any
 
 import torch
 
-from cutebuild.epilogue import evaluate
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.spec.formats import FORMATS, LARGEST
-from cutebuild.spec.fusion import aux_tensors, fusion, is_integral
+from cutebuild.spec.fusion import is_integral
 from cutebuild.spec.plan import Plan
-
-
-def double(x: Any) -> torch.Tensor:
-    x = x.decompress() if isinstance(x, Compressed) else x
-    return x.dequantize(torch.float64) if isinstance(x, Quantized) else x.detach().double()
-
-
-def exact(plan: Plan, call: Mapping[str, Any]) -> torch.Tensor:
-    """What `gemm(**call)` should give, as a matrix or a batch. For groups of rows, those that it writes."""
-    inputs: dict[str, Any] = {"alpha": 1.0, "beta": 0.0, "c": 0.0, "bias": 0.0}
-    for name, x in call.items():
-        if name in aux_tensors(plan):
-            inputs[name] = (
-                double(x).squeeze(-1)
-                if aux_tensors(plan)[name].axes == "m" and x.shape[-1:] == (1,)
-                else double(x)
-            )
-        elif isinstance(x, int | float):
-            inputs[name] = x
-    inputs |= {f"{name}_global_scale": 1.0 for name in ("a", "b", "out")}  # `double` applies them
-    a, b = double(call["a"]), call["b"]
-    if plan.group_by not in ("m", "k"):
-        b = double(b)
-        product = (a if a.ndim > 1 else a[None]) @ (b if b.ndim > 1 else b[:, None])
-        return evaluate(fusion(plan), product, **inputs)["d"]
-    ends = call["offs"].tolist()
-    cuts = list(map(slice, [0, *ends[:-1]], ends))
-    if plan.group_by == "k":
-        b = double(b)
-        return evaluate(fusion(plan), torch.stack([a[:, cut] @ b[cut] for cut in cuts]), **inputs)["d"]
-    b = double(b) if isinstance(b, Compressed) else b
-    parts = [
-        evaluate(fusion(plan), a[cut] @ double(b[i]), **_of_group(plan, inputs, i, cut))["d"]
-        for i, cut in enumerate(cuts)
-    ]
-    return torch.cat(parts)
-
-
-def _of_group(plan: Plan, inputs: Mapping[str, Any], group: int, rows: slice) -> dict[str, Any]:
-    own = dict(inputs)
-    for name, aux in aux_tensors(plan).items():
-        if isinstance(x := inputs.get(name), torch.Tensor) and x.numel() > 1:
-            own[name] = x[rows] if "m" in aux.axes else x[group] if x.ndim > len(aux.axes) else x
-    return own
+from cutebuild.testing.reference import double
 
 
 def failure(gemm: Gemm, call: Mapping[str, Any], wanted: torch.Tensor) -> str | None:

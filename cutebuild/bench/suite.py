@@ -16,6 +16,7 @@ from cutebuild.bench.worker import Lost, Worker
 from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.runtime.machine import Gpu
 from cutebuild.spec.errors import IllegalConfig
+from cutebuild.testing.reference import exact
 
 _CEILING_SHAPE = (4096, 4096, 4096)
 
@@ -122,7 +123,7 @@ def measure(
         return row
     finally:
         kernel_cache.ignore_tuning(False)
-    row.kernel, wanted = tune.describe(gemm.plan), check.exact(gemm.plan, call)
+    row.kernel, wanted = tune.describe(gemm.plan), exact(gemm.plan, call)
     row.failure = check.failure(gemm, call, wanted)
     if row.failure:
         return row

@@ -22,6 +22,7 @@ from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
+from cutebuild.testing.reference import exact
 
 CANDIDATES = 16
 _WORTH_A_CHANGE = 0.99  # a smaller gain over the default is within the timing's noise
@@ -117,9 +118,7 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
         raise ValueError(
             f"the request is for {plan.arch}, and the local {gpu.name} is {gpu.arch}: leave out arch"
         )
-    call = trial.operands(
-        plan, plan.problem, "cuda" if isinstance(machine.current(), machine.Cuda) else "cpu"
-    )
+    call = trial.operands(plan, plan.problem)
     if (
         plan.c
         or plan.grouped
@@ -148,7 +147,7 @@ def _candidates(query: KernelQuery, fixed: Mapping[str, Any], count: int) -> lis
 
 
 def _race(query: KernelQuery, call: dict[str, Any], plans: list[Plan]) -> Tuned:
-    wanted, contenders = check.exact(plans[0], call), {}
+    wanted, contenders = exact(plans[0], call), {}
     for plan in plans:
         gemm = build(plan)
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cutebuild.spec.expression import SIDES, Expr, named
@@ -18,28 +18,33 @@ def evaluate(epilogue: Expr | str, acc: torch.Tensor, /, **inputs: Any) -> dict[
 
     `acc` is [..., M, N]. The inputs broadcast against it, but for a column vector, which is [..., M].
     """
+    values: dict[Expr, torch.Tensor] = {}
+    expression, outputs = named(epilogue) if isinstance(epilogue, str) else epilogue, {}
+    for node in expression.walk():
+        values[node] = value_of(node, [values[arg] for arg in node.args], acc, inputs)
+        if node.op in ("store", "amax"):
+            outputs[node.name] = _output(values[node], node, acc)
+    return {"d": values[expression], **outputs}
+
+
+def value_of(
+    node: Expr, args: list[torch.Tensor], acc: torch.Tensor, inputs: Mapping[str, Any]
+) -> torch.Tensor:
+    """One node's value, given those of its arguments."""
     import torch
 
-    functions, values, outputs = _functions(), dict[Expr, torch.Tensor](), {}
-    expression = named(epilogue) if isinstance(epilogue, str) else epilogue
-    for node in expression.walk():
-        args = [values[arg] for arg in node.args]
-        if node.op in ("scalar", "load", "constant"):
-            if node.name and node.name not in inputs:
-                raise TypeError(f"this epilogue reads {node.name}: pass {node.name}=...")
-            value = torch.as_tensor(inputs.get(node.name, node.value), dtype=acc.dtype, device=acc.device)
-            value = value[..., None] if node.axes == "m" else value
-        elif node.op in SIDES:
-            value = _side(args[0].expand(torch.broadcast_shapes(args[0].shape, acc.shape)), node)
-        elif node.op in ("store", "amax"):
-            value = args[0]
-            outputs[node.name] = _output(value, node, acc)
-        elif node.op == "cast":
-            value = _rounded(args[0], node.dtype)
-        else:
-            value = acc if node.op == "acc" else (node.reference or functions[node.op])(*args)
-        values[node] = value
-    return {"d": values[expression], **outputs}
+    if node.op in ("scalar", "load", "constant"):
+        if node.name and node.name not in inputs:
+            raise TypeError(f"this epilogue reads {node.name}: pass {node.name}=...")
+        value = torch.as_tensor(inputs.get(node.name, node.value), dtype=acc.dtype, device=acc.device)
+        return value[..., None] if node.axes == "m" else value
+    if node.op in SIDES:
+        return _side(args[0].expand(torch.broadcast_shapes(args[0].shape, acc.shape)), node)
+    if node.op in ("store", "amax"):
+        return args[0]
+    if node.op == "cast":
+        return _rounded(args[0], node.dtype)
+    return acc if node.op == "acc" else (node.reference or _functions()[node.op])(*args)
 
 
 def _functions() -> dict[str, Callable[..., Any]]:

@@ -46,16 +46,24 @@ def after_all_reduce(plan: Plan) -> Expr:
     return fusion(plan).replace(own_part(plan), ACC) if plan.all_reduce else fusion(plan)
 
 
-@lru_cache(maxsize=256)
-def fusion(plan: Plan) -> Expr:
-    """epilogue(alpha * global scales * acc + beta * C + bias). Its axes are the caller's, swapped or not."""
+def linear_part(plan: Plan) -> Expr:
+    """alpha * global scales * acc + beta * C + bias."""
     linear = own_part(plan)
     if plan.c:
         linear += Expr("scalar", name="beta") * Expr("load", name="c", dtype=plan.c, axes="mn")
     if plan.bias:
         linear += Expr("load", name="bias", dtype=plan.bias, axes="n")
-    epilogue = named(plan.epilogue) if isinstance(plan.epilogue, str) else plan.epilogue or ACC
-    result = epilogue.replace(ACC, linear)
+    return linear
+
+
+def epilogue_of(plan: Plan) -> Expr:
+    return named(plan.epilogue) if isinstance(plan.epilogue, str) else plan.epilogue or ACC
+
+
+@lru_cache(maxsize=256)
+def fusion(plan: Plan) -> Expr:
+    """The epilogue of the linear part. Its axes are the caller's, swapped or not."""
+    result = epilogue_of(plan).replace(ACC, linear_part(plan))
     if FORMATS[plan.d].has_global_scale:
         result /= Expr("load", name="out_global_scale", dtype="f32", axes="m")
     return result

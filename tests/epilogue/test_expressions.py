@@ -6,10 +6,10 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from expressions import EXPRESSIONS
 
 import cutebuild as cb
 from cutebuild import epilogue as e
+from cutebuild.testing.expressions import EXPRESSIONS
 
 
 def randn(*shape):

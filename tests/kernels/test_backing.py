@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from problems import Size, check
 from ptxsim import BadAddress, simulating
 
 import cutebuild as cb
 from cutebuild.runtime import backing
+from cutebuild.testing import assert_correct
 
 SM100 = {"arch": "sm100", "tile": (128, 32, 64), "cluster": (1, 1)}
 K_GROUPS = {"group_by": "k", "layout_a": "col", "layout_b": "row"}
@@ -63,8 +63,8 @@ def test_a_list(chip):
 
 @pytest.mark.parametrize("request_", [SM100, {"arch": "sm120", "tile": (32, 32, 64)}], ids=["sm100", "sm120"])
 def test_groups_along_k(chip, request_):
-    with chip(request_["arch"]) as device:
-        check(cb.build_gemm(**request_, **K_GROUPS), device, Size(40, 24, 100, (3,)))
+    with chip(request_["arch"]):
+        assert_correct(cb.build_gemm(**request_, **K_GROUPS), (40, 24, 100, 3))
 
 
 def test_a_tensor_with_enough_memory_is_not_moved():

@@ -5,10 +5,12 @@ import random
 import pytest
 import torch
 from configs import as_request, rows
-from operands import operand
-from problems import Size, check, label, prove
+from proving import label, prove
 
 import cutebuild as cb
+from cutebuild.testing import assert_correct
+from cutebuild.testing.operands import Operands
+from cutebuild.testing.reference import double
 
 TMA = "KernelTmaWarpSpecialized"
 NT = {"layout_a": "col", "layout_b": "row"}
@@ -61,20 +63,20 @@ def test_one_kernel_takes_each_run_time_type(chip):
         gemm = cb.build_gemm(arch="sm100", a="mxfp8_dynamic", b="mxfp6_dynamic", d="f32", tile=(128, 64, 128))
         for a in ("mxfp8", "mxfp8_e5m2"):
             for b in ("mxfp6_e2m3", "mxfp6_e3m2"):
-                (x, x_values), (w, w_values) = (operand(name, (40, 256), True, device) for name in (a, b))
-                assert torch.equal(gemm(x, w.T).double(), x_values @ w_values.T)
+                x, w = (Operands(device).operand(name, (40, 256)) for name in (a, b))
+                assert torch.equal(gemm(x, w.T).double(), double(x) @ double(w).T)
 
 
 def test_an_sm100_request_builds_for_sm103_and_neither_kernel_runs_on_the_other(chip):
     request = {"schedule": f"{TMA}1SmNvf4Sm100", "tile": (128, 64, 256)}
-    assert ".target sm_103a" in prove(chip, request | {"arch": "sm_103"}, Size(9, 9, 64)).ptx
-    with chip("sm103") as device, pytest.raises(ValueError, match=r"built for sm_100a.*arch='sm103'"):
-        check(cb.build_gemm(**request, arch="sm_100"), device, Size(9, 9, 64))
+    assert ".target sm_103a" in prove(chip, request | {"arch": "sm_103"}, (9, 9, 64)).ptx
+    with chip("sm103"), pytest.raises(ValueError, match=r"built for sm_100a.*arch='sm103'"):
+        assert_correct(cb.build_gemm(**request, arch="sm_100"), (9, 9, 64))
 
 
 @pytest.mark.parametrize("request_", [TCGEN05[0], WARP[0]], ids=label)
 def test_a_shard_whose_n_is_no_whole_atom(chip, request_):
-    prove(chip, request_, Size(8, 464, 256))
+    prove(chip, request_, (8, 464, 256))
 
 
 LEAVES = {"Nvf4": "nvfp4", "Mxf4": "mxfp4", "Mxf8f6f4": "mxfp8"}

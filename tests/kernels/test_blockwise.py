@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import label, prove
+from proving import label, prove
 
 import cutebuild as cb
 

@@ -1,7 +1,7 @@
 """Every dense schedule against float64, across types, layouts, clusters, stores and batches."""
 
 import pytest
-from problems import Size, label, prove
+from proving import label, prove
 
 COOPERATIVE, PINGPONG = "KernelTmaWarpSpecializedCooperative", "KernelTmaWarpSpecializedPingpong"
 ONE_SM, TWO_SM = "KernelTmaWarpSpecialized1SmSm100", "KernelTmaWarpSpecialized2SmSm100"
@@ -78,6 +78,6 @@ def test_matches_float64(chip, seed, request_):
     ids=label,
 )
 def test_default_kernels_take_any_size_and_do_not_spill(chip, request_):
-    for size in (Size(1, 1, 1), Size(256, 256, 256), Size(3, 20, 700, (2, 2))):
+    for size in ((1, 1, 1), (256, 256, 256), (3, 20, 700, 2, 2)):
         gemm = prove(chip, request_, size)
     assert gemm.resources.spill_bytes == 0

@@ -3,8 +3,10 @@
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from problems import label, prove
-from strategies import FAMILIES, legal_requests, sample
+from proving import label, prove
+
+from cutebuild.testing.families import FAMILIES
+from cutebuild.testing.strategies import legal_requests, sample
 
 SWEEP = 200
 
@@ -17,7 +19,7 @@ def test_a_drawn_request(chip, arch, data):
 
 
 def drawn(count, family, arch=None, seed=0):
-    requests = sample(count, family, arch, seed)
+    requests = sample(count, seed=seed, family=family, arch=arch)
     return [
         pytest.param(i, request, id=f"{family}{i}-{label(request)}") for i, request in enumerate(requests)
     ]

@@ -1,8 +1,9 @@
 """Epilogue expressions, schedulers and groups: each with every mainloop, and with each other."""
 
 import pytest
-from expressions import EXPRESSIONS
-from problems import label, prove
+from proving import label, prove
+
+from cutebuild.testing.expressions import EXPRESSIONS
 
 NT = {"layout_a": "col", "layout_b": "row"}
 MAINLOOPS = [

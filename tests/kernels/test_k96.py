@@ -1,11 +1,12 @@
 """SM103's FP4 MMA with K = 96, against float64."""
 
 import pytest
-from problems import Size, check, label, prove
+from proving import label, prove
 from ptxsim import Race, simulating
 
 import cutebuild as cb
 from cutebuild.spec import geometry
+from cutebuild.testing import assert_correct
 
 ULTRA = "KernelTmaWarpSpecialized{}SmBlockScaledMxNvf4UltraVs{}Sm103"
 REQUESTS = [
@@ -18,14 +19,14 @@ REQUESTS = [
 
 @pytest.mark.parametrize("request_", REQUESTS, ids=label)
 def test_matches_float64(chip, request_):
-    gemm = prove(chip, request_, Size(300, 400, 2 * 768 + 96))
+    gemm = prove(chip, request_, (300, 400, 2 * 768 + 96))
     assert (gemm.plan.target, gemm.plan.instruction_k, gemm.resources.spill_bytes) == ("sm_103a", 96, 0)
 
 
 @pytest.mark.parametrize("depth", [32, 512, 768, 768 + 256, 768 + 480])
 def test_whatever_is_left_of_k(chip, depth):
     request = {"schedule": ULTRA.format(1, 16), "a": "mxfp4_16", "tile": (128, 128, 768)}
-    prove(chip, request, Size(130, 130, depth), seed=depth)
+    prove(chip, request, (130, 130, depth), seed=depth)
 
 
 def test_the_rest_of_k_would_race_without_its_wait(monkeypatch, tmp_path):
@@ -34,10 +35,9 @@ def test_the_rest_of_k_would_race_without_its_wait(monkeypatch, tmp_path):
         "cutebuild.collectives.pipelines.Pipeline.wait_released", lambda pipeline, state: None
     )
     with simulating("sm103"), pytest.raises(Race, match="another shape"):
-        check(
+        assert_correct(
             cb.build_gemm(schedule=ULTRA.format(1, 32), tile=(128, 128, 768), stages=3),
-            "cpu",
-            Size(8, 8, 1024),
+            (8, 8, 1024),
         )
 
 

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from operands import matrix
-from problems import Size, check, label, prove
+from proving import label, prove
 
 import cutebuild as cb
+from cutebuild.testing import assert_correct
+from cutebuild.testing.operands import Operands
 
 SMALL = {"arch": "sm90", "tile": (128, 32, 32), "cluster": (1, 1)}
 
@@ -16,11 +17,11 @@ def integers(*shape, device):
 
 @pytest.mark.parametrize("options", [{"group_by": "m"}, {"valid_rows": True}], ids=label)
 def test_more_groups_than_a_warp_reads_at_once(chip, options):
-    prove(chip, SMALL | options, Size(300 if "group_by" in options else 20, 24, 16, (70,)))
+    prove(chip, SMALL | options, (300 if "group_by" in options else 20, 24, 16, 70))
 
 
 def test_a_list_longer_than_one_launch_takes(chip):
-    prove(chip, SMALL | {"group_by": "list"}, Size(40, 40, 40, (19,)))
+    prove(chip, SMALL | {"group_by": "list"}, (40, 40, 40, 19))
 
 
 @pytest.mark.parametrize(
@@ -41,11 +42,10 @@ def test_a_split_sum_repeats_bit_for_bit_whoever_finishes_first(chip, options):
 
 @pytest.mark.parametrize("depth", [1, 3, 12])
 def test_stores_held_for_the_next_tile_leave_however_short_that_is(chip, depth):
-    with chip("sm90") as device:
-        check(
+    with chip("sm90"):
+        assert_correct(
             cb.build_gemm(arch="sm90", tile=(128, 256, 16), cluster=(1, 1)),
-            device,
-            Size(250, 517, 16 * depth),
+            (250, 517, 16 * depth),
             max_sms=2,
         )
 
@@ -62,5 +62,5 @@ def test_rows_loaded_in_place_of_those_past_the_edge_count_for_nothing(chip):
         a[:128] = 1000
         keep = (torch.arange(140, device=device) >= 128).float()
         gemm = cb.build_gemm(**SMALL, epilogue=fused)
-        gemm(matrix(a, "bf16", "row"), b.bfloat16().T, keep=keep, largest=largest)
+        gemm(Operands(device).matrix(a, "bf16", "row"), b.bfloat16().T, keep=keep, largest=largest)
         assert torch.equal(largest, torch.tensor(16.0, device=device))

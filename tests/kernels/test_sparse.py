@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import Size, label, prove
+from proving import label, prove
 
 import cutebuild as cb
 
@@ -41,7 +41,7 @@ def test_matches_float64(chip, seed, request_):
     assert gemm.plan.sparse and gemm.resources.smem_bytes == gemm.plan.smem_bytes
 
 
-@pytest.mark.parametrize("size", [Size(1, 1, 1), Size(5, 9, 67, (2, 2)), Size(3, 8, 0)], ids=str)
+@pytest.mark.parametrize("size", [(1, 1, 1), (5, 9, 67, 2, 2), (3, 8, 0)], ids=str)
 def test_any_size(chip, size):
     prove(chip, REQUESTS[0], size)
 

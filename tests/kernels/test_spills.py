@@ -4,7 +4,7 @@ An accumulator that spills still gives the right answer, at a sixteenth of the s
 """
 
 import pytest
-from problems import label
+from proving import label
 
 import cutebuild as cb
 from cutebuild import epilogue as e

@@ -7,7 +7,7 @@ import re
 
 import pytest
 import sass
-from problems import label
+from proving import label
 
 import cutebuild as cb
 from cutebuild.runtime.compile import compile_program

@@ -2,7 +2,7 @@
 
 import pytest
 from configs import rows
-from problems import Size, prove
+from proving import prove
 
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.traits import traits
@@ -26,7 +26,7 @@ def test_every_tag(chip):
         tag, request = traits(TAGS[name]), {"schedule": name, "arch": "sm100" if "Sm100" in name else "sm120"}
         if tag.scaled and not tag.format:
             request["a"] = "mxfp8"
-        gemm = prove(chip, request, Size(260, 264, 512, (2,) * tag.grouped))
+        gemm = prove(chip, request, (260, 264, 512, 2) if tag.grouped else (260, 264, 512))
         assert (gemm.plan.schedule, gemm.resources.spill_bytes) == (name, 0)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import Size, label, prove
+from proving import label, prove
 
 import cutebuild as cb
 from cutebuild.quantization.elements import STORAGE
@@ -60,7 +60,7 @@ def test_stages_and_their_widened_copies_wrap_around_apart(chip, seed):
         "cluster": (2, 2),
         "stages": 4,
     }
-    prove(chip, request, Size(300, 150, 11 * 64), seed)
+    prove(chip, request, (300, 150, 11 * 64), seed)
 
 
 @pytest.mark.parametrize("b", ["int4", "nvfp4", "mxfp4", "e4m3"])

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from exact import ends, product, small
-from problems import label
+from proving import label
 
 import cutebuild as cb
 from cutebuild import epilogue as e

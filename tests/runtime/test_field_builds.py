@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from problems import Size, prove
+from proving import prove
 from ptxsim import Finding, simulating
 
 import cutebuild as cb
@@ -42,7 +42,7 @@ def test_r05_sm103_gets_a_binary_of_its_own():
 
 @pytest.mark.parametrize("format", ["bf16", "f16"])
 def test_r06_plain_16_bit_on_sm120(chip, format):
-    prove(chip, {"arch": "sm120", "a": format}, Size(256, 256, 256))
+    prove(chip, {"arch": "sm120", "a": format}, (256, 256, 256))
 
 
 @pytest.mark.parametrize("tile", [(256, 128, 256), (128, 128, 128)], ids=str)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from exact import ends, product, small
-from operands import DTYPES
 
 import cutebuild as cb
+from cutebuild.testing.operands import DTYPES
 
 E4M3 = torch.float8_e4m3fn
 

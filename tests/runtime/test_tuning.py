@@ -14,6 +14,7 @@ from cutebuild.ops import kernel_cache
 from cutebuild.runtime import cache, machine, parallel, quantizer
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime.program import GemmProgram
+from cutebuild.testing.reference import exact
 
 
 def small(*shape):
@@ -208,10 +209,10 @@ def test_the_benchmark_builds_for_every_chip(gpu, arch, block_scaled):
     ids=str,
 )
 def test_the_trial_of_the_build_command_passes_a_right_kernel_only(chip, request_):
-    with chip(request_["arch"]) as device:
+    with chip(request_["arch"]):
         gemm = cb.build_gemm(**request_, problem=(64, 128, 128))
-        call = trial.operands(gemm.plan, (64, 128, 128), device)
-        wanted = check.exact(gemm.plan, call)
+        call = trial.operands(gemm.plan, (64, 128, 128))
+        wanted = exact(gemm.plan, call)
         if not isinstance(machine.current(), machine.Absent):
             assert (
                 check.failure(gemm, trial.rotation(call, machine.Gpu(0, "", 1, "", 1 << 14))[-1], wanted)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from abi_machine import following_the_abi, without_arguments
 from exact import ends, product, small
-from problems import label
+from proving import label
 
 import cutebuild as cb
 from cutebuild.runtime import allocate

@@ -6,10 +6,10 @@ import time
 
 import pytest
 from hypothesis import given, settings
-from strategies import legal_requests
 
 import cutebuild as cb
 from cutebuild import epilogue
+from cutebuild.testing.strategies import legal_requests
 
 REQUEST = {"arch": "sm100", "a": "nvfp4", "tile": (256, 128, 256), "epilogue": "gelu"}
 

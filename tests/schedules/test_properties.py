@@ -6,7 +6,6 @@ from itertools import islice
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from strategies import legal_requests, requests
 
 import cutebuild as cb
 from cutebuild import rules
@@ -19,6 +18,7 @@ from cutebuild.spec import geometry, memory
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import DOUBLED, FORMATS
 from cutebuild.spec.plan import KEYWORDS
+from cutebuild.testing.strategies import legal_requests, requests
 
 FP4_TAGS = [name for name, tag in TAGS.items() if tag.kind == "kernel" and traits(tag).format]
 formats = st.sampled_from([*FORMATS, "int4", "void", "bf61"])
@@ -111,7 +111,7 @@ def test_a_plan_keeps_what_was_asked(request):
             assert getattr(plan, key) == (str(TAGS[value]) if "schedule" in key and value in TAGS else value)
 
 
-@given(legal_requests("block_scaled"))
+@given(legal_requests(family="block_scaled"))
 def test_the_chosen_tag_passes_the_cpp_helpers(request):
     plan = cb.select(**request)
     a, b = cpp_pair(FORMATS[plan.a]), cpp_pair(FORMATS[plan.b])

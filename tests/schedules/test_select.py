@@ -5,11 +5,11 @@ import sys
 
 import pytest
 from hypothesis import given
-from strategies import legal_requests
 
 import cutebuild as cb
 from cutebuild import schedules
 from cutebuild.spec import local
+from cutebuild.testing.strategies import legal_requests
 
 TMA = "KernelTmaWarpSpecialized"
 TWO_SM = f"{TMA}2SmSm100"
@@ -131,7 +131,7 @@ def test_what_sm120_takes_sm121_takes(request):
         assert cb.select(**request | {"arch": "sm_121"}).target == "sm_121a"
 
 
-@given(legal_requests("block_scaled", "sm100"))
+@given(legal_requests(family="block_scaled", arch="sm100"))
 def test_what_sm100_takes_of_block_scaled_types_sm103_takes(request):
     if cb.select(**request).arch == "sm100":
         assert cb.select(**request | {"arch": "sm_103"}).target == "sm_103a"

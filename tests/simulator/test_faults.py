@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from problems import Size, check
 from ptxsim import (
     BadAddress,
     Deadlock,
@@ -18,6 +17,7 @@ from ptxsim import (
 
 import cutebuild as cb
 from cutebuild.spec import geometry
+from cutebuild.testing import assert_correct
 
 COMMON = {"scheduler": "persistent", "split_k": 1, "swap_ab": False, "stages": 2}
 HOPPER = {**COMMON, "arch": "sm90", "mma": "wgmma", "tile": (64, 32, 64), "cluster": (2, 1)}
@@ -33,8 +33,8 @@ KERNELS = {
         "cluster": (2, 2),
     },
 }
-SIZES = {"tcgen05": Size(200, 1280, 768)}
-SIZE = Size(120, 320, 320)  # each CTA takes several tiles, and its ring wraps within one
+SIZES = {"tcgen05": (200, 1280, 768)}
+SIZE = (120, 320, 320)  # each CTA takes several tiles, and its ring wraps within one
 WRONG_ANSWER = AssertionError
 
 
@@ -193,7 +193,7 @@ def attempt(name, edit, seed=0, strict=True):
         plan.arch, sms=geometry.cluster_size(plan) * (2 if name == "split" else 1), seed=seed, strict=strict
     ) as simulator:
         simulator.edit = edit
-        check(cb.build_gemm(**KERNELS[name]), "cpu", SIZES.get(name, SIZE))
+        assert_correct(cb.build_gemm(**KERNELS[name]), SIZES.get(name, SIZE))
 
 
 @pytest.mark.parametrize("name", KERNELS)

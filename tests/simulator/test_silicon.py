@@ -4,12 +4,15 @@ import random
 
 import pytest
 import torch
-from problems import Trial, label, ragged_size
+from proving import label
 from ptxsim import simulating
 from simulator import vouching
 
 import cutebuild as cb
 from cutebuild.spec import geometry
+from cutebuild.testing.check import Trial
+from cutebuild.testing.operands import Operands
+from cutebuild.testing.problems import ragged_size
 
 WGMMA, WARP = {"mma": "wgmma"}, {"mma": "warp"}
 NT = {"layout_a": "col", "layout_b": "row"}
@@ -68,9 +71,7 @@ REQUESTS = [{"arch": "sm90", "swap_ab": False, **request} for request in REQUEST
 
 
 def trial_of(plan):
-    random.seed(0)
-    torch.manual_seed(0)
-    return Trial(plan, ragged_size(plan), "cpu")
+    return Trial(plan, ragged_size(plan, random.Random(0)), Operands("cpu", 0))
 
 
 def simulated(request):
@@ -78,8 +79,8 @@ def simulated(request):
     plan = cb.select(**request)
     trial = trial_of(plan)
     with simulating("sm90", sms=3 * geometry.cluster_size(plan)) as simulator:
-        result = cb.build_gemm(**request)(**trial.keywords)
-    frame = trial.frames["out"][1].clone()  # verifying poisons it again
+        result = cb.build_gemm(**request)(**trial.call)
+    frame = trial.buffers["out"].clone()  # verifying poisons it again
     trial.verify(result)
     return frame, simulator.forms
 
@@ -99,7 +100,7 @@ def test_the_same_bits_on_an_h100(chip, request_):
         expected, _ = simulated(request_)
         if device == "cuda":
             gemm = cb.build_gemm(**request_)
-            keywords = {name: on_gpu(value) for name, value in trial_of(gemm.plan).keywords.items()}
+            keywords = {name: on_gpu(value) for name, value in trial_of(gemm.plan).call.items()}
             got = torch.empty(0, dtype=torch.uint8, device="cuda").set_(gemm(**keywords).untyped_storage())
             torch.testing.assert_close(got.cpu(), expected.flatten())
 

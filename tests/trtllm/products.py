@@ -2,12 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-from operands import grid_values
-from rounding import assert_quantises_to, assert_rounds_to
 from trtllm import theirs
 
 import cutebuild as cb
 from cutebuild.spec.formats import FORMATS
+from cutebuild.testing.operands import Operands
+from cutebuild.testing.rounding import assert_quantises_to, assert_rounds_to
 
 ACTIVATIONS = {
     "Relu2": lambda x: x.relu() ** 2,
@@ -17,7 +17,7 @@ ACTIVATIONS = {
 
 
 def vector(length, dtype=torch.float32):
-    return grid_values("f32", length, "cpu").to(dtype)
+    return Operands("cpu").values("f32", length).to(dtype)
 
 
 def inputs_and_answer(o, a_format, b_format):

@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from operands import DTYPES, grid_values
 
 import cutebuild as cb
 from cutebuild.spec.formats import FORMATS
+from cutebuild.testing.operands import DTYPES, Operands
 from cutebuild.trtllm import options
 
 SHUFFLES = {16: [8 * (i % 2) + i // 2 for i in range(16)], 32: [8 * (i % 4) + i // 4 for i in range(32)]}
@@ -58,7 +58,7 @@ def _sparse(values, pattern):
 def operand(o, name, format, rows, run):
     """(the tensors by their keywords for `arguments`, the float64 values as [rows, K])."""
     format, label, tensors = FORMATS[format], name.lower(), {}
-    values = stored = grid_values(format.element, (rows, o["K"]), "cpu")
+    values = stored = Operands("cpu").values(format.element, (rows, o["K"])).double()
     if name == "A" and "SparsityA" in o:
         values, kept, info = _sparse(values, o["SparsityA"])
         stored, tensors["sparsity_info_a"] = values[kept].view(rows, -1), shuffled(info, run)

@@ -5,7 +5,7 @@ import subprocess
 from importlib.metadata import distribution
 
 import pytest
-from problems import label
+from proving import label
 
 import cutebuild as cb
 from cutebuild.spec.arch import CHIPS

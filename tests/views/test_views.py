@@ -5,9 +5,9 @@ from base64 import b64decode
 from xml.etree import ElementTree
 
 from hypothesis import given, settings
-from strategies import legal_requests
 
 import cutebuild as cb
+from cutebuild.testing.strategies import legal_requests
 from cutebuild.views import facts
 
 

@@ -1,21 +1,18 @@
-"""Widely varied requests, for property tests and for sweeps that compile and run them.
+"""Widely varied requests, drawn from the values that a chip has. Not all their combinations are legal."""
 
-`requests` draws from the values that a chip has, but not all their combinations are legal. `legal_requests`
-lays the nearest fix over those that are not. `sample` gives a seeded list of those, for `parametrize`.
-"""
+from __future__ import annotations
 
-import random
-
-from expressions import EXPRESSIONS
-from hypothesis import strategies as st
+from typing import Any
 
 from cutebuild.schedules import TAGS
-from cutebuild.schedules.select import explain
 from cutebuild.schedules.traits import counterpart
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
+from cutebuild.testing.expressions import Pick, draw_expression
+
+Keywords = dict[str, Any]
 
 FAMILIES = {
     "dense": ("sm90", "sm100", "sm103", "sm120", "sm121"),
@@ -31,7 +28,7 @@ FAMILIES = {
 FP8 = ("e4m3", "e5m2")
 MX = ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2")
 # Any two formats of a group multiply each other.
-GROUPS = {
+GROUPS: dict[str, tuple[tuple[str, ...], ...]] = {
     "dense": (("bf16",), ("f16",), ("tf32", "f32"), FP8, ("s8", "u8")),
     "narrow": (("e2m1", "e2m3", "e3m2"), ("e2m1", "e2m3", "e3m2", *FP8)),
     "block_scaled": (("nvfp4",), ("nvfp4",), ("mxfp4",), ("mxfp4_16",), ("mxfp8", "mxfp8_e5m2"), MX, MX),
@@ -46,9 +43,12 @@ WIDE_OUTPUTS = ("f32", "bf16", "f16")
 NARROW_OUTPUTS = ("nvfp4", *MX, "e2m1", "e2m3", "e3m2")
 
 
-def _types(pick, family, arch):
-    group = pick([each for each in GROUPS[family] if not (arch == "sm103" and "s8" in each)])
-    request = {"a": pick(group), "b": pick(group)}
+def _types(pick: Pick, family: str, arch: str, wanted: Keywords) -> Keywords:
+    groups = [each for each in GROUPS[family] if not (arch == "sm103" and "s8" in each)]
+    group = pick([each for each in groups if {wanted.get("a"), wanted.get("b")} <= {None, *each}] or groups)
+    request = {key: wanted[key] if wanted.get(key) in group else pick(group) for key in "ab"}
+    outputs: tuple[str, ...]
+    addends: tuple[str, ...]
     a, b = FORMATS[request["a"]], FORMATS[request["b"]]
     if a.is_integer:
         outputs, addends = ("s32", "s32", "f32", "bf16", "s8", "u8"), ("s32", "s8", "u8", "f32")
@@ -70,54 +70,55 @@ def _types(pick, family, arch):
     }
 
 
-def _depth(pick, request):
+def _tile_k(pick: Pick, request: Keywords) -> int:
     a, b = FORMATS[request["a"]], FORMATS[request["b"]]
     if a.scale or min(a.bits, b.bits) < 8:
         return pick((64, 128, 256, 256) if a.block == 16 else (128, 128, 256))
     return pick((32, 64, 96, 128, 128, 128, 256)) * 8 // a.bits
 
 
-def _tcgen05(pick, request, arch):
+def _tcgen05(pick: Pick, request: Keywords, arch: str) -> Keywords:
     a, b, ctas = FORMATS[request["a"]], FORMATS[request["b"]], pick((1, 2))
-    depth, leaf = _depth(pick, request), "Sm100"
+    tile_k, leaf = _tile_k(pick, request), "Sm100"
     if a.scale:
         rows, columns = 128, pick((64, 128, 192, 256))
-        leaves = ["BlockScaledSm100", *["Mxf8f6f4Sm100"] * (a.block == 32)]
+        leaves = ["BlockScaledSm100", "Mxf8f6f4Sm100"] if a.block == 32 else ["BlockScaledSm100"]
         if a.bits == b.bits == 4 and request.get("layout_a") != "col" and request.get("layout_b") != "row":
             leaves += ["Nvf4Sm100" if a.block == 16 else "Mxf4Sm100"] * 2
-            leaves += [f"BlockScaledMxNvf4UltraVs{a.block}Sm103"] * 3 * (arch == "sm103")
+            if arch == "sm103":
+                leaves += [f"BlockScaledMxNvf4UltraVs{a.block}Sm103"] * 3
         leaf = pick(leaves)
         if "Ultra" in leaf:
-            columns, depth = max(columns, 128), 768
+            columns, tile_k = max(columns, 128), 768
     else:
         rows, columns = pick((64, 128, 128)), pick((8 * ctas, 24 * ctas, 32, 64, 80, 96, 128, 160, 192, 256))
     down, across = pick(((1, 1), (1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (3, 1), (1, 4), (4, 1), (2, 4)))
     return {
         "schedule": pick((f"KernelTmaWarpSpecialized{ctas}Sm{leaf}",) * 3 + (None,)),
         "epilogue_schedule": pick((None, f"TmaWarpSpecialized{ctas}Sm", f"NoSmemWarpSpecialized{ctas}Sm")),
-        "tile": pick(((rows * ctas, columns, depth),) * 5 + (None,)),
+        "tile": pick(((rows * ctas, columns, tile_k),) * 5 + (None,)),
         "cluster": pick(((down * ctas, across),) * 3 + (None,)),
     }
 
 
-def _registers(pick, request, arch):
-    mma, team = (
+def _registers(pick: Pick, request: Keywords, arch: str) -> Keywords:
+    mma, consumers = (
         pick(("wgmma", "wgmma", "warp")) if arch == "sm90" else "warp",
         pick(("Cooperative", "Pingpong")),
     )
     if mma == "wgmma":
-        rows = pick((64, 128) if team == "Pingpong" else (64, 128, 128, 192, 256))
+        rows = pick((64, 128) if consumers == "Pingpong" else (64, 128, 128, 192, 256))
         columns = pick((8, 16, 24, 32, 48, 64, 80, 96, 128, 128, 160, 192, 208, 256))
     else:
         rows, columns = (
             pick((16, 32, 64, 64, 96, 128, 128, 256)),
             pick((16, 32, 48, 64, 64, 96, 128, 128, 256)),
         )
-    schedules = [f"KernelTmaWarpSpecialized{team}"] * 3 + [None]
+    schedules = [f"KernelTmaWarpSpecialized{consumers}"] * 3 + [None]
     if mma == "wgmma":
         schedules.append("KernelTmaWarpSpecialized")
     elif FORMATS[request["a"]].block == 32:
-        schedules.append(f"KernelTmaWarpSpecialized{team.removeprefix('Cooperative')}Mxf8f6f4Sm120")
+        schedules.append(f"KernelTmaWarpSpecialized{consumers.removeprefix('Cooperative')}Mxf8f6f4Sm120")
     elif arch != "sm90" and request["a"] in FP8:
         schedules.append("KernelScheduleF8f6f4Sm120")
     clusters = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)) if arch == "sm90" else ((1, 1),)
@@ -126,12 +127,12 @@ def _registers(pick, request, arch):
         "epilogue_schedule": pick((None, "TmaWarpSpecialized", "NoSmemWarpSpecialized")),
         "mma": mma,
         "warp_policy": pick((None, None, None, "square", "full_row", "full_col")),
-        "tile": pick(((rows, columns, _depth(pick, request)),) * 5 + (None,)),
+        "tile": pick(((rows, columns, _tile_k(pick, request)),) * 5 + (None,)),
         "cluster": pick((*clusters, None)),
     }
 
 
-def _grouped(pick, request):
+def _grouped(pick: Pick, request: Keywords) -> Keywords:
     group_by = pick(("m", "m", "k", "list"))
     if group_by == "k" and not (FORMATS[request["a"]].bits == 16 or request["a"] in FP8):
         group_by = "m"
@@ -144,12 +145,14 @@ def _grouped(pick, request):
     }
 
 
-def _fused(pick, arch):
+def _fused(pick: Pick, arch: str, wanted: Keywords) -> Keywords:
     """An epilogue, a scheduler and a mainloop, each drawn on its own."""
-    request = _request(pick, "dense" if arch == "sm90" else pick(("dense", "dense", "block_scaled")), arch)
+    request = draw_request(
+        pick, "dense" if arch == "sm90" else pick(("dense", "dense", "block_scaled")), arch, wanted
+    )
     tcgen05 = "tcgen05" in CHIPS[arch].mmas
     request |= {
-        "epilogue": pick((None, pick(tuple(GATED_ACTIVATIONS)), *[pick(tuple(EXPRESSIONS.values()))] * 2)),
+        "epilogue": pick((None, pick(tuple(GATED_ACTIVATIONS)), *[draw_expression(pick)] * 2)),
         "scheduler": pick(
             (
                 None,
@@ -174,27 +177,28 @@ def _fused(pick, arch):
     return {key: value for key, value in request.items() if value is not None}
 
 
-def _sparse(pick, arch):
-    """A dense request's sparse twin, with twice the depth and the rows that its metadata needs."""
+def _sparse(pick: Pick, arch: str, wanted: Keywords) -> Keywords:
+    """A dense request's sparse twin, with twice the tile K and the rows that its metadata needs."""
     families = [name for name in GROUPS if arch in FAMILIES[name]]
-    request = _request(pick, pick(["dense", *families]), arch) | {"sparse": True}
+    request = draw_request(pick, pick(["dense", *families]), arch, wanted)
+    request["sparse"] = True
     schedule = request.pop("schedule", "KernelScheduleAuto")
     if "Ultra" in schedule:
         request.pop("tile", None)
     else:
         request["schedule"] = counterpart(TAGS[schedule], "Sparse") or schedule
     if "tile" in request:
-        rows, columns, depth = request["tile"]
+        rows, columns, tile_k = request["tile"]
         if "tcgen05" in CHIPS[arch].mmas:
             rows = 256 if rows == 256 or "2Sm" in f"{schedule} {request.get('epilogue_schedule')}" else 128
-        request["tile"] = rows, columns, pick((1, 2, 2)) << (depth - 1).bit_length()
+        request["tile"] = rows, columns, pick((1, 2, 2)) << (tile_k - 1).bit_length()
     request |= pick(({}, {}, {}, {"swap_ab": True}, {"split_k": 3}, {"scheduler": "stream_k"}))
     return {key: value for key, value in request.items() if value != "KernelScheduleAuto"}
 
 
-def _blockwise(pick, arch):
+def _blockwise(pick: Pick, arch: str, wanted: Keywords) -> Keywords:
     """A dense or a fused request, on FP8 with f32 scales."""
-    request = pick((_request(pick, "dense", arch), _fused(pick, arch)))
+    request = pick((draw_request(pick, "dense", arch, wanted), _fused(pick, arch, wanted)))
     schedule = request.get("schedule", "")
     request |= {
         "a": pick(("fp8_1x128",) * 3 + ("fp8_128x128",)),
@@ -208,13 +212,13 @@ def _blockwise(pick, arch):
     return {key: value for key, value in request.items() if value is not None}
 
 
-def _weight_only(pick, arch):
-    """A dense or a fused request, with one operand that has to be widened."""
-    request = pick((_request(pick, "dense", arch), _fused(pick, arch)))
+def _weight_only(pick: Pick, arch: str, wanted: Keywords) -> Keywords:
+    """A dense or a fused request, with one operand that the mainloop converts."""
+    request = pick((draw_request(pick, "dense", arch, wanted), _fused(pick, arch, wanted)))
     weights = [name for name, format in FORMATS.items() if format.element == "s4"]
     weights += ["int4", "e2m1", "mxfp4_16", *("nvfp4", "mxfp4") * 3]
     other = pick(("bf16", "bf16", "f16", "f16", "e4m3"))
-    weight = pick([*weights, *(*FP8, "mxfp8", "mxfp8_e5m2") * (other != "e4m3")])
+    weight = pick(weights if other == "e4m3" else [*weights, *FP8, "mxfp8", "mxfp8_e5m2"])
     schedule = request.get("schedule", "")
     request |= dict(zip(pick(("ab", "ab", "ab", "ba")), (other, weight), strict=True)) | {
         "d": pick(("bf16", "f32", "f16", "e4m3")),
@@ -227,13 +231,12 @@ def _weight_only(pick, arch):
     return {key: value for key, value in request.items() if value is not None}
 
 
-def _request(pick, family, arch):
-    family = family or pick([name for name, chips in FAMILIES.items() if arch in (None, *chips)])
-    arch = arch or pick(FAMILIES[family])
+def draw_request(pick: Pick, family: str, arch: str, wanted: Keywords) -> Keywords:
+    """One of `FAMILIES`, with the `wanted` formats of a and b if the family has them."""
     if family not in GROUPS:
         others = {"fused": _fused, "sparse": _sparse, "blockwise": _blockwise, "weight_only": _weight_only}
-        return others[family](pick, arch)
-    request = {"arch": arch, **_types(pick, family, arch)}
+        return others[family](pick, arch, wanted)
+    request = {"arch": arch, **_types(pick, family, arch, wanted)}
     request |= (_tcgen05 if "tcgen05" in CHIPS[arch].mmas else _registers)(pick, request, arch)
     request |= {
         "layout_d": pick(("row", "row", "col")),
@@ -250,25 +253,3 @@ def _request(pick, family, arch):
         sizes = (1, 16, 100, 512, 1000, 4096)
         request["problem"] = pick((None, (pick(sizes), pick(sizes), pick(sizes))))
     return {key: value for key, value in request.items() if value is not None}
-
-
-def made_legal(request):
-    """The request, or the nearest legal one for the same chip and operands if a fix keeps those."""
-    fixes = explain(**request).fixes or [{}]
-    return request | min(fixes, key=lambda fix: len(fix.keys() & {"arch", "a", "b", "sparse"}))
-
-
-@st.composite
-def requests(draw, family=None, arch=None):
-    """Requests of one of `FAMILIES` for one of its chips; None draws either."""
-    return _request(lambda values: draw(st.sampled_from(values)), family, arch)
-
-
-def legal_requests(family=None, arch=None):
-    return requests(family, arch).map(made_legal)
-
-
-def sample(count, family=None, arch=None, seed=0):
-    """`count` legal requests. A longer sample starts with the shorter one."""
-    generator = random.Random(f"{family} {arch} {seed}")
-    return [made_legal(_request(generator.choice, family, arch)) for _ in range(count)]

@@ -1,0 +1,124 @@
+"""What a call of any kernel must compute, in float64, and how far f32 arithmetic may stray from that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from cutebuild.epilogue.reference import evaluate, value_of
+from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.sparse import Compressed
+from cutebuild.spec.expression import ACC, ACTIVATIONS, Expr
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import aux_tensors, epilogue_of, is_integral, linear_part
+from cutebuild.spec.plan import Plan
+
+_LAST_BIT = 2.0**-23  # of an f32, at most, as a share of its value
+_APPROXIMATE = {*ACTIVATIONS, "sigmoid", "tanh", "exp", "function"} - {"relu"}
+
+
+class Answer(NamedTuple):
+    """A result before it is rounded to its type. An amax has a value for each row, as [..., M, 1]."""
+
+    value: torch.Tensor
+    error: torch.Tensor
+
+
+def double(x: Any) -> torch.Tensor:
+    x = x.decompress() if isinstance(x, Compressed) else x
+    return x.dequantize(torch.float64) if isinstance(x, Quantized) else x.detach().double()
+
+
+def exact(plan: Plan, call: Mapping[str, Any]) -> torch.Tensor:
+    """D, as a matrix or a batch. For groups of rows, those that the kernel writes."""
+    parts = [evaluate(_expression(plan), acc, **inputs)["d"] for acc, inputs in _products(plan, call)]
+    return torch.cat(parts) if plan.group_by == "m" else parts[0]
+
+
+def answers(plan: Plan, call: Mapping[str, Any]) -> dict[str, Answer]:
+    """`exact` under "out", and the epilogue's other outputs under their names."""
+    parts = [_with_errors(plan, acc, inputs) for acc, inputs in _products(plan, call)]
+    return {name: Answer(*map(torch.cat, zip(*(x[name] for x in parts), strict=True))) for name in parts[0]}
+
+
+def _expression(plan: Plan) -> Expr:
+    """Not the cached `fusion`, which may be that of an equal plan that has lost a user's functions."""
+    return epilogue_of(plan).replace(ACC, linear_part(plan))
+
+
+def _products(plan: Plan, call: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
+    """The product with its epilogue's inputs: one for each group of rows, or else just one."""
+    a, b, auxiliary = double(call["a"]), call["b"], aux_tensors(plan)
+    inputs: dict[str, Any] = {"alpha": 1.0, "beta": 0.0, "c": 0.0, "bias": 0.0}
+    inputs |= {name: x for name, x in call.items() if isinstance(x, int | float)}
+    for name, aux in auxiliary.items():
+        if aux.op == "load" and isinstance(x := call.get(name), torch.Tensor):
+            is_column = aux.axes == "m" and (a.shape[-2:-1] != (1,) or x.ndim >= max(a.ndim, b.ndim))
+            inputs[name] = double(x.reshape(()) if x.numel() == 1 else x.squeeze(-1) if is_column else x)
+    inputs |= {"a_global_scale": 1.0, "b_global_scale": 1.0}  # `double` applies them
+    if plan.group_by not in ("m", "k"):
+        b = double(b)
+        yield (a if a.ndim > 1 else a[None]) @ (b if b.ndim > 1 else b[:, None]), inputs
+        return
+    groups = [slice(*ends) for ends in pairwise([0, *call["offs"].tolist()])]
+    if plan.group_by == "k":
+        b = double(b)
+        yield torch.stack([a[:, group] @ b[group] for group in groups]), inputs
+        return
+    b = double(b) if isinstance(b, Compressed) else b
+    for i, rows in enumerate(groups):
+        own = dict(inputs)
+        for name, aux in auxiliary.items():
+            if isinstance(x := inputs.get(name), torch.Tensor) and x.ndim:
+                own[name] = x[rows] if "m" in aux.axes else x[i] if x.ndim > len(aux.axes) else x
+        yield a[rows] @ double(b[i]), own
+
+
+def _with_errors(plan: Plan, acc: torch.Tensor, inputs: Mapping[str, Any]) -> dict[str, Answer]:
+    """A running error bound. It is zero for as long as f32 holds every value, and the sums are exact."""
+    expression, known, found = _expression(plan), dict[Expr, Answer](), {}
+    for node in expression.walk():
+        args = [known[arg].value for arg in node.args]
+        value = value_of(node, args, acc, inputs)
+        error = torch.zeros_like(value)
+        for i, arg in enumerate(node.args):
+            if (step := known[arg].error).any():
+                ends = [
+                    value_of(node, [*args[:i], args[i] + x, *args[i + 1 :]], acc, inputs)
+                    for x in (-step, step)
+                ]
+                error = error + torch.maximum((ends[0] - value).abs(), (ends[1] - value).abs())
+        if not is_integral(plan):
+            error = error + _own_error(plan, node, args, value, error)
+        known[node] = Answer(value, error.nan_to_num(0.0))
+        if node.op in ("store", "amax"):
+            found[node.name] = node
+    return {name: _as_written(node, known[node], acc) for name, node in found.items()} | {
+        "out": known[expression]
+    }
+
+
+def _own_error(
+    plan: Plan, node: Expr, args: list[torch.Tensor], value: torch.Tensor, inherited: torch.Tensor
+) -> torch.Tensor | float:
+    if node.op in _APPROXIMATE:
+        error = 4e-6 * (1 + value.abs())
+        if node.op == "exp":
+            return error + _LAST_BIT * (args[0] * value).abs()
+        with_hardware_tanh = node.op == "gelu_tanh" and FORMATS[plan.d].bits <= 16
+        return error + args[0].abs() / 4096 if with_hardware_tanh else error
+    if node.op == "div":  # by way of the reciprocal
+        return 2 * _LAST_BIT * value.abs()
+    if node.op in ("add", "sub", "mul") or not args:
+        return (_LAST_BIT * value.abs()).where((inherited > 0) | (value != value.float()), 0)
+    return 0.0
+
+
+def _as_written(node: Expr, answer: Answer, acc: torch.Tensor) -> Answer:
+    value, error = (x + acc.new_zeros((*acc.shape[:-1], 1)) for x in answer)
+    if node.op == "store":
+        return Answer(value, error)
+    return Answer(value.abs().amax(-1, keepdim=True), error.amax(-1, keepdim=True))
