@@ -162,7 +162,7 @@ def _work(ctx: Context, scheduler: TileScheduler, warps: range, role: Role) -> N
         return work, position, state
 
     # All before the wait overlaps the end of the stream's previous kernel, and must not touch its memory.
-    if scheduler.order.reads_device:
+    if scheduler.order.reads_device or ctx.parts.scheduler.touches_memory:
         cute.arch.griddepcontrol_wait()
         work, position = scheduler.first()
     else:

@@ -36,18 +36,16 @@ class Params:
     serial: int  # among those of its kernel, which keeps their registers apart
 
     def __extract_mlir_values__(self) -> list[Any]:
-        return cutlass.extract_mlir_values([*self.maps.values(), *self.args.values()])
+        return [*(map.value for map in self.maps.values()), *(x.ir_value() for x in self.args.values())]
 
     def __extract_mlir_attributes__(self) -> list[Any]:
         constant = cutlass.grid_constant.__extract_mlir_attributes__()
         return constant * len(self.maps) + [ir.DictAttr.get({})] * len(self.args)  # type: ignore[attr-defined]
 
     def __new_from_mlir_values__(self, values: list[Any]) -> Params:
-        new = cutlass.new_from_mlir_values([*self.maps.values(), *self.args.values()], values)
-        maps, args = new[: len(self.maps)], new[len(self.maps) :]
-        return Params(
-            dict(zip(self.maps, maps, strict=True)), dict(zip(self.args, args, strict=True)), self.serial
-        )
+        rest = iter(values)
+        maps = {name: type(map)(next(rest)) for name, map in self.maps.items()}
+        return Params(maps, {name: type(x)(next(rest)) for name, x in self.args.items()}, self.serial)
 
 
 _serials = count()
@@ -128,10 +126,11 @@ def _work(ctx: Context, tile: Coordinate) -> Work:
     )
 
 
-def _fragment_shape(plan: Plan) -> tuple[Any, ...]:
-    """As CuTe partitions C: (MMA, MMA_M, MMA_N), where an MMA's values are two columns of two rows."""
-    tile = geometry.warp_tile(plan)
-    return (2, 2), tile.mma_rows, tile.columns // 8
+def _coordinates(plan: Plan) -> cute.Layout:
+    """Of a thread's values, from its first. As CuTe partitions C, the modes are (MMA, MMA_M, MMA_N)."""
+    tile, down, across = geometry.warp_tile(plan), cute.E(0), cute.E(1)
+    shape = (2, 2), tile.mma_rows, tile.columns // 8
+    return cute.make_layout(shape, stride=((across, 8 * down), tile.mma_row_step * down, 8 * across))
 
 
 class _ResidentA(TmaLoad):
@@ -206,15 +205,14 @@ class _Handover:
         return ()
 
     def prepare(self, work: Work, place: Place) -> Consume:
-        plan, lane, shape = self.ctx.plan, self.ctx.lane, _fragment_shape(self.ctx.plan)
-        tile, (down, across) = geometry.warp_tile(plan), (cute.E(0), cute.E(1))
+        plan, lane, tile = self.ctx.plan, self.ctx.lane, geometry.warp_tile(self.ctx.plan)
 
         def hand_over(acc: Accumulator, state: State) -> State:
-            fragment = cute.make_rmem_tensor(shape, Int32 if plan.acc == "s32" else Float32)
+            steps = _coordinates(plan)
+            fragment = cute.make_rmem_tensor(steps.shape, Int32 if plan.acc == "s32" else Float32)
             for mma_row in range(tile.mma_rows):
                 for i, value in enumerate(acc.read(mma_row, 0, tile.columns)):
                     fragment[i % 4, mma_row, i // 4] = value
-            steps = cute.make_layout(shape, stride=((across, 8 * down), tile.mma_row_step * down, 8 * across))
             coords = cute.make_tensor((place.row + (lane >> 2), place.column + 2 * (lane & 3)), steps)
             self.consume(fragment, coords, (work.m // plan.tile[0], work.n // plan.tile[1], work.batch))
             return state
@@ -328,10 +326,10 @@ class BoundEpilogue:
 
     def store(self, acc: cute.Tensor, coords: cute.Tensor, tile: Coordinate) -> None:
         """Call from a mainloop's `consume`, or be it. The mainloop must have the same tile and MMA."""
-        ctx, shape = self._ctx, _fragment_shape(self._ctx.plan)
-        if acc.shape != shape:
+        ctx, steps = self._ctx, _coordinates(self._ctx.plan)
+        if (acc.shape, str(coords.layout)) != (steps.shape, str(steps)):
             raise ValueError(
-                f"acc is {acc.shape}, and this epilogue takes {shape}: build both from one request"
+                f"acc lies at {coords.layout}, and this epilogue takes {steps}: build both from one request"
             )
         row, column = coords[0]  # type: ignore[misc]
         place = Place(Int32(row) - (ctx.lane >> 2), Int32(column) - 2 * (ctx.lane & 3))

@@ -62,7 +62,7 @@ class FusedMlp:
         self, up_params: Params, down_params: Params, out_params: Params, tiles: cutlass.Int32
     ) -> None:
         # The epilogue runs only once the first mainloop is done, so they share their memory.
-        smem = cutlass.utils.SmemAllocator()
+        smem = cutlass.memory.SmemAllocator()
         first = smem.allocate(max(self.up.smem_bytes, self.epilogue.smem_bytes), self.up.smem_alignment)
         second = smem.allocate(self.down.smem_bytes, self.down.smem_alignment)
         up, down = self.up.bind(up_params, first), self.down.bind(down_params, second)

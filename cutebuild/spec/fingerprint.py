@@ -12,9 +12,21 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_PINNED = ("cutlass", "builtins", "math", "operator", "_operator", "cutebuild")
-_PINNED += ("dataclasses", "functools", "_functools", "itertools", "typing")
+_PINNED = (
+    "cutlass",
+    "builtins",
+    "math",
+    "operator",
+    "_operator",
+    "cutebuild",
+    "dataclasses",
+    "functools",
+    "_functools",
+    "itertools",
+    "typing",
+)
 _CLASS_MAKERS = ("dataclasses", "collections", "typing", "reprlib")
+_HEAP_TYPE = 1 << 9  # of a class's flags: it was not written in C
 _UNTRACKED = ("globals", "vars", "eval", "exec", "open", "input", "__import__")
 
 
@@ -34,6 +46,11 @@ def digest(x: object) -> str:
 
 def _is_pinned(module: object) -> bool:
     return str(module).partition(".")[0] in _PINNED
+
+
+def _is_homeless(x: Any) -> bool:
+    """A class that is made under `exec` claims to be a built-in."""
+    return x.__module__ == "builtins" and isinstance(x, type) and bool(x.__flags__ & _HEAP_TYPE)
 
 
 def _refuse(what: str) -> TypeError:
@@ -87,7 +104,7 @@ class _Walk:
         elif isinstance(x, ModuleType):
             self.seen[id(x)] = len(self.seen)
             yield from [x.__name__] if _is_pinned(x.__name__) else self.of_attributes(x)
-        elif _is_pinned(getattr(x, "__module__", None)) and hasattr(x, "__name__"):
+        elif _is_pinned(getattr(x, "__module__", None)) and hasattr(x, "__name__") and not _is_homeless(x):
             yield f"{x.__module__}.{x.__name__}"
         elif isinstance(x, type):
             self.seen[id(x)] = len(self.seen)

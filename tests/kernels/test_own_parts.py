@@ -176,3 +176,11 @@ def test_a_parts_arguments_are_checked_at_the_call(chip):
         ):
             with pytest.raises((TypeError, ValueError), match=message):
                 gemm(x, x.T, **good | changes)
+
+
+def test_a_part_from_exec_is_keyed_on_its_code():
+    def key(arrivals):
+        exec(f"class Mine(cc.TmaLoader): arrivals = {arrivals}", names := {"cc": cc})
+        return GemmProgram(cb.select(arch="sm90", loader=names["Mine"]())).key
+
+    assert key(1) == key(1) != key(2)

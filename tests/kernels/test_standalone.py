@@ -1,16 +1,23 @@
 """Our collectives inside kernels that are written by hand."""
 
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from cuda.bindings.driver import CUstream
 from exact import product, small
+from ptxsim import host
 
 import cutebuild as cb
+from cutebuild.runtime import machine
+from cutebuild.runtime.compile import compile_program
 
 cutlass = pytest.importorskip("cutlass")
-cute = cutlass.cute
+cute, from_dlpack = cutlass.cute, pytest.importorskip("cutlass.cute.runtime").from_dlpack
+capture = pytest.importorskip("ptxsim.capture")
 
 
 @pytest.fixture(scope="module")
@@ -24,33 +31,37 @@ def example():
 
 def launch(function, tensors, arch):
     """A `cute.jit` function of tensors and a stream, on the machine that the `chip` fixture chose."""
-    from cuda.bindings.driver import CUstream
-    from cutlass.cute.runtime import from_dlpack, make_ptr
-    from ptxsim import capture
-
-    from cutebuild.runtime import machine
-
     if tensors[0].is_cuda:
-        arguments = (*(from_dlpack(x, assumed_align=16) for x in tensors), CUstream(0))
+        arguments = [from_dlpack(x, assumed_align=16) for x in tensors]
+        if tensors[0].ndim == 3:  # their sizes and other strides are then known only at the call
+            arguments = [
+                x.mark_layout_dynamic(y.stride().index(1)) for x, y in zip(arguments, tensors, strict=True)
+            ]
+        arguments.append(CUstream(0))
         return cute.compile(function, *arguments)(*arguments)
-    if isinstance(machine.current(), machine.Absent):
+    if isinstance(simulator := machine.current(), machine.Absent):
         pytest.skip("a hand-written kernel is not in the cache")
     types = [from_dlpack(x).element_type for x in tensors]
 
-    def as_tensors(pointers):
-        layouts = (cute.make_layout(tuple(x.shape), stride=x.stride()) for x in tensors)
-        return list(map(cute.make_tensor, pointers, layouts))
+    def as_tensors(addresses):
+        for x, dtype, address in zip(tensors, types, addresses, strict=True):
+            pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16)
+            yield cute.make_tensor(pointer, cute.make_layout(tuple(x.shape), stride=x.stride()))
 
     @cute.jit
-    def entry(pointers, stream):
-        function(*as_tensors(pointers), stream)
+    def entry(*values):
+        function(*as_tensors(values[:-1]), values[-1])
 
-    pointers = [
-        make_ptr(t, x.data_ptr(), cutlass.AddressSpace.gmem, assumed_align=16)
-        for t, x in zip(types, tensors, strict=True)
-    ]
-    ptx, found = capture.outside_launch(entry, (tuple(pointers), CUstream(0)), cb.select(arch=arch).target)
-    return machine.current().execute(ptx, found, tensors)
+    program = SimpleNamespace(
+        target=cb.select(arch=arch).target, trace=lambda: (entry, [cutlass.Int64(0) for _ in tensors])
+    )
+    found = []
+    with capture.watching(found.append):
+        kernel = compile_program(program)
+    (how,) = host.launches(found[0], [x.data_ptr() for x in tensors], kernel.resources.registers)
+    return simulator.execute(
+        kernel.ptx, replace(how, smem_bytes=kernel.resources.dynamic_smem_bytes), tensors
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
@@ -79,7 +90,7 @@ class Plain:
 
     @cute.kernel
     def kernel(self, first, second):
-        smem = cutlass.utils.SmemAllocator()
+        smem = cutlass.memory.SmemAllocator()
         mainloop = self.mainloop.bind(first, smem.allocate(self.mainloop.smem_bytes, 1024))
         epilogue = self.epilogue.bind(second, smem.allocate(self.epilogue.smem_bytes, 1024))
         m, _, batch = cute.arch.block_idx()
@@ -136,3 +147,13 @@ def test_what_needs_the_whole_kernel_is_refused_with_a_fix(changes):
     assert refusal.value.fixes
     for fix in refusal.value.fixes:
         assert cb.build_mainloop(**request | fix).plan.cluster == (1, 1, 1)
+
+
+def test_an_epilogue_of_another_request_is_refused(chip):
+    with chip("sm90") as device:
+        kernel = Plain(arch="sm90", c="bf16", tile=(256, 64, 64), stages=2)
+        kernel.epilogue = cb.build_epilogue(
+            arch="sm90", c="bf16", tile=(256, 64, 64), mma="warp", warp_policy="full_row"
+        )
+        with pytest.raises(Exception, match="build both from one request"):
+            launch(kernel, [small(1, 64, 64, device=device).permute(1, 2, 0) for _ in range(4)], "sm90")

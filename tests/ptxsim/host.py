@@ -51,10 +51,17 @@ _SIGNED = {
 }
 _COMPARISONS = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _COPIES = ("cuda.cast", "cute.assume", "llvm.inttoptr", "cute.inttoptr", "builtin.unrealized_conversion_cast")
+_POINTERS = ("cute.make_view", "cute.get_iter", "cute.ptrtoint")  # a tensor of static layout is its address
 _IGNORED = (
     *("cuda.result.assert_success", "cuda.return_if_error", "func.return", "cute.print"),
     *("cute.kernel_smem_size", "cuda.launch_cfg.cooperative"),
 )
+
+
+def _is_static(kind: str) -> bool:
+    return (
+        kind.startswith("!cute.") and not kind.startswith(("!cute.ptr", "!cute.memref")) and "?" not in kind
+    )
 
 
 def launches(function: HostFunction, arguments: Sequence[int | float], registers: int | None) -> list[Launch]:
@@ -97,7 +104,10 @@ class _Run:
             return [self.arithmetic(name, op, inputs)]
         if op.name in _COPIES:
             return inputs
-        if op.name in _IGNORED:
+        if op.name in _POINTERS:
+            return inputs[:1]
+        is_static = dialect == "cute" and all(_is_static(self.types[number]) for number in op.results)
+        if op.name in _IGNORED or is_static:
             return []
         match op.name:
             case "scf.if":

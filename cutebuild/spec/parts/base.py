@@ -177,4 +177,5 @@ class Scheduler(Part):
     kind = "scheduler"
     persistent = True  # the grid has as many clusters as are resident at once; otherwise one for each tile
     rising = False  # each cluster takes its numbers in rising order, which makes groups cheaper to find
+    touches_memory = True  # global memory, so that `first` must wait for the stream's previous kernel
     pieces = 1  # that it may cut a tile's K into

@@ -94,6 +94,7 @@ class PersistentScheduler(Scheduler):
 
     device: Any = f"{_HOME}.static:StaticScheduler"
     rising = True
+    touches_memory = False
 
 
 class DataParallelScheduler(PersistentScheduler):
@@ -108,6 +109,7 @@ class ClcScheduler(Scheduler):
     device = f"{_HOME}.clc:ClcScheduler"
     needs = Capability.CLUSTER_LAUNCH_CONTROL
     persistent = False
+    touches_memory = False
 
     def barriers(self, plan: Plan) -> Barriers:
         return Barriers(16)
@@ -118,6 +120,7 @@ class StreamKScheduler(Scheduler):
 
     device = f"{_HOME}.stream_k:StreamKScheduler"
     rising = True
+    touches_memory = False
     pieces = geometry.STREAM_K_PIECES
 
     def check(self, plan: Plan) -> Iterator[Violation]:
