@@ -209,7 +209,7 @@ class Sink(Protocol):
         """Run before the tile's MMAs, to start fetching its inputs. Run the result after them."""
 
     def catch_up(self) -> None:
-        """Run once a stage by a warp that drains between its own MMAs, while some are in flight."""
+        """Run once a stage, while MMAs are in flight, by a warp that both multiplies and stores."""
 
     def end(self, state: State) -> None: ...
 

@@ -49,7 +49,7 @@ class BarrierArea:
 
 def wait(barrier: Int32, parity: Int32, from_cluster: bool = False) -> None:
     """With `from_cluster`, what other CTAs' threads wrote before they signalled can be read afterwards."""
-    scope = ".acquire.cluster" * from_cluster
+    scope = ".acquire.cluster" if from_cluster else ""
     ptx.asm(
         "{\n.reg .pred done;\nWAIT:\n"
         f"mbarrier.try_wait.parity{scope}.shared::cta.b64 done, [$0], $1, 10000000;"

@@ -110,7 +110,7 @@ def in_cta(address: Int32, rank: Int) -> Int32:
 
 
 def sync_cluster(relaxed: bool) -> None:
-    asm(f"barrier.cluster.arrive{'.relaxed' * relaxed}.aligned;\nbarrier.cluster.wait.aligned;")
+    asm(f"barrier.cluster.arrive{'.relaxed' if relaxed else ''}.aligned;\nbarrier.cluster.wait.aligned;")
 
 
 def fence_async_shared() -> None:

@@ -98,7 +98,7 @@ def load(
     if multicast is not None:
         opcode, where = f"{opcode}.multicast::cluster", f"{where}, ${len(inputs)}"
         inputs.append(Int16(multicast))
-    ptx.asm(f"{opcode}{'.cta_group::2' * pair} {where};", *inputs)
+    ptx.asm(f"{opcode}{'.cta_group::2' if pair else ''} {where};", *inputs)
 
 
 def prefetch_box(map: Any, at: Sequence[ptx.Int]) -> None:

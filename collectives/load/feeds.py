@@ -12,9 +12,10 @@ from cutlass import Int32, Int64
 from cutebuild.collectives import ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Work, row_of_b, rows_of
 from cutebuild.collectives.load.metadata import MetadataFeed, stored_k
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, operands
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import largest_divisor
+from cutebuild.spec.parts.loaders import TmaLoader
 from cutebuild.spec.plan import Plan
 
 Box = tuple[ptx.Int, tuple[ptx.Int, ...]]  # an offset into the stage, and coordinates in the map
@@ -191,6 +192,12 @@ class ScaleFeed:
 
 
 def feeds(plan: Plan) -> list[Feed]:
-    scaled = [x for x in "ab" if FORMATS[getattr(plan, x)].scale_bytes]
-    metadata = [MetadataFeed(plan, sharers(plan, "a"))] * (plan.metadata == "smem")
-    return [*(OperandFeed(plan, x) for x in "ab"), *(ScaleFeed(plan, x) for x in scaled), *metadata]
+    """One for each of the operands' tensors that has a buffer in the stages."""
+    makers: dict[str, Any] = {
+        "data": OperandFeed,
+        "scales": ScaleFeed,
+        "metadata": lambda _, x: MetadataFeed(plan, sharers(plan, x)),
+    }
+    staged = {buffer.name for buffer in TmaLoader().shared_memory(plan)}
+    tensors = [(each, x) for x in "ab" for each in operands.tensors_of(plan, x) if each.name(x) in staged]
+    return [make(plan, x) for field, make in makers.items() for each, x in tensors if each.field == field]

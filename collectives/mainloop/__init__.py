@@ -1,1 +1,1 @@
-"""Mainloops: the warps that load, multiply and drain, and the pipelines between them."""
+"""Mainloops: the warps that multiply and run the epilogue, and the pipelines between them."""

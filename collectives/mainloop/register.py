@@ -1,4 +1,4 @@
-"""The mainloop of SM90 and SM120: the warps that multiply hold the accumulator and drain it too.
+"""The mainloop of SM90 and SM120: the warps that multiply hold the accumulator and run the epilogue.
 
 Cooperative has one consumer warp group. Pingpong has two that take tiles in turn, so that one group's
 epilogue runs under the other's MMAs.

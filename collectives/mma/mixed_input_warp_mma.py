@@ -48,13 +48,13 @@ class MixedInputWarpMma(WarpMma):
         return self.ctx.plan.tile[2] // STEP
 
     def issue(self, step: int, a: Fragment, b: Fragment) -> None:
-        rows, columns = self.widened("a", a), self.widened("b", b)
+        rows, columns = self.converted("a", a), self.converted("b", b)
         for i in (0, 2):
             left = [rows[r + half][i + j] for r in range(0, len(rows), 2) for j in (0, 1) for half in (0, 1)]
             right = [column[i + j] for column in columns for j in (0, 1)]
             super().issue(step, Fragment(tuple(left), ()), Fragment(tuple(right), ()))
 
-    def widened(self, operand: str, stored: Fragment) -> list[list[Int32]]:
+    def converted(self, operand: str, stored: Fragment) -> list[list[Int32]]:
         """Four pairs for each 8 rows."""
         source = Converter(self.ctx, operand)
         count = source.format.bits // 4

@@ -37,4 +37,4 @@ class SparseWarpMma(WarpMma):
     def opcode(self) -> str:
         plan, rest = self.ctx.plan, super().opcode.removeprefix("mma.sync.aligned.")
         needs_kind = plan.kind == "f8f6f4" and plan.acc == "f16" and not rest.startswith("kind")
-        return f"mma.sp::ordered_metadata.sync.aligned.{'kind::f8f6f4.' * needs_kind}{rest}"
+        return f"mma.sp::ordered_metadata.sync.aligned.{'kind::f8f6f4.' if needs_kind else ''}{rest}"

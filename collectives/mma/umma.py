@@ -137,7 +137,9 @@ class Umma:
     ) -> None:
         """`k_offset` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
         plan, format = self.ctx.plan, self.ctx.plan.multiplied("a")
-        opcode = f"tcgen05.mma{'.sp' * plan.sparse}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}"
+        opcode = (
+            f"tcgen05.mma{'.sp' if plan.sparse else ''}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}"
+        )
         shape, scales, where = instruction_descriptor(self.ctx) | flags, [], ""
         if format.mma_scale:
             k_atom, byte = divmod(k_offset // format.block, 4)
@@ -146,7 +148,7 @@ class Umma:
             scales = [self.scale_columns("a", k_atom), self.scale_columns("b", k_atom) + skipped]
             opcode, where = f"{opcode}.block_scale.block{format.block >> plan.sparse}", "[$5], [$6], "
             shape |= byte << 29 | byte << 4
-        sparsity = f"[${5 + len(scales)}], " * plan.sparse
+        sparsity = f"[${5 + len(scales)}], " if plan.sparse else ""
         ptx.asm(
             "{\n.reg .pred keep;\nsetp.ne.b32 keep, $4, 0;\n"
             f"{opcode} [$0], $1, $2, {sparsity}$3, {where}keep;\n}}",
@@ -155,5 +157,5 @@ class Umma:
             shape,
             Int32(keep),
             *scales,
-            *[metadata] * plan.sparse,
+            *([metadata] if plan.sparse else []),
         )

@@ -175,7 +175,7 @@ class WarpMma:
         rest = f", $8, {step % steps_per_half(plan)}" if plan.sparse else ""
         first = 4 + count + plan.sparse
         scaled = plan.kind.startswith("mx")
-        rest += f", {{ ${first} }}, {{ {byte}, 0 }}, {{ ${first + 1} }}, {{ {byte}, 0 }}" * scaled
+        rest += f", {{ ${first} }}, {{ {byte}, 0 }}, {{ ${first + 1} }}, {{ {byte}, 0 }}" if scaled else ""
         unit = scaled and ptx.pure(Int32, f"mov.b32 #0, {UNIT_SCALES};")  # the MMA takes no immediate
         for mma_row in range(self.acc.mma_rows):
             # Turning back at the end of an MMA row keeps one operand the same from each MMA to the next.
@@ -200,4 +200,4 @@ class WarpMma:
             count = plan.instruction_k // a.block if a.mma_scale else 1
             kind = f"kind::{plan.kind}.block_scale.scale_vec::{count}X"
             return f"mma.sync.aligned.{kind}.{core}.{a.mma_scale or 'ue8m0'}"
-        return f"mma.sync.aligned.{'kind::f8f6f4.' * (min(a.bits, b.bits) < 8)}{core}"
+        return f"mma.sync.aligned.{'kind::f8f6f4.' if min(a.bits, b.bits) < 8 else ''}{core}"

@@ -161,7 +161,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Total:
-    """The accumulator that the epilogue drains: the sum of some places, or NaN if a rank never came."""
+    """The accumulator that the epilogue reads: the sum of some places, or NaN if a rank never came."""
 
     slot: Slot
     places: Sequence[Int64]

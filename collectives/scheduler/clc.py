@@ -45,7 +45,7 @@ class ClcScheduler(TileScheduler):
             pipelines.expect_bytes(self.pipeline.full(pipe_state), _ANSWER_BYTES)
             ptx.asm(
                 "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
-                f"{'.multicast::cluster::all' * (ctx.cluster_size > 1)}.b128 [$0], [$1];",
+                f"{'.multicast::cluster::all' if ctx.cluster_size > 1 else ''}.b128 [$0], [$1];",
                 self.answers + pipe_state.stage * _ANSWER_BYTES,
                 self.pipeline.full(pipe_state),
                 only_if=ctx.rank == 0 if ctx.cluster_size > 1 else None,

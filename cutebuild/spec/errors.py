@@ -26,7 +26,7 @@ def describe_fix(fix: Mapping[str, Any]) -> str:
 
 
 def describe_refusal(violations: Sequence[Violation], fixes: Sequence[Mapping[str, Any]]) -> str:
-    lines = [f"This request breaks {len(violations)} rule{'s' * (len(violations) != 1)}:"]
+    lines = [f"This request breaks {len(violations)} rule{'s' if len(violations) != 1 else ''}:"]
     lines += [textwrap.indent(str(violation), "  ") for violation in violations]
     if fixes:
         lines.append(

@@ -94,7 +94,7 @@ class Expr:
         if self.op in _SYMBOLS:
             return f"({f' {_SYMBOLS[self.op]} '.join(args)})"
         if not args:
-            index = f"[{', '.join(self.axes)}]" * bool(self.axes)
+            index = f"[{', '.join(self.axes)}]" if self.axes else ""
             return f"{self.value:g}" if self.op == "constant" else (self.name or self.op) + index
         if self.op == "function":
             return f"{self.name.partition('#')[0]}({', '.join(args)})"

@@ -281,7 +281,9 @@ def subtiles(plan: Plan) -> list[tuple[int, int]]:
     plan = as_run(plan)
     warp, format = warp_tile(plan), FORMATS[plan.d]
     tall = 16 * warp.mma_rows if warp.mma_row_step == 16 else 16
-    widths = [w for w in (*[128] * (format.block == 128), 64, 32, 16, 8) if output_columns(plan) % w == 0]
+    widths = [
+        w for w in (*([128] if format.block == 128 else []), 64, 32, 16, 8) if output_columns(plan) % w == 0
+    ]
     if plan.layout_d == "row":
         shapes = [((16, w), w) for w in widths]
     else:

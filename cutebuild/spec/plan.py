@@ -178,7 +178,7 @@ class Plan:
         addends = "".join(
             f" + {name} {dtype}" for name, dtype in (("C", self.c), ("bias", self.bias)) if dtype
         )
-        then = f", {self.epilogue!s:.200}" * bool(self.epilogue)
+        then = f", {self.epilogue!s:.200}" if self.epilogue else ""
         return f"{operands} in {self.acc}{addends}{then} -> {self.d} ({self.layout_d}) on {self.arch}"
 
     def __str__(self) -> str:

@@ -67,7 +67,7 @@ def parse(text: str, first_line: int = 1) -> Values:
                     raise ValueError(f"it is already {values[name]}")
                 shuffles_a |= given.lower() == "museshuffledmatrixa" and bool(parsed)
             except ValueError as error:
-                raise ValueError(f"line {number}{f', {given:.60}' * bool(equals)}: {error}") from None
+                raise ValueError(f"line {number}{f', {given:.60}' if equals else ''}: {error}") from None
     if not values:
         raise ValueError("there are no options in it")
     if shuffles_a and not values.get("mTransposeMmaOutput"):

@@ -174,12 +174,12 @@ def _casts(o: Values) -> bool:
 def _schedule(o: Values, arch: str, ctas: int) -> str | None:
     if not CHIPS[arch].has(Capability.TCGEN05) or _casts(o) or o["mUseDeepSeekFp8"]:
         return None
-    stem = f"Kernel{'Sparse' * (o['mSparsityA'] != 'Dense')}TmaWarpSpecialized{ctas}Sm"
+    stem = f"Kernel{'Sparse' if o['mSparsityA'] != 'Dense' else ''}TmaWarpSpecialized{ctas}Sm"
     if o["mMmaK"] == 96 and CHIPS[arch].has(Capability.FP4_K96):
         return f"{stem}BlockScaledMxNvf4UltraVs{16 if o['mDtypeA'] == 'E2m1' else 32}Sm103"
     unpacked = o["mMmaKind"] == "MxFp8Fp6Fp4" or (o["mSparsityA"], o["mDtypeA"]) == ("Any_2_4", "MxE2m1")
     scaled = FORMATS[formats(o)["A"]].mma_scale
-    return f"{stem}{'Mxf8f6f4' if unpacked else 'BlockScaled' * bool(scaled)}Sm100"
+    return f"{stem}{'Mxf8f6f4' if unpacked else 'BlockScaled' if scaled else ''}Sm100"
 
 
 def _tuning(o: Values, arch: str) -> Request:

@@ -35,10 +35,11 @@ def _operand(name: str) -> str:
 
 
 def _tensor(plan: Plan, name: str, element: str) -> str:
-    layout = f"cutlass::layout::{CPP_LAYOUTS[getattr(plan, f'layout_{name}')]}{'*' * plan.grouped}"
+    layout = f"cutlass::layout::{CPP_LAYOUTS[getattr(plan, f'layout_{name}')]}{'*' if plan.grouped else ''}"
     if name in "ab" and plan.operands == "blockwise":
         layout = (
-            f"cute::tuple<{layout}, decltype(Scales::deduce_layoutSF{name.upper()}()){'*' * plan.grouped}>"
+            f"cute::tuple<{layout}, "
+            f"decltype(Scales::deduce_layoutSF{name.upper()}()){'*' if plan.grouped else ''}>"
         )
     return f"{element}, {layout}, {getattr(plan, f'align_{name}') or plan.align_d}"
 
@@ -63,9 +64,14 @@ def _fusion(plan: Plan) -> str | None:
     activation = _ACTIVATIONS.get(plan.epilogue) if isinstance(plan.epilogue, str) else None
     if not (activation or plan.bias):
         return None
-    name = "LinComb" + "PerColBias" * bool(plan.bias) + "EltAct" * bool(activation)
-    function = [f"cutlass::epilogue::thread::{activation}"] * bool(activation)
-    types = [_element(plan.d), "float", *[_element(plan.bias)] * bool(plan.bias), _element(plan.c or plan.d)]
+    name = "LinComb" + ("PerColBias" if plan.bias else "") + ("EltAct" if activation else "")
+    function = [f"cutlass::epilogue::thread::{activation}"] if activation else []
+    types = [
+        _element(plan.d),
+        "float",
+        *([_element(plan.bias)] if plan.bias else []),
+        _element(plan.c or plan.d),
+    ]
     return f"cutlass::epilogue::fusion::{name}<\n        {', '.join([*function, *types])}>"
 
 
@@ -93,7 +99,7 @@ def declaration(asked: Plan) -> str:
     a, b = FORMATS[plan.a], FORMATS[plan.b]
     ultra = plan.instruction_k == geometry.ULTRA_K
     chip = "Sm103" if ultra else _generation(plan)
-    op_class = f"OpClass{'BlockScaled' * bool(a.mma_scale)}{'Sparse' * plan.sparse}TensorOp"
+    op_class = f"OpClass{'BlockScaled' if a.mma_scale else ''}{'Sparse' if plan.sparse else ''}TensorOp"
     epilogue_class = (
         "OpClassTensorOp" if chip == "Sm90" or (chip == "Sm120" and not a.mma_scale) else op_class
     )
@@ -118,13 +124,13 @@ def declaration(asked: Plan) -> str:
             f"using {name} = cute::Shape<{', '.join(f'cute::Int<{x}>' for x in extents)}>;"
             for name, extents in (("Tile", plan.tile), ("Cluster", plan.cluster))
         ),
-        *[f"using Scales = {scales};"] * a.is_blockwise,
+        *([f"using Scales = {scales};"] if a.is_blockwise else []),
         "using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<",
         f"    cutlass::arch::{'Sm100' if ultra else chip}, cutlass::arch::{epilogue_class}, Tile, Cluster,",
         f"    cutlass::epilogue::collective::EpilogueTileAuto, {acc}, {compute},",
         f"    {_tensor(plan, 'c', _element(plan.c))},",
         f"    {_tensor(plan, 'd', _element(plan.d))},",
-        f"    {epilogue}" + f",\n    {fusion}" * bool(fusion) + ">::CollectiveOp;",
+        f"    {epilogue}" + (f",\n    {fusion}" if fusion else "") + ">::CollectiveOp;",
         "using Mainloop = cutlass::gemm::collective::CollectiveBuilder<",
         f"    cutlass::arch::{chip}, cutlass::arch::{op_class},",
         *(f"    {_tensor(plan, name, element)}," for name, element in zip("ab", operands, strict=True)),

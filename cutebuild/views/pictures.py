@@ -90,7 +90,7 @@ def tile(plan: Plan) -> str:
     left, top = MARGIN + 66, 56
     parts = [_text(MARGIN, 18, f"The {plan.tile[0]}x{columns} tile", weight="bold")]
     for cta in range(ctas):
-        y, own = top + cta * height, f", CTA {cta}" * (ctas == 2)
+        y, own = top + cta * height, (f", CTA {cta}" if ctas == 2 else "")
         parts.append(_box(left + cta * width / ctas, 28, width / ctas, 24, "b", f"B{own}"))
         parts.append(_box(MARGIN, y, 62, height, "a", f"A{own}"))
         for warp in range(down * across):

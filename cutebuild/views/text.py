@@ -24,7 +24,9 @@ def _budget(bar: Bar) -> tuple[str, list[str]]:
 
 
 def of_plan(plan: Plan) -> str:
-    roles = [f"{x.warps}: {x.does}" + f" -> {x.hands_over}" * bool(x.hands_over) for x in facts.roles(plan)]
+    roles = [
+        f"{x.warps}: {x.does}" + (f" -> {x.hands_over}" if x.hands_over else "") for x in facts.roles(plan)
+    ]
     sections = [
         *map(_budget, facts.budgets(plan)),
         ("Warps and pipeline", roles),
