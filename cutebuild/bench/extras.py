@@ -1,5 +1,7 @@
 """The measurements that are not of a product's speed: a call's host time, and the quantiser's bandwidth."""
 
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ from cutebuild.ops.functional import linear, matmul, quantize
 
 QUANTIZE_SHAPE = (16384, 8192)
 _HOST_SIZE = 128
+_NEW_ROWS = range(65, _HOST_SIZE)
 _CHECKED_ROWS = 128
 _QUANTIZERS: dict[str, dict[str, Any]] = {
     "nvfp4": {"format": "nvfp4", "global_scale": 2.0**-9},
@@ -36,7 +39,22 @@ def host_calls(source: Source) -> dict[str, Callable[[], Any]]:
 
 
 def host_us() -> dict[str, float]:
-    return timing.host_us(host_calls(Source("cuda")))
+    source = Source("cuda")
+    return timing.host_us(host_calls(source)) | new_m_us(source)
+
+
+def new_m_us(source: Source) -> dict[str, float]:
+    """The CPU's time for the first call at each M. A few of them load a kernel, which the median ignores."""
+    x, w = (source.normal(_HOST_SIZE, _HOST_SIZE) for _ in range(2))
+    gemm, b = build_gemm(a="bf16", problem=(_HOST_SIZE,) * 3), w.T
+    contenders = {"gemm(a, b), new M": lambda a: gemm(a, b), "linear, new M": lambda a: linear(a, w)}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name, run in contenders.items():
+        for a in [x[:m] for m in _NEW_ROWS]:
+            start = time.perf_counter()
+            run(a)
+            times[name].append((time.perf_counter() - start) * 1e6)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def build_quantizers(source: Source) -> None:

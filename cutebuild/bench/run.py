@@ -87,6 +87,7 @@ def build_only(choice: Choice, arch: str) -> dict[str, Any]:
             extras.build_quantizers(source)
         if HOST in choice.cases:
             extras.host_calls(source)["matmul"]()
+            extras.new_m_us(source)
     folder = cache.cache_folder()
     return {
         "arch": arch,

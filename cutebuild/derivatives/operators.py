@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.utils import fill_defaults
+from torch.autograd import forward_ad
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.utils._pytree import tree_map
 
@@ -47,10 +48,15 @@ def define(
     operator = getattr(torch.ops.cutebuild, name).default
 
     def run(*arguments: Any) -> Any:
+        if not _may_need_a_derivative(arguments):
+            return kernel(*arguments)
         with untracked():
             return kernel(*arguments)
 
     def differentiate(keys: Any, *given: Any) -> Any:
+        if not _may_need_a_derivative(given):
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *given)
         call = _Call(operator, keys, given, refusal, gradient, tangent)
         # Under torch.func this kernel is entered once for each transform, so the function is for one level.
         with enable_single_level_autograd_function() if _is_transformed() else nullcontext():
@@ -69,6 +75,20 @@ def define(
 
 
 _is_transformed = torch._C._are_functorch_transforms_active
+
+
+def _may_need_a_derivative(arguments: Sequence[Any]) -> bool:
+    """Most calls, such as a compiled graph's, need none, and autograd's work would triple their host time."""
+    if forward_ad._current_level >= 0 or _is_transformed():
+        return True
+    return torch.is_grad_enabled() and _requires_grad(arguments)
+
+
+def _requires_grad(values: Sequence[Any]) -> bool:
+    for x in values:
+        if x.requires_grad if isinstance(x, Tensor) else isinstance(x, (list, tuple)) and _requires_grad(x):
+            return True
+    return False
 
 
 @contextmanager

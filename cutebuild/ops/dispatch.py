@@ -19,14 +19,14 @@ from torch.autograd import forward_ad
 from cutebuild.derivatives.operators import untracked
 from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import autocast, library, narrow, row_parallel
-from cutebuild.ops.product import product
+from cutebuild.ops.product import Caller, product
 from cutebuild.ops.request import Options
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import global_scales, guards, halves
-from cutebuild.runtime.launch import PLAIN, Lesson
+from cutebuild.runtime.launch import PLAIN
 from cutebuild.runtime.tensors import FORMAT_OF
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.expression import GATED_ACTIVATIONS
@@ -44,7 +44,7 @@ def run(
     batch_invariant: bool,
     zero_rest: bool = True,
     group: Any = None,
-    lesson: Lesson | None = None,
+    caller: Caller | None = None,
 ) -> Any:
     given, direct = operands_of(keywords, activation)
     if (out := given.get("out")) is not None:
@@ -59,7 +59,7 @@ def run(
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
-        return product(given, options, lesson)
+        return product(given, options, caller)
     if _is_narrow(given, options) and not is_traced() and (sources := guards.tracked(given)):
         with untracked():
             result = run(keywords, activation, out_dtype, fast_accum, batch_invariant, zero_rest, group)

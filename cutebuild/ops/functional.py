@@ -12,12 +12,12 @@ from torch.autograd import forward_ad
 from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import library, narrow
 from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
-from cutebuild.ops.kernel_cache import shortcuts
+from cutebuild.ops.kernel_cache import routes
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import quantize as quantizer
-from cutebuild.runtime.launch import PLAIN
+from cutebuild.runtime.launch import PLAIN, repeat
 from cutebuild.runtime.tensors import Operand
 from cutebuild.spec.formats import FORMATS
 
@@ -43,19 +43,19 @@ def matmul(
     `scale_a` is one value or one for each row, and `scale_b` one or one for each column. A block-scaled
     `out_dtype`, such as "nvfp4", gives a `Quantized`. The first call for each kernel compiles it.
     """
-    lesson = None
+    caller = None
     if out is None and out_global_scale is None and is_eager():
         flags = "matmul", activation, out_dtype, fast_accum, batch_invariant
-        if (result := shortcuts.run(flags, a, b, bias, scale_a, scale_b)) is not None:
+        if (result := repeat(routes, flags, (a, b, bias, scale_a, scale_b))) is not None:
             return result
-        lesson = shortcuts, flags, (a, b, bias, scale_a, scale_b)
+        caller = flags, (a, b, bias, scale_a, scale_b)
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
     if out is None and _is_quantised_afterwards(out_dtype, out_global_scale):
         wide = run(given, activation, "f32", fast_accum, batch_invariant)
         per = "row" if batch_invariant and out_global_scale is None else "tensor"
         return quantize(wide, out_dtype, global_scale=out_global_scale, per=per)
     given["out_global_scale"] = out_global_scale
-    return run(given, activation, out_dtype, fast_accum, batch_invariant, lesson=lesson)
+    return run(given, activation, out_dtype, fast_accum, batch_invariant, caller=caller)
 
 
 def _is_quantised_afterwards(out_dtype: Any, out_global_scale: Scale) -> bool:
@@ -91,11 +91,11 @@ def linear(
     before the bias, and every rank gets the same result.
     """
     if group is None and not options and is_eager():  # even `w.t()` would add a tenth to the call's time
-        if (result := shortcuts.run(activation, x, w, bias)) is not None:
+        if (result := repeat(routes, activation, (x, w, bias))) is not None:
             return result
         check_weight(w)
-        lesson = shortcuts, activation, (x, w, bias)
-        return run({"a": x, "b": w.t(), "bias": bias}, activation, None, False, False, lesson=lesson)
+        caller = activation, (x, w, bias)
+        return run({"a": x, "b": w.t(), "bias": bias}, activation, None, False, False, caller=caller)
     check_weight(w)
     if group is None:
         return matmul(x, w.t(), bias=bias, activation=activation, **options)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from cutebuild.ops.tuning_keys import Size, TuningKey
 from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
-from cutebuild.runtime.launch import Shortcuts
+from cutebuild.runtime.launch import CallCache
 from cutebuild.runtime.machine import Gpu
 from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.select import select
@@ -24,30 +25,31 @@ from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
 
 
-class KernelQuery(NamedTuple):
+@dataclass(frozen=True)
+class KernelQuery:
+    """What an operator asks of the cache."""
+
     gpu: Gpu
     request: Mapping[str, Any]
     size: Size
 
-    @property
+    @cached_property
     def tuning_key(self) -> TuningKey:
         return TuningKey.of(self.gpu.name, self.request, self.size)
 
 
 Watcher = Callable[[KernelQuery, Gemm, dict[str, Any]], None]
 
-edition = 0  # changes whenever an earlier choice may no longer be the best
-shortcuts = Shortcuts()
-watchers: dict[int, Watcher] = {}  # by thread. While there is any, no call is remembered as a shortcut
+routes: CallCache[Any] = CallCache()  # of the operators' calls: see `product.Route`
+watchers: dict[int, Watcher] = {}  # by thread. While there is any, no call is kept to be repeated
 chosen: dict[TuningKey, Gemm] = {}  # by this process
 bundled: dict[TuningKey, Gemm] = {}
 _untuned = False  # the benchmark's, which has its process to itself
 
 
 def reconsider() -> None:
-    global edition
-    edition += 1
-    shortcuts.clear()
+    """Call this whenever an earlier choice may no longer be the best."""
+    routes.clear()
 
 
 def ignore_tuning(ignore: bool) -> None:
@@ -62,7 +64,7 @@ def watched(watcher: Watcher) -> Iterator[None]:
     """In the block, `watcher` is shown each of this thread's products: its kernel, and its operands."""
     thread = threading.get_ident()
     outer, watchers[thread] = watchers.get(thread), watcher
-    shortcuts.clear()
+    routes.clear()
     try:
         with torch.autograd.set_multithreading_enabled(False):  # so that a backward pass is this thread's
             yield

@@ -13,59 +13,66 @@ import torch
 from cutebuild.ops import kernel_cache, operands
 from cutebuild.ops.request import Options, infer, problem_of, typical_size
 from cutebuild.runtime import machine
+from cutebuild.runtime.arguments import Call
 from cutebuild.runtime.gemm import Gemm
-from cutebuild.runtime.launch import Lesson
+from cutebuild.runtime.launch import Key, Repeat, call_key, reordered
 from cutebuild.runtime.machine import Gpu, Machine
-from cutebuild.runtime.memo import Memo
-from cutebuild.runtime.tensors import Operand, TensorSpec
+from cutebuild.runtime.tensors import Operand
 from cutebuild.spec.geometry import round_up
 
 _SCALARS = {"alpha": 1.0, "beta": 0.0}
 
 
-@dataclass(frozen=True)
+Caller = tuple[Any, Sequence[Any]]  # the options and operands of a public call, as it gave them to `repeat`
+
+
+@dataclass(slots=True)
 class Route:
+    """How the operands of one form reach a kernel."""
+
     machine: Machine
-    edition: int  # of the tuning results
     query: kernel_cache.KernelQuery
     gemm: Gemm
     copiers: Mapping[str, Callable[[Operand], Operand]]
     fills_out: bool  # the caller's `out` is one that the kernel can write
+    call: Call | None  # if the kernel takes the operands as they are
+    repeat: Repeat | None = None  # under a public call's own key
 
 
-_routes = Memo[Route]()
-
-
-def product(given: dict[str, Any], options: Options, lesson: Lesson | None = None) -> Any:
+def product(given: dict[str, Any], options: Options, caller: Caller | None = None) -> Any:
     """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
-    signature = signature_of(given, options)
-    route = _routes.get(signature)
-    if route is None or route.machine is not machine.current() or route.edition != kernel_cache.edition:
-        route = _routes.keep(signature, _route(given, options))
+    (key, tensors), routes = route_key(given, options), kernel_cache.routes
+    route = routes.get(key)
+    if route is None or route.machine is not machine.current():
+        route = routes.keep(key, _route(given, options))
     if route.gemm.plan.a == "f32":
         require_tf32()
-        lesson = None  # the setting may change
+        caller = None  # the setting may change
     for name, copy in route.copiers.items():
         given[name] = copy(given[name])
     if kernel_cache.watchers:
         if watcher := kernel_cache.watchers.get(threading.get_ident()):
             watcher(route.query, route.gemm, given)
-        lesson = None
-    if route.fills_out:
-        return route.gemm._run(given, _SCALARS, options.zero_rest and "offs" in given, lesson=lesson)
-    return given.pop("out").copy_(route.gemm(**given))
+        caller = None
+    if not route.fills_out:
+        return given.pop("out").copy_(route.gemm(**given))
+    call, zero_rest = route.call, options.zero_rest and "offs" in given
+    result = route.gemm._run(given, _SCALARS, zero_rest, None, None, call and (call, tensors))
+    if (
+        caller and call and call.repeat
+    ):  # the caller's next call of this form then goes straight to the launch
+        key, own = call_key(*caller)
+        if repeat := reordered(call.repeat, tensors, own):
+            routes.keep(key, replace(route, repeat=repeat))
+    return result
 
 
-def signature_of(given: Mapping[str, Any], options: Options) -> tuple[Any, ...]:
-    """All that a route depends on."""
-    key: list[Any] = [options]
-    for name, x in given.items():
-        if not isinstance(x, torch.Tensor):
-            key += (getattr(x, "pattern", None),)
-            key += x.format, x.shape, x.block_axis, x.packed_axis
-            x = x.data
-        key += name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31
-    return tuple(key)
+def route_key(given: Mapping[str, Any], options: Options) -> tuple[Key, list[torch.Tensor]]:
+    """A route also depends on whether addresses are aligned."""
+    key, tensors = call_key((options, *given), given.values())
+    for x in tensors:
+        key += (x.data_ptr() & 31,)
+    return key, tensors
 
 
 def _route(given: Mapping[str, Any], options: Options) -> Route:
@@ -82,14 +89,14 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
     if (out := given.get("out")) is not None:
         if tuple(out.shape) != problem.result:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
-        fills_out = not problem.squeezed and operands.fits(TensorSpec.of(gemm.plan, "d"), out)
-    return Route(
-        machine.current(), kernel_cache.edition, query, gemm, copiers(gemm, given, problem.k), fills_out
-    )
+        fills_out = not problem.squeezed and operands.fits(gemm._interface.specs["out"], out)
+    copies = copiers(gemm, given, problem.k)
+    call = gemm._call_for(given, None)[0] if fills_out and not copies else None
+    return Route(machine.current(), query, gemm, copies, fills_out, call)
 
 
 def copiers(gemm: Gemm, given: Mapping[str, Any], k: int) -> dict[str, Callable[[Operand], Operand]]:
-    specs = {name: TensorSpec.of(gemm.plan, name) for name in "ab"}
+    specs = {name: gemm._interface.specs[name] for name in "ab"}
     runs = (spec.granule for name, spec in specs.items() if spec.layout == operands.K_MAJOR[name])
     k = k if gemm.plan.sparse else round_up(k, math.lcm(*runs))  # what is compressed cannot be padded
     return {name: copy for name, spec in specs.items() if (copy := operands.copier(spec, given[name], k))}

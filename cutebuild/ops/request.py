@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -97,9 +98,12 @@ def _layouts(request: Mapping[str, Any], given: Mapping[str, Any], problem: Prob
     if problem.columns != problem.n and problem.columns % 128:
         own["b"] = "col"  # its second half might start where TMA cannot
     kept = {f"layout_{x}": layout for x, layout in own.items() if layout != operands.K_MAJOR[x]}
-    return {
-        keyword: layout for keyword, layout in kept.items() if explain(**request, **{keyword: layout}).legal
-    }
+    return {key: layout for key, layout in kept.items() if _is_legal(**request, **{key: layout})}
+
+
+@lru_cache(maxsize=1024)
+def _is_legal(**request: Any) -> bool:
+    return explain(**request).legal
 
 
 def typical_size(problem: Problem, shares_b: bool) -> tuple[int, ...]:

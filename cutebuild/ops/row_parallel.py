@@ -15,7 +15,7 @@ from cutebuild.derivatives import origins
 from cutebuild.derivatives.operators import define
 from cutebuild.epilogue import evaluate
 from cutebuild.ops import autograd, kernel_cache, library, operands
-from cutebuild.ops.product import copiers, gpu_of, product, require_tf32, signature_of
+from cutebuild.ops.product import copiers, gpu_of, product, require_tf32, route_key
 from cutebuild.ops.request import Options, infer, problem_of, result_format, typical_size
 from cutebuild.ops.team import Team, Unfusable, team
 from cutebuild.quantization.elements import STORAGE
@@ -51,7 +51,7 @@ def row_parallel(given: dict[str, Any], options: Options, group: Any) -> Tensor:
     if d not in ("bf16", "f16", "f32"):
         raise TypeError(f"a sum over a group is bf16, f16 or f32, not {d}: give one as out_dtype")
     ours, options = team(group), options._replace(d=d)
-    key = signature_of(given, options)
+    key, _ = route_key(given, options)
     if (route := ours.routes.get(key)) is None:
         route = ours.routes.keep(key, _route(ours, given, options))
     ours.path = route.path

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from cutebuild.runtime.memo import Memo
+from cutebuild.runtime.launch import CallCache
 from cutebuild.runtime.peers import TIMEOUT_S, Peers
 
 _LEAST_BYTES = 1 << 24
@@ -33,7 +33,7 @@ class Team:
         self.rank, self.ranks = group.rank(), group.size()
         self.timeout, self.path = TIMEOUT_S, "no call yet"
         self.layers: dict[Any, Any] = {}
-        self.routes = Memo[Any]()
+        self.routes = CallCache[Any]()
         self._peers: list[Peers] = []  # all are kept, since a captured graph may use any
         self._handles: list[Any] = []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from cutebuild.quantization import elements, tiles
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
+from cutebuild.quantization.operand import StoredOperand
 from cutebuild.quantization.parts import (
     as_global_scale,
     empty_scales,
@@ -22,9 +24,9 @@ from cutebuild.quantization.parts import (
     wrap_data,
     wrap_scales,
 )
-from cutebuild.quantization.saved import Saved
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.geometry import round_up
+from cutebuild.spec.operands import QUANTIZED_FIELDS
 
 _TORCHAO_MX = {
     torch.float4_e2m1fn_x2: "mxfp4",
@@ -35,7 +37,7 @@ _TORCHAO_MX = {
 }
 
 
-class Quantized(Saved):
+class Quantized(StoredOperand):
     """A tensor whose value is element × block scale × global scale.
 
     The constructor wraps what was quantised elsewhere, as [..., rows, K] with blocks along K. It never copies
@@ -53,6 +55,10 @@ class Quantized(Saved):
     packed_axis: int  # the axis along which FP4 and FP6 elements share bytes
     origins: tuple[history.Origin, ...] = ()  # of a derivative through it, which raises
     is_view: bool = False  # of another's elements, so that its global scale cannot change alone
+
+    _fields = QUANTIZED_FIELDS
+    _tensors = property(attrgetter(*_fields))
+    pattern = None  # of sparsity
 
     def __init__(
         self,
@@ -231,7 +237,7 @@ class Quantized(Saved):
 
     def _tracked_parts(self) -> list[torch.Tensor]:
         """A part has a history of its own only if it was given one afterwards."""
-        parts = self.data, self.scales, self.global_scale
+        parts = [getattr(self, name) for name in QUANTIZED_FIELDS]
         return [x for x in parts if x is not None and (x.requires_grad or history.is_dual(x))]
 
     def _sources(self) -> list[torch.Tensor]:
@@ -251,7 +257,7 @@ class Quantized(Saved):
 
     def detach(self) -> Quantized:
         """The same values in the same memory, as a constant."""
-        parts = {"data": self.data, "scales": self.scales, "global_scale": self.global_scale}
+        parts = {name: getattr(self, name) for name in QUANTIZED_FIELDS}
         return self._with(
             origins=(), is_view=True, **{name: x.detach() for name, x in parts.items() if x is not None}
         )

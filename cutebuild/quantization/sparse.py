@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,14 +12,15 @@ import torch.nn.functional as F
 
 from cutebuild.derivatives import origins as history
 from cutebuild.quantization import elements, tiles
+from cutebuild.quantization.operand import StoredOperand
 from cutebuild.quantization.parts import is_column_major, padded
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.quantization.saved import Saved
 from cutebuild.schedules.select import explain, select
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec import local, sparsity
 from cutebuild.spec.formats import DOUBLED, FORMATS, HALVED, Format
 from cutebuild.spec.geometry import ceil_div, round_up
+from cutebuild.spec.operands import COMPRESSED_FIELDS
 from cutebuild.spec.spelling import UnknownName
 
 Dense = torch.Tensor | Quantized
@@ -28,7 +30,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Compressed(Saved):
+class Compressed(StoredOperand):
     """What `compress` makes: the kept half of a sparse [..., rows, K], and where each kept value belongs."""
 
     values: Dense  # [..., rows, K / 2]; a block's scale is for half as many of these
@@ -38,6 +40,9 @@ class Compressed(Saved):
     depth: int  # K
     transposed: bool = False
     origins: tuple[history.Origin, ...] = ()  # as a `Quantized` has
+
+    _fields = COMPRESSED_FIELDS
+    _tensors = property(attrgetter(*_fields))
 
     @property
     def shape(self) -> torch.Size:
@@ -221,7 +226,8 @@ def from_rows(values: Dense, metadata: torch.Tensor, format: str, pattern: str) 
             f"be a multiple of {unit}, with a byte of metadata for every {2 * group} elements"
         )
     nibbles = elements.unpack(metadata, 4, 2 * metadata.shape[-1])[..., : depth // group]
-    return Compressed(values, _to_lines(nibbles, FORMATS[format]), format, pattern, depth)
+    origins = values.origins if isinstance(values, Quantized) else ()
+    return Compressed(values, _to_lines(nibbles, FORMATS[format]), format, pattern, depth, origins=origins)
 
 
 def _check_dense(w: Dense, least_ndim: int) -> None:

@@ -30,20 +30,22 @@ def allocator(
     not `for_launch` may be called while torch traces, with fake tensors.
     """
     format, inner, outer = spec.format, spec.inner, -3 - spec.inner
-    dtype = STORAGE[format.element]
+    dtype, bits = STORAGE[format.element], format.bits
     sizes, strides = list(shape), [1] * len(shape)
-    if format.bits < 8:
-        sizes[inner] = packed_bytes(shape[inner], format.bits)
+    if bits < 8:
+        sizes[inner] = packed_bytes(shape[inner], bits)
     step = round_up(max(sizes[inner], 1), max(spec.alignment // dtype.itemsize, 1))
     for axis in (outer, *range(-3, -len(shape) - 1, -1)):
         strides[axis] = step
         step *= max(sizes[axis], 1)
-    kept = [axis for axis in range(-len(shape), 0) if axis not in squeezed]
-    sizes, strides = [sizes[axis] for axis in kept], [strides[axis] for axis in kept]
+    extents = list(shape)
+    for axis in squeezed:
+        del sizes[axis], strides[axis], extents[axis]
+    is_plain = not format.scale and bits >= 8
+    if is_plain and for_launch and device.type == "cuda":
+        return partial(_empty_on_gpu, tuple(sizes), tuple(strides), dtype, device.index)
     make_data = partial(torch.empty_strided, tuple(sizes), tuple(strides), dtype=dtype, device=device)
-    if not format.scale and format.bits >= 8:
-        if for_launch and device.type == "cuda":
-            return partial(_empty_on_gpu, tuple(sizes), tuple(strides), dtype, device.index)
+    if is_plain:
         return make_data
     if squeezed and (len(shape) > 2 or inner in squeezed or inner == -2):
         raise ValueError(
@@ -56,7 +58,7 @@ def allocator(
         make_scales = empty_scales(blocked, format, device, zero_padding=True)
     facts: dict[str, Any] = {
         "format": format.name,
-        "shape": torch.Size(shape[axis] for axis in kept),
+        "shape": torch.Size(extents),
         "global_scale": None,
     }
     facts |= {"block_axis": spec.block_axis, "packed_axis": inner}

@@ -1,7 +1,8 @@
-"""Check one combination of operands, and work out every launch argument but their addresses."""
+"""Checking one form of a call, and working out every launch argument but its tensors' addresses."""
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,18 +30,67 @@ from cutebuild.runtime import (
     workspace,
 )
 from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.launch import Repeat
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Operand, TensorSpec, View
 from cutebuild.spec import abi, exchange
 from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.fusion import fusion
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
+from cutebuild.spec.operands import tensors_of
+from cutebuild.spec.parts.base import Number
 from cutebuild.spec.plan import Plan
 
+_MATRICES = {"a": "a", "b": "b", "out": "d"}  # the call's keywords, and the request's
 _EMPTY_K = 128  # K = 0 runs on zeros of this depth, which every format can load
 
 
-@dataclass
+class Interface:
+    """What one kernel takes. It is worked out once, so that a new shape costs only what depends on shapes."""
+
+    def __init__(self, plan: Plan, kernel: Kernel, arguments: Mapping[str, str]) -> None:
+        """`arguments` are the kernel's own: an old export may have fewer than its plan would today."""
+        self.plan, self.kernel = plan, kernel
+        self.types = {name.partition(".")[0]: kind for name, kind in arguments.items()}  # of one problem
+        self.positions = {name: position for position, name in enumerate(self.types)}
+        scalars = [node.name for node in fusion(plan).find("scalar")]
+        scalars += [each.name for each in abi.declared(plan) if isinstance(each, Number)]
+        self.scalars = tuple(dict.fromkeys(scalars))
+        self.aux = aux_tensors.taken(plan, self.positions)
+        self.specs = {name: TensorSpec.of(plan, keyword, name) for name, keyword in _MATRICES.items()}
+        self.parts = {name: tensors_of(plan, keyword)[1:] for name, keyword in _MATRICES.items()}
+        self.formats = {name: spec.format for name, spec in self.specs.items()}
+        self.formats |= {name: FORMATS[aux.dtype] for name, aux in self.aux.items()}
+        self.writes = {"d": "store", "d_scales": "store"}
+        self.writes |= {name: aux.op for name, aux in self.aux.items() if aux.op != "load"}
+
+    def put_number(self, name: str, value: Any, arguments: list[Any]) -> None:
+        if type(value) is not float or self.types[name] != "f32":
+            value = _number(name, value, self.types[name])
+        arguments[self.positions[name]] = value
+
+
+def _number(name: str, value: object, type_name: str) -> int | float:
+    if not isinstance(value, numbers.Real):
+        hint = (
+            ": for a tensor, pass its .item()"
+            if isinstance(value, torch.Tensor)
+            else f": pass {name}=<a number>"
+        )
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}{hint}")
+    if type_name == "f32":
+        return float(value)
+    bits = int(type_name[1:])
+    if value % 1 != 0 or not -(1 << bits - 1) <= int(value) < 1 << bits - 1:  # type: ignore[call-overload]
+        other = (
+            ", or build with a float d, as s32 is computed in integers" if name in ("alpha", "beta") else ""
+        )
+        raise ValueError(f"{name} is {value}: pass a {bits}-bit integer{other}")
+    return int(value)  # type: ignore[call-overload]
+
+
+@dataclass(slots=True)
 class Call:
     """What is common to all calls whose operands have the same shapes, strides, types and device.
 
@@ -48,6 +98,7 @@ class Call:
     then a constant for each vector that was left out, and the fault word.
     """
 
+    interface: Interface
     machine: Machine
     gpu: Gpu
     device: torch.device
@@ -56,10 +107,10 @@ class Call:
     zero_operands: Callable[[], tuple[Operand, ...]] | None = None  # for K = 0
     arguments: list[int | float] = field(default_factory=list)  # empty: nothing to launch
     names: list[str] = field(default_factory=list)  # of each tensor, as the kernel knows it
-    pointers: list[tuple[int, int]] = field(default_factory=list)  # each tensor's slot and alignment mask
+    pointers: list[tuple[int, int]] = field(default_factory=list)  # each tensor's position and alignment mask
     constants: list[float] = field(default_factory=list)
     hazards: list[tuple[int, int, int, int]] = field(default_factory=list)  # a written tensor, another; spans
-    later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # slots and byte offsets
+    later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # positions and byte offsets
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
     short_tensors: list[backing.Need] = field(default_factory=list)  # for Blackwell's TMA
     fault_word: torch.Tensor | None = None
@@ -67,61 +118,54 @@ class Call:
     host_zeroes: bool = False  # the rows past the last group, which no kernel will
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
-    allocates_tensor: bool = False  # rather than a Quantized, or nothing
+    is_repeatable: bool = False  # it is one launch on the caller's own tensors, into a new plain one
+    repeat: Repeat | None = None  # after such a call's first launch
     exchange_bytes: int = 0  # of each half of an all-reduce's buffer
 
     def new_workspace(self, size: abi.Workspace) -> list[torch.Tensor]:
         return workspace.allocate(size, self.machine, self.gpu, self.device)
 
-    def add_workspace(
-        self, tensors: list[torch.Tensor], arguments: list[Any], slots: Mapping[str, int]
-    ) -> None:
+    def add_workspace(self, tensors: list[torch.Tensor], arguments: list[Any]) -> None:
         assert self.workspace
+        positions = self.interface.positions
         tensors += self.new_workspace(self.workspace)
-        arguments[slots["partials"]] = tensors[-2].data_ptr()
-        arguments[slots["counters"]] = tensors[-1].data_ptr()
+        arguments[positions["partials"]] = tensors[-2].data_ptr()
+        arguments[positions["counters"]] = tensors[-1].data_ptr()
 
 
-def prepare(
-    plan: Plan, kernel: Kernel, slots: Mapping[str, int], given: Mapping[str, Operand], max_sms: int | None
-) -> Call:
+def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None) -> Call:
     """Raises ValueError or TypeError for operands that the kernel cannot take."""
-    sparse.check(plan, given)
-    extras = aux_tensors.taken(plan, slots)
+    plan, positions, extras, writes = interface.plan, interface.positions, interface.aux, interface.writes
     flat = checks.flatten(given, extras)
+    sparse.check(plan, given)
     gpu = checks.common_gpu(plan, flat)
-    declared = {"a": plan.a, "b": plan.b, "out": plan.d} | {name: aux.dtype for name, aux in extras.items()}
-    formats = {name: tensors.format_of(name, x, FORMATS[declared[name]]) for name, x in given.items()}
-    operands = {name: tensors.as_quantized(x, formats[name]) for name, x in given.items()}
-    for name in "ab":
-        if getattr(given[name], "global_scale", None) is not None:
-            part = f"{name}_global_scale"
+    formats, operands, needs_grad = {}, {}, False
+    for name, x in given.items():
+        formats[name] = tensors.format_of(name, x, interface.formats[name])
+        operands[name] = tensors.as_quantized(x, formats[name])
+        needs_grad |= x.requires_grad
+    for name, part in (("a", "a_global_scale"), ("b", "b_global_scale")):
+        if part in flat and part not in given:
             flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
-    absent = {name: aux_tensors.absent_value(aux) for name, aux in extras.items() if name not in (*flat, "c")}
-    problem = checks.problem_of(plan, operands, slots)
-    device = flat["a"].device
-    needs_grad = any(x.requires_grad or getattr(x, "origins", ()) for x in given.values())
-    call = Call(machine.current(), gpu, device, needs_grad, None)
-
-    output = TensorSpec.of(plan, "d", "out")
+    absent = {x: aux_tensors.absent_value(aux) for x, aux in extras.items() if x not in flat and x != "c"}
+    problem = checks.problem_of(plan, operands, positions)
+    device, output = flat["a"].device, interface.specs["out"]
+    call = Call(interface, machine.current(), gpu, device, needs_grad and torch.is_grad_enabled(), None)
+    checks.outputs(output, operands.get("out"), problem, flat, writes)
+    given_tensors = flat.copy()
     if "out" not in operands:
         shape = (*problem.result_batch, problem.m, problem.columns)
         call.allocate = allocate.allocator(output, shape, device, problem.squeezed, for_launch=True)
         operands["out"] = call.allocate()
-        call.allocates_tensor = isinstance(operands["out"], torch.Tensor)
         flat |= checks.parts("out", operands["out"])
-    writes = {"d": "store", "d_scales": "store"} | {
-        x: aux.op for x, aux in extras.items() if aux.op != "load"
-    }
-    checks.outputs(output, operands["out"], problem, flat, writes)
-    call.host_zeroes = plan.has_ragged_rows and ("zero_rest" not in slots or 0 in problem.batch)
-    if 0 in (*problem.result, *problem.batch):
+    call.host_zeroes = plan.has_ragged_rows and ("zero_rest" not in positions or 0 in problem.batch)
+    if 0 in (problem.m, problem.columns, *problem.batch):
         return call
     if problem.k == 0:
         call.zero_operands = _zero_operands(plan, operands, formats, device)
         return call
 
-    if "up_scale_row" in slots and problem.columns % SCALE_ATOM_ROWS:
+    if "up_scale_row" in positions and problem.columns % SCALE_ATOM_ROWS:
         spread, b = partial(halves.spread_scales, problem.columns), operands["b"]
         assert isinstance(b, Quantized)
         flat["b_scales"] = spread(flat["b_scales"])
@@ -129,27 +173,31 @@ def prepare(
             b._with(scales=flat["b_scales"]),
             ([*flat].index("b_scales"), spread),
         )
-    views = _operand_views(plan, operands, problem)
-    views |= {
-        name: aux_tensors.view(aux, flat[name], problem) for name, aux in extras.items() if name in flat
-    }
-    views |= {
-        name: View(4, 0, (0,) * len(problem.batch), extras[name].axes.upper(), False) for name in absent
-    }
+    views = _operand_views(interface, operands, problem)
+    for name, aux in extras.items():
+        if name in flat:
+            views[name] = aux_tensors.view(aux, flat[name], problem)
+        elif name in absent:
+            views[name] = View(4, 0, (0,) * len(problem.batch), aux.axes.upper(), False)
     call.constants, call.names = list(absent.values()), [*flat, *absent]
-    call.pointers = [(slots[name], views[name].alignment - 1) for name in call.names]
+    call.pointers = [(positions[name], views[name].alignment - 1) for name in call.names]
     call.written = {i: writes[name] for i, name in enumerate(flat) if name in writes}
-    call.hazards = _hazards(flat, call.written, ("d", "d_scales") if call.allocate else ())
-    call.resident = grid.resident_clusters(plan, kernel, gpu, max_sms)
-    known = {f"{name}_format": abi.FORMAT_CODES.get(formats[name].element, 0) for name in "ab"}
-    if "fault_word" in slots:
+    if not writes.keys().isdisjoint(given_tensors):
+        call.hazards = _hazards(given_tensors, call.written)
+    call.resident = grid.resident_clusters(plan, interface.kernel, gpu, max_sms)
+    codes = abi.FORMAT_CODES
+    known = {"a_format": codes.get(formats["a"].element, 0), "b_format": codes.get(formats["b"].element, 0)}
+    if "fault_word" in positions:
         call.fault_word = faults.word(device)
         known["fault_word"] = call.fault_word.data_ptr()
     known |= {f"{name}_length": x.numel() for name, x in flat.items()}
     known["up_scale_row"] = round_up(problem.columns, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
-    call.short_tensors = backing.needs(plan, problem, batching, flat, slots)
-    _fill_in(call, plan, problem, batching, slots, known)
+    call.short_tensors = backing.needs(plan, problem, batching, flat, positions)
+    _fill_in(call, plan, problem, batching, positions, known)
+    call.is_repeatable = (call.allocate is not None and isinstance(operands["out"], torch.Tensor)) and not (
+        call.needs_grad or call.later_launches or call.hazards or call.short_tensors or call.spread_scales
+    )
     return call
 
 
@@ -158,25 +206,24 @@ def _fill_in(
     plan: Plan,
     problem: Problem,
     batching: batches.Batching,
-    slots: Mapping[str, int],
+    positions: Mapping[str, int],
     known: Mapping[str, int],
 ) -> None:
     """The sizes and pitches of every launch."""
     values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
     values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
     for name, view in batching.views.items():
-        step = batching.kernel.steps[name]
-        values |= {
-            f"{name}_pitch": step if name in aux_tensors.COUNTS else view.pitch,
-            f"{name}_batch_pitch": step,
-        }
-        values[f"{name}_block_pitch"] = view.block_pitch
+        step = values[name + "_batch_pitch"] = batching.kernel.steps[name]
+        values[name + "_pitch"] = step if name in aux_tensors.COUNTS else view.pitch
+        if view.block_pitch:
+            values[name + "_block_pitch"] = view.block_pitch
     if plan.all_reduce:
         size = batching.m, problem.n, batching.kernel.size
         call.exchange_bytes = exchange.half_bytes(plan, *size)
         values["signature"] = peers.signature(plan, *size)
-    call.arguments = [values.get(name, 0) for name in slots]
-    call.later_launches = [[(slots[x], offset) for x, offset in at.items()] for at in batching.offsets()[1:]]
+    call.arguments = [values.get(name, 0) for name in positions]
+    if batching.loops:
+        call.later_launches = [[(positions[x], by) for x, by in at.items()] for at in batching.offsets()]
 
 
 def _zero_operands(
@@ -188,33 +235,31 @@ def _zero_operands(
     return lambda: tuple(sparse.as_taken(plan, x, allocate.zeros(specs[x], shapes[x], device)) for x in "ab")
 
 
-def _operand_views(plan: Plan, operands: Mapping[str, Operand], problem: Problem) -> dict[str, View]:
+def _operand_views(interface: Interface, operands: Mapping[str, Any], problem: Problem) -> dict[str, View]:
     m, n, k, views = problem.m, problem.n, problem.k, {}
-    for keyword, name, extents in (
-        ("a", "a", (m, k)),
-        ("b", "b", (k, n)),
-        ("d", "out", (m, problem.columns)),
-    ):
-        spec, operand = TensorSpec.of(plan, keyword, name), operands[name]
-        if isinstance(operand, Compressed):
-            views |= sparse.views(spec, operand, problem.batch)
-            continue
-        data = operand.data if isinstance(operand, Quantized) else operand
-        if keyword == "d":
+    for name, extents in (("a", (m, k)), ("b", (k, n)), ("out", (m, problem.columns))):
+        spec, operand = interface.specs[name], operands[name]
+        data = operand
+        if not isinstance(operand, torch.Tensor):
+            data = operand.data
+            values = operand
+            if isinstance(operand, Compressed):
+                values = operand.values.mT if operand.transposed else operand.values
+                extents = values.shape[-2], values.shape[-1]
+            if isinstance(values, Quantized):
+                tensors.check_axes(spec, values)
+        if name == "out":
             data = problem.as_matrix(data)
         elif data.ndim == 1:
-            data = data.unsqueeze(-2 if keyword == "a" else -1)
-        if isinstance(operand, Quantized):
-            tensors.check_axes(spec, operand)
-            if operand.scales is not None:
-                views[f"{keyword}_scales"] = tensors.scales_view(spec, operand, problem.batch)
-        views[keyword] = tensors.matrix_view(spec, data, extents, problem.batch)
+            data = data.unsqueeze(-2 if name == "a" else -1)
+        views[spec.keyword] = tensors.matrix_view(spec, data, extents, problem.batch)
+        for part in interface.parts[name]:
+            tensor = getattr(operand, part.field)
+            views[part.name(spec.keyword)] = tensors.part_view(spec, part, tensor, problem.batch)
     return views
 
 
-def _hazards(
-    flat: Mapping[str, torch.Tensor], written: Collection[int], new: Collection[str]
-) -> list[tuple[int, int, int, int]]:
-    spans = {i: overlap.span(tensor) for i, (name, tensor) in enumerate(flat.items()) if name not in new}
+def _hazards(given: Mapping[str, torch.Tensor], written: Collection[int]) -> list[tuple[int, int, int, int]]:
+    spans = dict(enumerate(map(overlap.span, given.values())))
     pairs = [(i, j) for i in spans if i in written for j in spans if j not in written or j > i]
     return [(i, j, spans[i], spans[j]) for i, j in pairs]

@@ -18,7 +18,7 @@ import torch
 from cutebuild.runtime import overlap
 from cutebuild.runtime.batches import Batching
 from cutebuild.runtime.problem import Problem
-from cutebuild.spec import geometry, sparsity
+from cutebuild.spec import geometry, operands, sparsity
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
@@ -31,7 +31,7 @@ Axes = list[tuple[int, int]]  # extents and their steps in bytes, the contiguous
 
 class Need(NamedTuple):
     place: int  # among the call's tensors
-    slot: int
+    position: int
     size: int  # bytes from the tensor's address on
     is_result: bool
 
@@ -41,7 +41,7 @@ def needs(
     problem: Problem,
     batching: Batching,
     flat: Mapping[str, torch.Tensor],
-    slots: Mapping[str, int],
+    positions: Mapping[str, int],
 ) -> list[Need]:
     """Of the tensors whose own elements do not reach as far as TMA may."""
     if not CHIPS[plan.arch].has(Capability.TMA_OVERREAD):
@@ -52,7 +52,7 @@ def needs(
             axes.append((batching.kernel.size, step))
         size = TOUCHED_BYTES + sum((axis.size - 1) * axis.steps[name] for axis in batching.loops)
         if _apparent_bytes(axes) >= TOUCHED_BYTES and overlap.span(flat[name]) < size:
-            found.append(Need(list(flat).index(name), slots[name], size, name == "d"))
+            found.append(Need(list(flat).index(name), positions[name], size, name == "d"))
     return found
 
 
@@ -79,9 +79,10 @@ def _maps(
         if plan.group_by == "k" and name != "d":
             axes.append((geometry.stage_k(plan), view.pitch))
         yield name, axes
-        for part, own_axes in ((f"{name}_scales", 2), (f"{name}_metadata", 3)):
-            if name != "d" and part in flat and not format.is_blockwise:
-                yield part, [(math.prod(flat[part].shape[-own_axes:]) * flat[part].itemsize, 1)]
+        for part in operands.tensors_of(plan, name):
+            if name != "d" and "pitch" not in part.pitches:  # it is one run of bytes for each matrix
+                tensor = flat[part.name(name)]
+                yield part.name(name), [(math.prod(tensor.shape[-part.axes :]) * tensor.itemsize, 1)]
 
 
 def provide(
@@ -89,7 +90,7 @@ def provide(
 ) -> list[Callable[[], object]]:
     """Move each tensor whose storage is too short, and add its buffer. Run the results after the launch."""
     copies_back: list[Callable[[], object]] = []
-    for place, slot, size, is_result in needs:
+    for place, position, size, is_result in needs:
         tensor = tensors[place]
         if tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize >= size:
             continue
@@ -97,7 +98,7 @@ def provide(
         buffer = own.new_empty(geometry.ceil_div(size, tensor.itemsize))
         buffer[:count] = own.as_strided((count,), (1,))
         tensors.append(buffer)
-        arguments[slot] = buffer.data_ptr()
+        arguments[position] = buffer.data_ptr()
         if is_result:
             copies_back.append(partial(own.copy_, buffer.as_strided(own.shape, own.stride())))
     return copies_back

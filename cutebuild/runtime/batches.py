@@ -9,13 +9,13 @@ from cutebuild.runtime.problem import MAX_EXTENT
 from cutebuild.runtime.tensors import View
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Axis:
     size: int
     steps: dict[str, int]  # bytes, for each tensor
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batching:
     m: int
     views: dict[str, View]
@@ -23,17 +23,20 @@ class Batching:
     loops: list[Axis]  # the others, a launch for each index
 
     def offsets(self) -> list[dict[str, int]]:
-        """For each launch, how far each tensor starts from its own address."""
+        """For each launch after the first, how far each tensor starts from its own address."""
+        indices = itertools.product(*(range(axis.size) for axis in self.loops))
         return [
             {
                 name: sum(i * axis.steps[name] for i, axis in zip(index, self.loops, strict=True))
                 for name in self.views
             }
-            for index in itertools.product(*(range(axis.size) for axis in self.loops))
+            for index in itertools.islice(indices, 1, None)
         ]
 
 
 def arrange(batch: tuple[int, ...], m: int, views: dict[str, View], may_fold: bool) -> Batching:
+    if not batch:
+        return Batching(m, views, Axis(1, dict.fromkeys(views, 0)), [])
     axes = [
         Axis(size, {name: view.batch_steps[i] for name, view in views.items()})
         for i, size in enumerate(batch)

@@ -16,8 +16,8 @@ from cutebuild.spec import storage
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("CUTEBUILD_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cutebuild")
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cutebuild")
 
 
 def entry_path(program: Program) -> Path:

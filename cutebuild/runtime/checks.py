@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from cutebuild.quantization.sparse import Compressed
+from cutebuild.quantization.operand import StoredOperand
 from cutebuild.runtime import machine, overlap
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.problem import Problem
@@ -28,19 +28,18 @@ def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
     own = "d" if name == "out" else name
     if isinstance(operand, torch.Tensor):
         return {own: operand}
-    found = {own: operand.data, f"{own}_scales": operand.scales, f"{name}_global_scale": operand.global_scale}
-    if isinstance(operand, Compressed):
-        found[f"{own}_metadata"] = operand.metadata
-    return {key: tensor for key, tensor in found.items() if tensor is not None}
+    found = zip(operand._fields, operand._tensors, strict=True)
+    names = {"data": own, "global_scale": f"{name}_global_scale"}
+    return {names.get(field, f"{own}_{field}"): tensor for field, tensor in found if tensor is not None}
 
 
 def problem_of(plan: Plan, operands: Mapping[str, Operand], arguments: Collection[str]) -> Problem:
-    a, b = (tuple(operands[name].shape) for name in "ab")
+    a, b, gated = tuple(operands["a"].shape), tuple(operands["b"].shape), gating(plan.epilogue)
     offs = tuple(operands["offs"].shape) if "offs" in operands else (0,)
     if len(offs) != 1:
         raise ValueError(f"offs has shape {offs}: it must be a vector of the places where the groups end")
-    problem = Problem.of(a, b, bool(gating(plan.epilogue)), plan.group_by, offs[0])
-    if gating(plan.epilogue) == "halves" and problem.columns % (unit := _halves_unit(plan, arguments)):
+    problem = Problem.of(a, b, bool(gated), plan.group_by, offs[0])
+    if gated == "halves" and problem.columns % (unit := _halves_unit(plan, arguments)):
         raise ValueError(
             f"b's gate and up halves have {problem.columns} columns each, and in this layout and format they "
             f"must be multiples of {unit}: pad each to {round_up(problem.columns, unit)}, or interleave them"
@@ -56,13 +55,20 @@ def _halves_unit(plan: Plan, arguments: Collection[str]) -> int:
     return max(spec.granule, 128 // spec.format.bits) if spec.layout == "row" else 1
 
 
+def not_an_operand(name: str, x: object) -> TypeError:
+    kind = f"a {x.layout} tensor" if isinstance(x, torch.Tensor) else type(x).__name__
+    return TypeError(f"{name} must be a dense torch.Tensor or a Quantized, not {kind}")
+
+
 def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, torch.Tensor]:
     flat: dict[str, torch.Tensor] = {}
     for name, operand in given.items():
+        if not isinstance(operand, (torch.Tensor, StoredOperand)):
+            raise not_an_operand(name, operand)
         has_its_own = name in ("a_global_scale", "b_global_scale") and not isinstance(
             given[name[0]], torch.Tensor
         )
-        if name not in ("a", "b", "out", *loads) or has_its_own:
+        if (name not in ("a", "b", "out") and name not in loads) or has_its_own:
             fix = f"build it with {name}=<its dtype>" if name in ("c", "bias") else "leave it out"
             raise TypeError(f"{name} was given, and this kernel's request did not declare it: {fix}")
         for part, tensor in parts(name, operand).items():
@@ -77,19 +83,18 @@ def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, t
 
 
 def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
-    gpus = {name: machine.current().gpu_of(tensor) for name, tensor in flat.items()}
-    gpu = gpus["a"]
-    for name, other in gpus.items():
+    gpu_of = machine.current().gpu_of
+    gpu = gpu_of(flat["a"])
+    for name, tensor in flat.items():
+        other = gpu_of(tensor)
         if other is None or gpu is None:
-            raise ValueError(
-                f"{name} is on {flat[name].device}, and kernels run only on a GPU: use .to('cuda')"
-            )
+            raise ValueError(f"{name} is on {tensor.device}, and kernels run only on a GPU: use .to('cuda')")
         if other.index != gpu.index:
             raise ValueError(
                 f"a is on cuda:{gpu.index} and {name} is on cuda:{other.index}: move them to one GPU"
             )
-        if type(flat[name]).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} is a {type(flat[name]).__name__}: pass the plain tensor that it wraps")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(tensor).__name__}: pass the plain tensor that it wraps")
     assert gpu is not None
     if not gpu.runs(plan.target):
         raise ValueError(
@@ -101,12 +106,13 @@ def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
 
 def outputs(
     spec: TensorSpec,
-    out: Operand,
+    out: Operand | None,
     problem: Problem,
     flat: Mapping[str, torch.Tensor],
     writes: Collection[str],
 ) -> None:
-    if tuple(out.shape) != problem.result:
+    """`out` is the caller's own, if any, and `flat` has only the caller's tensors."""
+    if out is not None and tuple(out.shape) != problem.result:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
     for name, tensor in flat.items():
         if name in writes and tensor.numel() and overlap.overlaps_itself(tensor):

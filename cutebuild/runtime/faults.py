@@ -11,7 +11,7 @@ import torch
 from cutebuild.runtime import context
 from cutebuild.spec.faults import Fault
 
-_words: list[ctypes.c_uint64] = []
+words: list[ctypes.c_uint64] = []
 _NAN = "Its result is NaN, or zero in a type that has no NaN"
 _MESSAGES = {
     Fault.OFFS: "found offs[{index}] = {integer}. Each entry is where a group ends: at least 0 and the entry "
@@ -34,7 +34,7 @@ def check() -> None:
 
     It does not wait for kernels that are still running: for those, call `torch.cuda.synchronize()` before it.
     """
-    for word in _words:
+    for word in words:
         if word.value:
             report = bytes(word)
             word.value = 0
@@ -52,5 +52,5 @@ def word(device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         new = ctypes.c_uint64.from_address(context.allocate_pinned(device.index, size))
         new.value = 0
-    _words.append(new)
+    words.append(new)
     return torch.frombuffer(new, dtype=torch.int64)

@@ -14,19 +14,16 @@ from torch.autograd import forward_ad
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import allocate, backing, faults, files, global_scales, guards, lists, machine
-from cutebuild.runtime.arguments import Call, prepare
+from cutebuild.runtime.arguments import Call, Interface, prepare
 from cutebuild.runtime.cache import kernel_for
-from cutebuild.runtime.checks import parts
+from cutebuild.runtime.checks import not_an_operand, parts
 from cutebuild.runtime.kernel import Kernel
-from cutebuild.runtime.launch import Lesson, Shortcuts
-from cutebuild.runtime.memo import Memo
+from cutebuild.runtime.launch import CallCache, call_key, repeat, repeat_of
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.persistent_buffers import constant
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
 from cutebuild.spec import abi, storage
-from cutebuild.spec.fusion import fusion
-from cutebuild.spec.parts.base import Number
 from cutebuild.spec.plan import Plan
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -38,15 +35,10 @@ class Gemm:
     def __init__(self, plan: Plan, kernel: Kernel, arguments: Mapping[str, str]) -> None:
         self.plan = plan
         self._kernel = kernel
-        self._arguments = dict(arguments)  # the kernel's own: an old export may have fewer than today's
-        kinds = {name.partition(".")[0]: kind for name, kind in arguments.items()}  # of one problem
-        self._slots = {name: slot for slot, name in enumerate(kinds)}
-        scalars = dict.fromkeys(node.name for node in fusion(plan).find("scalar"))
-        scalars |= {each.name: None for each in abi.declared(plan) if isinstance(each, Number)}
-        self._scalars = [(name, self._slots[name], kinds[name]) for name in scalars]
-        self._scalar_names = frozenset(scalars)
-        self._shortcuts = Shortcuts()
-        self._calls = Memo[Call]()
+        self._arguments = dict(arguments)
+        self._interface = Interface(plan, kernel, arguments)
+        self._positions = self._interface.positions
+        self._calls: CallCache[Call] = CallCache()
 
     @property
     def ptx(self) -> str:
@@ -108,13 +100,14 @@ class Gemm:
                 "zero_rest": zero_rest,
             }
             return _untraced(self, a, b, c, **keywords, **named)
-        lesson = None
         usual = c is None and out is None and max_sms is None and peers is None and not named
-        if usual and type(alpha) is float and type(beta) is float:
-            result = self._shortcuts.run((alpha, beta), a, b, bias)
+        if usual and type(alpha) is float and type(beta) is float and beta == 0.0:
+            if bias is None:
+                result = repeat(self._calls, (None, "a", "b"), (a, b), alpha)
+            else:
+                result = repeat(self._calls, (None, "a", "b", "bias"), (a, b, bias), alpha)
             if result is not None:
                 return result
-            lesson = self._shortcuts, (alpha, beta), (a, b, bias)
         if max_sms is not None and type(max_sms) is not int:
             max_sms = operator.index(max_sms)
         given: dict[str, Any] = {"a": a, "b": b}
@@ -134,7 +127,7 @@ class Gemm:
         if named:
             self._sort_keywords(named, given, scalars)
         zero_rest = out is None if zero_rest is None else bool(zero_rest)
-        return self._run(given, scalars, zero_rest, max_sms, peers, lesson)
+        return self._run(given, scalars, zero_rest, max_sms, peers)
 
     def _run(
         self,
@@ -143,34 +136,33 @@ class Gemm:
         zero_rest: bool,
         max_sms: int | None = None,
         peers: Peers | None = None,
-        lesson: Lesson | None = None,
+        known: tuple[Call, list[torch.Tensor]] | None = None,
     ) -> Any:
-        call, tensors, arguments, result = self._bind(given, scalars, max_sms)
+        """`known` is what `_call_for` gives, if the caller has it already."""
+        call, tensors, arguments, result = self._bind(given, scalars, max_sms, known)
         if zero_rest and call.host_zeroes:
             allocate.zeroed(result)
         if arguments:
-            if zero_rest and "zero_rest" in self._slots:
-                arguments[self._slots["zero_rest"]] = 1
-            if lesson:
-                lesson[0].remember(
-                    lesson[1], lesson[2], (call, self._kernel, self._slots, arguments), tensors
-                )
+            if zero_rest and "zero_rest" in self._positions:
+                arguments[self._positions["zero_rest"]] = 1
+            if call.is_repeatable and call.repeat is None and peers is None and len(scalars) == 2:
+                call.repeat = repeat_of(call, tensors, arguments)
             copies_back = (
                 backing.provide(call.short_tensors, tensors, arguments) if call.short_tensors else ()
             )
             if call.workspace:
-                call.add_workspace(tensors, arguments, self._slots)
+                call.add_workspace(tensors, arguments)
             if peers:
                 tensors += peers.tensors
                 for name, value in peers.arguments(self.plan, call.exchange_bytes).items():
-                    if name in self._slots:
-                        arguments[self._slots[name]] = value
+                    if name in self._positions:
+                        arguments[self._positions[name]] = value
             call.machine.launch(self._kernel, call.gpu, arguments, tensors)
             for offsets in call.later_launches:
                 moved = arguments.copy()
-                for slot, offset in offsets:
-                    if moved[slot]:
-                        moved[slot] += offset
+                for position, offset in offsets:
+                    if moved[position]:
+                        moved[position] += offset
                 call.machine.launch(self._kernel, call.gpu, moved, tensors)
             for copy_back in copies_back:
                 copy_back()
@@ -193,7 +185,9 @@ class Gemm:
             givens.append(given)
             if arguments:
                 copies_back += backing.provide(call.short_tensors, tensors, arguments)
-                problems.append(lists.Bound(call, tensors, dict(zip(self._slots, arguments, strict=True))))
+                problems.append(
+                    lists.Bound(call, tensors, dict(zip(self._positions, arguments, strict=True)))
+                )
         lists.launch(self.plan, self._kernel, list(self._arguments), problems)
         for copy_back in copies_back:
             copy_back()
@@ -203,43 +197,20 @@ class Gemm:
         return results
 
     def _bind(
-        self, given: dict[str, Any], scalars: Mapping[str, Any], max_sms: int | None
+        self,
+        given: dict[str, Any],
+        scalars: Mapping[str, Any],
+        max_sms: int | None,
+        known: tuple[Call, list[torch.Tensor]] | None = None,
     ) -> tuple[Call, list[torch.Tensor], list[Any], Any]:
         """One problem's call, tensors, launch arguments and result. No arguments: nothing to launch."""
         faults.check()
         result: Any = given.get("out")
         if type(result) is Quantized:
-            global_scales.replace_outs(given, "out_global_scale" in self._slots)
+            global_scales.replace_outs(given, "out_global_scale" in self._positions)
         if "c" not in given and scalars["beta"] != 0:
             raise ValueError(f"beta is {scalars['beta']} and there is no c: pass c, or leave beta at 0")
-        # Everything that depends on this key alone is checked and computed once, by `prepare`.
-        key: list[Any] = [max_sms]
-        tensors = []
-        try:
-            for name, x in given.items():
-                if isinstance(x, torch.Tensor):
-                    tensors.append(x)
-                    key += name, type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()
-                else:
-                    key += name, x.format, x.shape, x.block_axis, x.packed_axis, bool(x.origins)
-                    key.append(getattr(x, "pattern", None))
-                    for part, tensor in parts(name, x).items():
-                        tensors.append(tensor)
-                        key += (
-                            part,
-                            tensor.shape,
-                            tensor.stride(),
-                            tensor.dtype,
-                            tensor.device,
-                            tensor.requires_grad,
-                        )
-        except (AttributeError, RuntimeError):
-            raise TypeError(f"{name} must be a dense torch.Tensor or a Quantized, not {_kind(x)}") from None
-        signature = tuple(key)
-        call = self._calls.get(signature)
-        if call is None or call.machine is not machine.current():
-            call = self._calls.keep(signature, prepare(self.plan, self._kernel, self._slots, given, max_sms))
-
+        call, tensors = known or self._call_for(given, max_sms)
         if call.zero_operands:
             given["a"], given["b"] = call.zero_operands()
             return self._bind(given if result is None else given | {"out": result}, scalars, max_sms)
@@ -249,7 +220,7 @@ class Gemm:
                 tensors += parts("out", result).values()
             else:
                 tensors.append(result)
-        if (call.needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        if call.needs_grad or forward_ad._current_level >= 0:
             guards.without_gradient(result, given, call)
         if not call.arguments:
             return call, tensors, [], result
@@ -262,28 +233,39 @@ class Gemm:
             place, spread = call.spread_scales
             tensors[place] = spread(tensors[place])
         arguments: list[Any] = call.arguments.copy()
-        for tensor, (slot, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time
-            address = arguments[slot] = tensor.data_ptr()
+        for tensor, (position, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time
+            address = arguments[position] = tensor.data_ptr()
             if address & mask or not address:
-                raise guards.bad_address(call.names[call.pointers.index((slot, mask))], address, mask + 1)
-        for name, slot, type_name in self._scalars:
-            number = scalars.get(name)
-            if type(number) is not float or type_name != "f32":
-                number = guards.number(name, number, type_name)
-            arguments[slot] = number
+                raise guards.bad_address(call.names[call.pointers.index((position, mask))], address, mask + 1)
+        for name in self._interface.scalars:
+            self._interface.put_number(name, scalars.get(name), arguments)
         if call.hazards:
             guards.protect_inputs(call, tensors, arguments, reads_c=scalars["beta"] != 0)
         if "c" in given and scalars["beta"] == 0:
-            arguments[self._slots["c"]] = 0
+            arguments[self._positions["c"]] = 0
         return call, tensors, arguments, result
+
+    def _call_for(self, given: Mapping[str, Any], max_sms: int | None) -> tuple[Call, list[torch.Tensor]]:
+        """What depends on the call's key alone is checked and computed once. Also gives its tensors."""
+        try:
+            key, tensors = call_key((max_sms, *given), given.values())
+        except RuntimeError:
+            for name, x in given.items():
+                if isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided):
+                    raise not_an_operand(name, x) from None
+            raise
+        call = self._calls.get(key)
+        if call is None or call.machine is not machine.current():
+            call = self._calls.keep(key, prepare(self._interface, given, max_sms))
+        return call, tensors
 
     def _sort_keywords(
         self, named: Mapping[str, Any], given: dict[str, Any], scalars: dict[str, Any]
     ) -> None:
         for name, value in named.items():
-            if name in self._scalar_names:
+            if name in self._interface.scalars:
                 scalars[name] = value
-            elif name not in self._slots and value is not None:
+            elif name not in self._positions and value is not None:
                 raise TypeError(f"{name} was given, and this kernel's request did not declare it")
             elif name == "out_global_scale" and isinstance(value, numbers.Real):
                 given[name] = as_global_scale(float(value), (), given["a"].device, name)
@@ -324,7 +306,3 @@ def from_bytes(content: bytes, name: object) -> Gemm:
     kernel = Kernel.from_bytes(content, name, program_of)
     assert isinstance(kernel.program, GemmProgram)
     return Gemm(kernel.program.plan, kernel, arguments)
-
-
-def _kind(x: object) -> str:
-    return f"a {x.layout} tensor" if isinstance(x, torch.Tensor) else type(x).__name__

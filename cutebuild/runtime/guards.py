@@ -1,8 +1,7 @@
-"""The checks that no earlier call can vouch for: addresses, numbers and autograd."""
+"""The checks that no earlier call can vouch for: addresses and autograd."""
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,25 +31,6 @@ def bad_address(name: str, address: int, alignment: int) -> ValueError:
     )
 
 
-def number(name: str, value: object, type_name: str) -> int | float:
-    if not isinstance(value, numbers.Real):
-        hint = (
-            ": for a tensor, pass its .item()"
-            if isinstance(value, torch.Tensor)
-            else f": pass {name}=<a number>"
-        )
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}{hint}")
-    if type_name == "f32":
-        return float(value)
-    bits = int(type_name[1:])
-    if value % 1 != 0 or not -(1 << bits - 1) <= int(value) < 1 << bits - 1:  # type: ignore[call-overload]
-        other = (
-            ", or build with a float d, as s32 is computed in integers" if name in ("alpha", "beta") else ""
-        )
-        raise ValueError(f"{name} is {value}: pass a {bits}-bit integer{other}")
-    return int(value)  # type: ignore[call-overload]
-
-
 def protect_inputs(
     call: Call, tensors: Sequence[torch.Tensor], arguments: Sequence[int], reads_c: bool
 ) -> None:
@@ -68,7 +48,7 @@ def protect_inputs(
                     "written: give it memory of its own (out may be c itself)"
                 )
     for i in call.written:
-        torch.autograd.graph.increment_version(tensors[i])
+        torch._C._increment_version((tensors[i],))
 
 
 def tracked(given: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -1,114 +1,130 @@
-"""The commonest call, repeated: the same form of operands in, a new tensor out, and one launch.
+"""From a call's operands to its launch: the call's key, the cache that it indexes, and repeating a launch.
 
 Launching takes about 6 µs of the host, so every Python operation here counts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
-from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.operand import StoredOperand
 from cutebuild.runtime import faults, machine
-from cutebuild.runtime.arguments import Call
-from cutebuild.runtime.kernel import Kernel
-from cutebuild.runtime.memo import Memo
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+if TYPE_CHECKING:
+    from cutebuild.runtime.arguments import Call
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+Key = tuple[Any, ...]
+Repeat = tuple["Call", list[Any], list[tuple[int, ...]], list[Tensor], Callable[[list[Any]], Any] | None]
+"""A launch to repeat: its call and arguments; each tensor's index, position among those, and alignment mask;
+the constants that it reads; and the real machine's `repeater`. A plain tuple is the quickest to unpack."""
+
+Entry = TypeVar("Entry")
 
 
-def _describe(options: Any, operands: Sequence[Any]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
-    """A call's form, and its tensors. The form is empty if no shortcut may serve it."""
-    if forward_ad._current_level >= 0:  # any tensor may have a tangent
-        return (), []
+def call_key(options: Any, operands: Iterable[Any]) -> tuple[Key, list[Tensor]]:
+    """The key that calls share if they differ only in their operands' addresses and values; and the tensors.
+
+    Raises RuntimeError for a tensor that has no strides.
+    """
     key, tensors, tracking = [options], [], is_grad_enabled()
     for x in operands:
         if x is None:
             key.append(None)
-        elif type(x) in PLAIN and not (tracking and x.requires_grad):
-            key += x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg()
+        elif type(x) in PLAIN:
+            key += x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), tracking and x.requires_grad
             tensors.append(x)
-        elif type(x) is Quantized and not (tracking and x.origins and x.requires_grad):
-            key += x.format, x.shape, x.block_axis, x.packed_axis
-            for part in (x.data, x.scales, x.global_scale):
-                if part is None:
+        elif isinstance(x, StoredOperand):
+            is_tracked = tracking and x.origins and x.requires_grad
+            key += x.format, x.shape, x.block_axis, x.packed_axis, x.pattern, is_tracked
+            for y in x._tensors:
+                if y is None:
                     key.append(None)
-                elif tracking and part.requires_grad:
-                    return (), tensors
                 else:
-                    key += part.shape, part.stride(), part.dtype, part.get_device()
-                    tensors.append(part)
+                    key += y.shape, y.stride(), y.dtype, y.get_device(), tracking and y.requires_grad
+                    tensors.append(y)
+        elif isinstance(x, Tensor):
+            key += type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), tracking and x.requires_grad
+            tensors.append(x)
         else:
-            return (), tensors
+            key.append(type(x))
     return tuple(key), tensors
 
 
-class Shortcuts:
-    """For calls with the same `options` and operands of the same form, what to launch."""
+class CallCache(dict[Key, Entry]):
+    """What earlier calls have worked out, by `call_key`. A server may see no end of shapes, so it is bounded.
 
-    def __init__(self) -> None:
-        self._known = Memo[tuple[Any, ...]]()
+    It starts afresh when full. Unlike a least-recently-used cache, that adds nothing to the cost of a hit.
+    """
 
-    def clear(self) -> None:
-        self._known.clear()
+    __slots__ = ()
+    CAPACITY = 8192
 
-    def remember(
-        self,
-        options: Any,
-        operands: Sequence[Any],
-        launch: tuple[Call, Kernel, Mapping[str, int], list[Any]],
-        launched: Sequence[torch.Tensor],
-    ) -> None:
-        """Only if the launch reads these very operands, and not copies of them."""
-        (key, tensors), (call, kernel, slots, arguments) = _describe(options, operands), launch
-        if not (key and call.allocates_tensor) or call.later_launches or call.hazards or call.short_tensors:
-            return
-        if call.constants and call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return  # they may be that graph's alone
-        own = [x.data_ptr() if x.numel() else 0 for x in tensors]
-        pointers = call.pointers[: call.names.index("d")]
-        used = [arguments[slot] for slot, _ in pointers]
-        if own != used:  # an operand's global scale may have become scale_a or scale_b
-            if sorted(set(own)) != sorted(used) or len(own) != len(used):
-                return
-            pointers = [pointers[used.index(address)] for address in own]
-        result, *constants = launched[len(tensors) :]
-        repeat = None
-        if isinstance(call.machine, machine.Cuda) and result.is_cuda and not call.workspace:
-            repeat = call.machine.repeater(kernel, call.gpu, result, slots["d"])
-        self._known.keep(key, (*launch, pointers, constants, repeat))
+    def keep(self, key: Key, entry: Entry) -> Entry:
+        if len(self) >= self.CAPACITY:
+            self.clear()
+        self[key] = entry
+        return entry
 
-    def run(self, options: Any, *operands: Any) -> torch.Tensor | None:
-        """The result. None: nothing was done, and the call must go the long way."""
-        try:
-            key, tensors = _describe(options, operands)
-            known = self._known.get(key)
-        except (RuntimeError, TypeError):  # a tensor with no strides, or an option that cannot be hashed
+
+def repeat(calls: CallCache[Any], options: Any, operands: Sequence[Any], alpha: float = 1.0) -> Tensor | None:
+    """Launch as this call's entry says. None: nothing was done, and the call must go the long way."""
+    try:
+        key, tensors = call_key(options, operands)
+        entry = calls.get(key)
+    except (RuntimeError, TypeError):  # a tensor with no strides, or an option that cannot be hashed
+        return None
+    if entry is None or (known := entry.repeat) is None or forward_ad._current_level >= 0:
+        return None
+    call, arguments, pointers, constants, repeater = known
+    if call.machine is not machine.current():
+        return None
+    for word in faults.words:
+        if word.value:
+            faults.check()
+    arguments = arguments.copy()
+    for index, position, mask in pointers:
+        address = arguments[position] = tensors[index].data_ptr()
+        if address & mask or not address:
             return None
-        if known is None:
-            return None
-        call, kernel, slots, arguments, pointers, constants, repeat = known
-        if call.machine is not machine.current():
-            return None
-        faults.check()
-        arguments = arguments.copy()
-        for x, (slot, mask) in zip(tensors, pointers):  # noqa: B905 - the keyword costs time
-            address = arguments[slot] = x.data_ptr()
-            if address & mask or not address:
-                return None
-        if repeat:
-            return repeat(arguments)
-        tensors.append(result := call.allocate())
-        tensors += constants
-        arguments[slots["d"]] = result.data_ptr()
-        if call.workspace:
-            call.add_workspace(tensors, arguments, slots)
-        call.machine.launch(kernel, call.gpu, arguments, tensors)
-        return result
+    if alpha != 1.0:
+        call.interface.put_number("alpha", alpha, arguments)
+    if repeater:
+        return repeater(arguments)
+    tensors.append(result := call.allocate())
+    tensors += constants
+    arguments[call.interface.positions["d"]] = result.data_ptr()
+    if call.workspace:
+        call.add_workspace(tensors, arguments)
+    call.machine.launch(call.interface.kernel, call.gpu, arguments, tensors)
+    return result
 
 
-Lesson = tuple[Shortcuts, Any, Sequence[Any]]  # where to remember a call, and its options and operands
+def repeat_of(call: Call, tensors: Sequence[Tensor], arguments: list[Any]) -> Repeat | None:
+    """A repeatable call's launch, with these tensors and arguments, as one with alpha = 1 to repeat."""
+    if call.constants and call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None  # they may be that graph's alone
+    interface, count = call.interface, call.names.index("d")
+    result, *constants = tensors[count:]
+    interface.put_number("alpha", 1.0, arguments := arguments.copy())
+    repeater = None
+    if isinstance(call.machine, machine.Cuda) and result.is_cuda and not call.workspace:
+        repeater = call.machine.repeater(interface.kernel, call.gpu, result, interface.positions["d"])
+    return call, arguments, [(i, *call.pointers[i]) for i in range(count)], constants, repeater
+
+
+def reordered(known: Repeat, launched: Sequence[Tensor], given: Sequence[Tensor]) -> Repeat | None:
+    """The same for a caller that has the tensors in another order. None if the launch read others."""
+    call, arguments, pointers, constants, repeater = known
+    used, own = ([x.data_ptr() for x in tensors] for tensors in (launched[: len(pointers)], given))
+    if own != used:  # an operand's global scale may have become scale_a or scale_b
+        if sorted(set(own)) != sorted(used) or len(own) != len(used):
+            return None
+        pointers = [(i, *pointers[used.index(address)][1:]) for i, address in enumerate(own)]
+    return call, arguments, pointers, constants, repeater

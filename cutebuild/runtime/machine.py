@@ -80,7 +80,7 @@ class Cuda:
                 kernel.function(*arguments, self.stream(gpu))
 
     def repeater(
-        self, kernel: Kernel, gpu: Gpu, sample: torch.Tensor, slot: int
+        self, kernel: Kernel, gpu: Gpu, sample: torch.Tensor, position: int
     ) -> Callable[[list[Any]], torch.Tensor | None]:
         """A function that launches into a new tensor like `sample`, or gives None if the thread is not ready.
 
@@ -92,7 +92,7 @@ class Cuda:
         def repeat(arguments: list[Any]) -> torch.Tensor | None:
             if not context.is_ready(index):
                 return None
-            arguments[slot] = (result := allocate()).data_ptr()
+            arguments[position] = (result := allocate()).data_ptr()
             function(*arguments, stream(index))
             return result
 

@@ -9,9 +9,11 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress
@@ -37,32 +39,36 @@ def fill_cache(programs: Sequence[Program]) -> None:
     count = min(len(os.sched_getaffinity(0)), len(missing) // _WORTH_A_PROCESS, _MOST_PROCESSES)
     with progress_bar() as bar:
         task = bar.add_task("Compiling", total=len(missing))
+        advance = partial(bar.advance, task)
         if count > 1:
             with ThreadPoolExecutor(count) as threads:
-                for i in range(count):
-                    threads.submit(_in_a_process, missing[i::count], lambda: bar.advance(task))
-        for program in missing:  # whatever a process failed at fails again here, where the caller sees why
-            if not entry_path(program).exists():
+                list(threads.map(partial(_in_a_process, advance), (missing[i::count] for i in range(count))))
+        else:
+            for program in missing:
                 kernel_for(program)
-                bar.advance(task)
+                advance()
 
 
-def _in_a_process(programs: Sequence[Program], finished_one: Callable[[], None]) -> None:
+def _in_a_process(finished_one: Callable[[], None], programs: Sequence[Program]) -> None:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipe = subprocess.PIPE
     command = [sys.executable, "-P", "-m", __name__]
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
-    ) as child:
-        assert child.stdin and child.stdout
-        with child.stdin:
-            pickle.dump(programs, child.stdin)
-        for _ in child.stdout:
-            finished_one()
+    with tempfile.TemporaryFile() as errors:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, env=environment) as child:
+            assert child.stdin and child.stdout
+            with suppress(BrokenPipeError), child.stdin:  # it has died, and is reported below
+                pickle.dump(programs, child.stdin)
+            for _ in child.stdout:
+                finished_one()
+        if child.returncode:
+            errors.seek(0)
+            raise RuntimeError(
+                f"a process that was compiling kernels ended with status {child.returncode}:\n"
+                + errors.read().decode(errors="replace")
+            )
 
 
 if __name__ == "__main__":
     for each in pickle.load(sys.stdin.buffer):
-        with suppress(Exception):
-            kernel_for(each)
-            print(flush=True)
+        kernel_for(each)
+        print(flush=True)

@@ -11,7 +11,7 @@ MAX_EXTENT = 2**31 - 1
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Problem:
     m: int
     n: int
@@ -25,23 +25,25 @@ class Problem:
     def of(
         cls, a: Shape, b: Shape, gated: bool = False, group_by: str | None = None, groups: int = 0
     ) -> Problem:
-        shapes = f"a has shape {a} and b has shape {b}"
+        def unfit(why: str) -> ValueError:
+            return ValueError(f"a has shape {a} and b has shape {b}{why}")
+
         if not a or not b:
-            raise ValueError(f"{shapes}: each needs at least one dimension")
+            raise unfit(": each needs at least one dimension")
         *a_batch, m, k = a if len(a) > 1 else (1, *a)
         *b_batch, depth, n = b if len(b) > 1 else (*b, 1)
         if k != depth:
             hint = ": for a weight stored as [N, K], pass its .T" if n == k else ""
-            raise ValueError(f"{shapes}, so K is both {k} and {depth}{hint}")
+            raise unfit(f", so K is both {k} and {depth}{hint}")
         if gated and n % 2:
-            raise ValueError(f"{shapes}: a gated activation pairs b's columns, so N = {n} must be even")
+            raise unfit(f": a gated activation pairs b's columns, so N = {n} must be even")
         if group_by and (len(a), len(b), b_batch) != ((2, 3, [groups]) if group_by == "m" else (2, 2, [])):
             wanted = f"[{groups}, K, N], a matrix for each of offs" if group_by == "m" else "[K, N]"
-            raise ValueError(f"{shapes}: with group_by={group_by!r}, a is [M, K] and b is {wanted}")
+            raise unfit(f": with group_by={group_by!r}, a is [M, K] and b is {wanted}")
         try:
             batch = (groups,) if group_by in ("m", "k") else _broadcast(a_batch, b_batch)
         except RuntimeError:
-            raise ValueError(f"{shapes}, whose batches do not broadcast") from None
+            raise unfit(", whose batches do not broadcast") from None
         for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
             check_extent(name, size)
         return cls(
@@ -55,6 +57,8 @@ class Problem:
 
     def matrix(self, columns: int) -> Shape:
         """The result's shape, if it had that many columns."""
+        if not self.squeezed:
+            return (*self.result_batch, self.m, columns)
         kept = (size for axis, size in ((-2, self.m), (-1, columns)) if axis not in self.squeezed)
         return (*self.result_batch, *kept)
 
@@ -64,7 +68,7 @@ class Problem:
 
     def as_matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor of the result's shape, with the axes that 1-D operands removed."""
-        for axis in sorted(self.squeezed, reverse=True):
+        for axis in reversed(self.squeezed):
             tensor = tensor.unsqueeze(axis)
         return tensor
 
@@ -75,5 +79,7 @@ def check_extent(name: str, size: int) -> None:
 
 
 def _broadcast(*shapes: list[int]) -> Shape:
+    if not all(shapes):
+        return (*shapes[0], *shapes[1])
     nothing = torch.empty((), device="cpu")  # torch.broadcast_shapes would import sympy
     return tuple(torch.broadcast_tensors(*(nothing.expand(shape) for shape in shapes))[0].shape)

@@ -1,14 +1,11 @@
-"""A sparse kernel's compressed operand: is it the one that the kernel takes, and how is it addressed?"""
+"""A sparse kernel's compressed operand: whether it is the one that the kernel takes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed, compress
-from cutebuild.runtime import tensors
-from cutebuild.runtime.tensors import TensorSpec, View
 from cutebuild.spec import sparsity
 from cutebuild.spec.plan import Plan
 
@@ -22,7 +19,7 @@ def check(plan: Plan, given: Mapping[str, Any]) -> None:
             raise TypeError(f"{name} is compressed, and this kernel takes it dense: decompress it{rebuild}")
     if wanted is None:
         return
-    x, pattern, turn = given[wanted], sparsity.pattern_of(plan.kind), ".T" * (wanted == "b")
+    x, pattern, turn = given[wanted], sparsity.pattern_of(plan.kind), ".T" if wanted == "b" else ""
     fix = f"pass cutebuild.compress(w, pattern={pattern!r}){turn}, where w is [rows, K]"
     if not isinstance(x, Compressed):
         raise TypeError(f"{wanted} is not compressed, and this kernel is sparse: {fix}")
@@ -30,19 +27,6 @@ def check(plan: Plan, given: Mapping[str, Any]) -> None:
         raise ValueError(f"{wanted} is sparse along {'MN'[wanted == 'b']}, and must be along K: {fix}")
     if x.pattern != pattern:
         raise ValueError(f"{wanted} is {x.pattern} sparse, and the {plan.kind} MMA takes {pattern}: {fix}")
-
-
-def views(spec: TensorSpec, x: Compressed, batch: tuple[int, ...]) -> dict[str, View]:
-    name, values = spec.keyword, x.values.mT if x.transposed else x.values
-    found = {
-        name: tensors.matrix_view(spec, x.data, (values.shape[-2], values.shape[-1]), batch),
-        f"{name}_metadata": View(16, 0, tensors.batch_steps(x.metadata, 3, batch), "", name == "a"),
-    }
-    if isinstance(values, Quantized):
-        tensors.check_axes(spec, values)
-        if values.scales is not None:
-            found[f"{name}_scales"] = tensors.scales_view(spec, values, batch)
-    return found
 
 
 def as_taken(plan: Plan, name: str, zeros: Any) -> Any:

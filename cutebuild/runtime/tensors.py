@@ -8,7 +8,7 @@ import torch
 
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.spec import sparsity
+from cutebuild.spec import operands, sparsity
 from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, Format
 from cutebuild.spec.geometry import operand_tile, round_up
 from cutebuild.spec.plan import Plan
@@ -56,7 +56,7 @@ class TensorSpec:
         return {"a": -1, "b": -2}.get(self.keyword, self.inner)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class View:
     """How the kernel addresses one tensor. Every step is in bytes."""
 
@@ -71,11 +71,13 @@ class View:
 def format_of(label: str, operand: Operand, declared: Format) -> Format:
     """The operand's own format, which must be one that the declared format stands for."""
     if not isinstance(operand, torch.Tensor):
-        name, found = operand.format, f"a {type(operand).__name__} of {operand.format}"
+        name = operand.format
     else:
-        name, found = FORMAT_OF.get(operand.dtype, ""), f"a tensor of {operand.dtype}"
+        name = FORMAT_OF.get(operand.dtype, "")
         if name == "u8" and declared.bits == 4:
             name = "e2m1"
+    if name == declared.name:
+        return declared
     elements = DYNAMIC_ELEMENTS.get(declared.element, (declared.element.replace("tf32", "f32"),))
     actual = FORMATS.get(name)
     if (
@@ -89,6 +91,10 @@ def format_of(label: str, operand: Operand, declared: Format) -> Format:
         fix = f"pass a Quantized of {declared.name}, from cutebuild.quantize or cutebuild.Quantized"
     else:
         fix = f"convert it to {' or '.join(str(STORAGE[element]) for element in elements)}"
+    if isinstance(operand, torch.Tensor):
+        found = f"a tensor of {operand.dtype}"
+    else:
+        found = f"a {type(operand).__name__} of {name}"
     rebuild = f", or build a kernel for {name}" if name else ""
     raise TypeError(f"{label} is {found}, and this kernel was built for {declared.name}: {fix}{rebuild}")
 
@@ -102,6 +108,8 @@ def as_quantized(operand: Operand, format: Format) -> Operand:
 
 def batch_steps(tensor: torch.Tensor, own_axes: int, batch: tuple[int, ...]) -> tuple[int, ...]:
     """The steps between matrices or vectors, 0 where the tensor is broadcast."""
+    if not batch:
+        return ()
     leading = list(zip(tensor.shape, tensor.stride(), strict=True))[: max(tensor.ndim - own_axes, 0)]
     steps = (0 if size == 1 else stride * tensor.itemsize for size, stride in leading)
     return (0,) * (len(batch) - len(leading)) + tuple(steps)
@@ -112,7 +120,8 @@ def matrix_view(
 ) -> View:
     """`data` is the storage as [..., rows, columns]; `extents` count elements, which FP4 and FP6 pack."""
     label, inner, outer = spec.label, spec.inner, -3 - spec.inner
-    if data.shape[inner] > 1 and data.stride(inner) != 1:
+    length, strides, itemsize = data.shape[inner], data.stride(), data.itemsize
+    if length > 1 and strides[inner] != 1:
         raise ValueError(_wrong_layout(spec, data))
     if extents[inner] % spec.granule:
         raise ValueError(
@@ -120,8 +129,7 @@ def matrix_view(
             f"{spec.format.name} in runs of {spec.granule} elements: pad {spec.axes[inner]} with "
             f"zeros to {round_up(extents[inner], spec.granule)}"
         )
-    line = round_up(data.shape[inner] * data.itemsize, spec.alignment)
-    pitch = data.stride(outer) * data.itemsize if extents[outer] > 1 else line
+    pitch = strides[outer] * itemsize if extents[outer] > 1 else round_up(length * itemsize, spec.alignment)
     steps = batch_steps(data, 2, batch)
     for step in (pitch, *steps):
         if step % spec.alignment:
@@ -136,13 +144,16 @@ def vector_view(tensor: torch.Tensor, axis: str, batch: tuple[int, ...]) -> View
     return View(tensor.itemsize, pitch, batch_steps(tensor, 1, batch), axis, axis == "M")
 
 
-def scales_view(spec: TensorSpec, operand: Quantized, batch: tuple[int, ...]) -> View:
-    assert operand.scales is not None
-    if spec.format.is_blockwise:
-        pitch, block_pitch = (4 * stride for stride in operand.scales.stride()[-2:])
-        axis = spec.axes[-3 - spec.block_axis] * (spec.format.block_rows == 1)
-        return View(4, pitch, batch_steps(operand.scales, 2, batch), axis, "M" in spec.axes, block_pitch)
-    return View(16, 0, batch_steps(operand.scales, 2, batch), "", "M" in spec.axes)
+def part_view(
+    spec: TensorSpec, part: operands.OperandTensor, tensor: torch.Tensor, batch: tuple[int, ...]
+) -> View:
+    """An operand's scales or metadata. Only a plain matrix of scales has pitches of its own."""
+    assert part.alignment
+    view = View(part.alignment, 0, batch_steps(tensor, part.axes, batch), "", "M" in spec.axes)
+    if "pitch" in part.pitches:
+        view.pitch, view.block_pitch = (tensor.itemsize * stride for stride in tensor.stride()[-2:])
+        view.pitch_axis = spec.axes[-3 - spec.block_axis] if spec.format.block_rows == 1 else ""
+    return view
 
 
 def check_axes(spec: TensorSpec, operand: Quantized) -> None:

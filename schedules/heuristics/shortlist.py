@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutebuild.schedules import resolve
 from cutebuild.schedules.heuristics.candidates import Tiling
-from cutebuild.schedules.heuristics.search_space import all_tilings, by_cost, cost, search_space
+from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings, by_cost, cost, search_space
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
 
@@ -24,10 +24,18 @@ def _plan(keywords: Mapping[str, Any], tiling: Tiling) -> Plan | None:
     return next(resolve.ranked(keywords, lambda request, draft: [tiling]), None)
 
 
+class _Shortlist(NamedTuple):
+    space: SearchSpace
+    swapped: bool  # by the request itself
+    tilings: list[Tiling]
+    plans: dict[Tiling, Plan | None]  # each as it was made for the first problem that chose it
+
+
 @lru_cache(maxsize=1024)
-def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) -> list[Tiling]:
+def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: int) -> _Shortlist:
     """A greedy cover: each next tiling takes the most off the others' times, as a share of the best."""
     keywords = {**dict(request), "problem": (1, n, k, batches)}
+    select(**keywords)  # raises if it is illegal
     draft = resolve.begin(keywords)[1]
     space, groups = search_space(draft.request, draft.plan), batches if draft.plan.group_by == "m" else 1
     sizes = [(n, m, k, batches) if draft.request.swap_ab else (m * groups, n, k, batches) for m in _ROWS]
@@ -41,17 +49,17 @@ def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: in
         if _plan(keywords, best):
             chosen.append(best)
             so_far = list(map(min, so_far, own))
-    return chosen
+    return _Shortlist(space, bool(draft.request.swap_ab), chosen, {})
 
 
 def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
     """As `select(**request, problem=problem)`, from the weight's shortlist."""
-    plain, (m, n, k, batches) = select(**request, problem=problem), (*problem, 1)[:4]
-    keywords = {**request, "problem": problem}
-    draft = resolve.begin(keywords)[1]
-    if draft.request.tile or 0 in problem:
-        return plain
-    size = (n, m, k, batches) if draft.request.swap_ab else (m, n, k, batches)
-    shortlist = _shortlist(tuple(sorted(request.items())), n, k, batches)
-    ranked = by_cost(search_space(draft.request, draft.plan), shortlist, *size)
-    return next(filter(None, (_plan(keywords, tiling) for tiling in ranked)), plain)
+    keywords, (m, n, k, batches) = {**request, "problem": problem}, (*problem, 1)[:4]
+    if not request.get("tile") and 0 not in problem:
+        space, swapped, tilings, plans = _shortlist(tuple(sorted(request.items())), n, k, batches)
+        for tiling in by_cost(space, tilings, *((n, m) if swapped else (m, n)), k, batches):
+            if tiling not in plans:
+                plans[tiling] = _plan(keywords, tiling)
+            if plan := plans[tiling]:
+                return plan
+    return select(**keywords)

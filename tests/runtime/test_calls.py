@@ -150,7 +150,7 @@ def test_autograd_notices_that_out_was_overwritten(sm90):
 
 
 def test_the_memory_of_past_calls_is_bounded(sm90, monkeypatch):
-    monkeypatch.setattr("cutebuild.runtime.memo.Memo.CAPACITY", 4)
+    monkeypatch.setattr("cutebuild.runtime.launch.CallCache.CAPACITY", 4)
     gemm, b = uncompiled(), small(8, 16).T
     for m in [*range(1, 12), 1]:
         assert torch.equal(gemm(small(m, 16), b), small(m, 16) @ b)

@@ -78,7 +78,7 @@ def test_operands():
 
 def test_an_operand_of_a_later_format_asks_for_an_upgrade(monkeypatch, tmp_path):
     with monkeypatch.context() as later:
-        later.setattr("cutebuild.quantization.saved.VERSION", 99)
+        later.setattr("cutebuild.quantization.operand.VERSION", 99)
         torch.save(cb.quantize(W, "nvfp4"), tmp_path / "w.pt")
     with pytest.raises(ValueError, match=r"format version 99.*upgrade cutebuild"):
         torch.load(tmp_path / "w.pt")

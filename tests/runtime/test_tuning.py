@@ -173,6 +173,15 @@ def test_other_processes_fill_the_cache(empty_cache, monkeypatch):
     assert all("wgmma" in cb.build_gemm(**plan.keywords()).ptx for plan in plans)
 
 
+def test_the_error_of_a_compiling_process_is_raised(empty_cache, monkeypatch):
+    monkeypatch.setattr(parallel, "_WORTH_A_PROCESS", 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    stored = cb.epilogue.Expr.from_json({"op": "function", "name": "lost#0", "args": [{"op": "acc"}]})
+    plans = [cb.select(arch="sm90", tile=(64, n, 64), epilogue=stored) for n in (16, 32)]
+    with pytest.raises(RuntimeError, match=r"(?s)ended with status 1.*the epilogue calls lost"):
+        parallel.fill_cache([GemmProgram(plan) for plan in plans])
+
+
 @pytest.mark.parametrize("name", ["bf16", "gelu", "swiglu", "fp8", "fp8_rows", "grouped"])
 def test_a_case_of_the_benchmark_agrees_with_its_peer(gpu, name, capsys):
     shape = (3, 40, 32, 64) if name == "grouped" else (40, 32, 64)

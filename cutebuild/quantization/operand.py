@@ -1,11 +1,23 @@
-"""What `torch.save` and pickle store of an operand: its fields, under a format version."""
+"""What `Quantized` and `Compressed` share: their tensors, and what `torch.save` and pickle store."""
 
 from typing import Any
 
 VERSION = 1
 
 
-class Saved:
+class StoredOperand:
+    """An operand that is held in the tensors that `spec.operands` lists."""
+
+    _fields: tuple[str, ...]  # the attributes that hold those tensors
+    _tensors: Any  # their values
+    format: Any
+    shape: Any
+    block_axis: Any
+    packed_axis: Any
+    pattern: Any
+    origins: Any
+    requires_grad: Any
+
     def __getstate__(self) -> dict[str, Any]:
         """As with a tensor, a history is not stored."""
         return {name: x for name, x in vars(self).items() if name not in ("origins", "is_view")} | {
