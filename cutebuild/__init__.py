@@ -1,59 +1,33 @@
 """CUTLASS's collective builder in Python: check a GEMM request, select CuTe DSL parts, compile, run.
 
-Names load on first use, so `select`, `explain` and the rules import neither torch nor the DSL.
+The names are listed in `__init__.pyi`. They load on first use, so `select`, `explain` and the rules import
+neither torch nor the DSL.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import Any
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "select": "cutebuild.schedules.select",
-    "explain": "cutebuild.schedules.select",
-    "explore": "cutebuild.views.table",
-    "save_request": "cutebuild.schedules.files",
-    "load_request": "cutebuild.schedules.files",
-    "read_gemm_options": "cutebuild.trtllm.reader",
-    "Plan": "cutebuild.spec.plan",
-    "IllegalConfig": "cutebuild.spec.errors",
-    "build_gemm": "cutebuild.api",
-    "build_mainloop": "cutebuild.api",
-    "build_epilogue": "cutebuild.api",
-    "building_for": "cutebuild.api",
-    "load": "cutebuild.api",
-    "Gemm": "cutebuild.runtime.gemm",
-    "check": "cutebuild.runtime.faults",
-    "Peers": "cutebuild.runtime.peers",
-    "team": "cutebuild.ops.team",
-    "Quantized": "cutebuild.quantization.quantized",
-    "Checkpoint": "cutebuild.quantization.checkpoints",
-    "quantize": "cutebuild.ops.functional",
-    "matmul": "cutebuild.ops.functional",
-    "linear": "cutebuild.ops.functional",
-    "grouped_matmul": "cutebuild.ops.functional",
-    "build_ahead": "cutebuild.ops.ahead",
-    "tune": "cutebuild.bench.tune",
-    "export_bundle": "cutebuild.ops.bundles",
-    "load_bundle": "cutebuild.ops.bundles",
-    "Linear": "cutebuild.nn.linear",
-    "swap_linear_layers": "cutebuild.nn.swap",
-    "Compressed": "cutebuild.quantization.sparse",
-    "compress": "cutebuild.quantization.sparse",
-    "prune": "cutebuild.quantization.sparse",
+    alias.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
 }
-_MODULES = ("collectives", "epilogue", "rules", "schedules")
-__all__ = list(_HOMES)
+__all__ = [name for name, home in _HOMES.items() if home != __name__]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"cutebuild.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'cutebuild' has no attribute {name!r}")
+    if _HOMES[name] == __name__:
+        return importlib.import_module(f"cutebuild.{name}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_MODULES]
+    return list(_HOMES)

@@ -1,12 +1,14 @@
 """The calls that build and load kernels."""
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm, build, load
-from cutebuild.schedules.select import select
+from cutebuild.schedules.select import check_plan, select
 from cutebuild.schedules.standalone import select_alone
+from cutebuild.spec.plan import Plan
+from cutebuild.spec.request import RequestKeywords, takes_request
 
 if TYPE_CHECKING:
     from cutebuild.collectives.standalone import CollectiveEpilogue, CollectiveMainloop
@@ -14,26 +16,44 @@ if TYPE_CHECKING:
 __all__ = ["build_epilogue", "build_gemm", "build_mainloop", "building_for", "load"]
 
 
-def build_gemm(**request: Any) -> Gemm:
-    """`select`, then compile, or fetch from the kernel cache. Needs no GPU. Raises `IllegalConfig`."""
-    return build(select(**request))
+@takes_request
+def build_gemm(plan: Plan | None = None, **request: Unpack[RequestKeywords]) -> Gemm:
+    """`select`, then compile, or fetch from the kernel cache. Needs no GPU. Raises `IllegalConfig`.
+
+    Given a `Plan` and no keywords, it builds that plan as it is.
+    """
+    if plan is None:
+        return build(select(**request))
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"{plan!r:.80} is not a Plan: give a request as keywords, as in build_gemm(**request)"
+        )
+    if request:
+        raise TypeError(
+            f"a Plan is built as it is, so {', '.join(request)} cannot go with it: to change it, call "
+            "build_gemm(**plan.keywords() | changes)"
+        )
+    check_plan(plan)
+    return build(plan)
 
 
-def build_mainloop(**request: Any) -> "CollectiveMainloop":
+@takes_request
+def build_mainloop(**request: Unpack[RequestKeywords]) -> "CollectiveMainloop":
     """The mainloop that `build_gemm` would select, for use inside a `cute.kernel` of your own."""
     from cutebuild.collectives.standalone import CollectiveMainloop
 
     return CollectiveMainloop(select_alone(request))
 
 
-def build_epilogue(**request: Any) -> "CollectiveEpilogue":
+@takes_request
+def build_epilogue(**request: Unpack[RequestKeywords]) -> "CollectiveEpilogue":
     """The epilogue that fits `build_mainloop` of the same request."""
     from cutebuild.collectives.standalone import CollectiveEpilogue
 
     return CollectiveEpilogue(select_alone(request))
 
 
-def building_for(arch: Any) -> AbstractContextManager[None]:
+def building_for(arch: str | int | tuple[int, int]) -> AbstractContextManager[None]:
     """Inside the block, calls on CPU tensors put their kernels for that chip in the cache, and run nothing.
 
     Their results have the right shapes and types, and no meaning. Other threads go on computing.

@@ -16,6 +16,7 @@ import cutebuild
 from cutebuild.schedules import files
 from cutebuild.schedules.select import explain as explain_request
 from cutebuild.spec.plan import KEYWORDS, Plan
+from cutebuild.spec.request import TABLE
 from cutebuild.spec.spelling import UnknownName
 
 app = typer.Typer(
@@ -28,43 +29,6 @@ app = typer.Typer(
 )
 
 _TRIAL_SHAPE = (2048, 2048, 2048)
-_FLAGS = ("fast_accum", "sparse", "grouped", "batch_invariant", "valid_rows", "swap_ab", "multimem")
-_HELP = {
-    "schedule": "A CUTLASS kernel schedule, such as KernelTmaWarpSpecialized2SmSm100.",
-    "epilogue_schedule": "A CUTLASS epilogue schedule: TMA store or NoSmem.",
-    "arch": "sm90, sm100, sm103, sm120 or sm121. Default: the local GPU, else the schedule's chip.",
-    "a": "A's format, such as bf16, e4m3, nvfp4 or mxfp8.",
-    "b": "B's format. Default: A's.",
-    "c": "C's type. Default: no C.",
-    "d": "The result's format.",
-    "acc": "The accumulator's type.",
-    "fast_accum": "FP8 on SM90 without promotion to f32.",
-    **{f"layout_{x}": f"{x.upper()}'s layout: row or col." for x in "abcd"},
-    **{f"align_{x}": f"{x.upper()}'s alignment, in elements." for x in "abcd"},
-    "tile": "The MMA tile: M,N,K.",
-    "cluster": "CTAs in a cluster: M,N.",
-    "stages": "Pipeline stages. Default: as many as fit.",
-    "mma": "tcgen05, wgmma or warp.",
-    "warp_policy": "square, full_row or full_col.",
-    "sparse": "A is structured-sparse.",
-    "grouped": "A grouped GEMM.",
-    "group_by": "What the groups divide: m, k, or list.",
-    "scheduler": "persistent, data_parallel, clc or stream_k.",
-    "reduction": "Where the parts of a split K meet: global or cluster.",
-    "raster": "The axis that tiles are walked along: m or n.",
-    "swizzle": "How many lines of tiles are walked together.",
-    "fallback_cluster": "A smaller cluster for the SMs that are left over: M,N.",
-    "batch_invariant": "A row's result must not depend on the rows around it.",
-    "valid_rows": "The call takes a count of valid rows on the device.",
-    "swap_ab": "Compute the transposed product, which suits a small M.",
-    "split_k": "Parts to split K into.",
-    "all_reduce": "Sum the product over ranks in the epilogue: one_shot or two_shot.",
-    "ranks": "How many ranks the all-reduce has.",
-    "multimem": "The all-reduce goes through NVLink's multicast.",
-    "bias": "The type of a bias along N.",
-    "epilogue": "An activation, such as relu, gelu or swiglu.",
-    "problem": "A typical M,N,K: it guides the automatic choices.",
-}
 
 BuildOnly = Annotated[
     str | None, typer.Option(metavar="ARCH", help="Only fill the kernel cache for that chip. Needs no GPU.")
@@ -79,11 +43,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer an option for each keyword of a request, in the place of the command's `**request`."""
     options = []
-    for keyword in KEYWORDS:
+    for keyword, entry in TABLE.items():
+        if entry.kind == "part":
+            continue
         flag = keyword.replace("_", "-")
-        names = f"--{flag}/--no-{flag}" if keyword in _FLAGS else f"--{flag}"
-        option = typer.Option(names, help=_HELP.get(keyword), show_default=False)
-        kind: Any = bool | None if keyword in _FLAGS else str | None
+        names = f"--{flag}/--no-{flag}" if entry.kind == "flag" else f"--{flag}"
+        option = typer.Option(names, help=entry.help, show_default=False)
+        kind: Any = bool | None if entry.kind == "flag" else str | None
         command.__annotations__[keyword] = annotation = Annotated[kind, option]
         options.append(
             inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -285,7 +251,7 @@ def tune(
         str | None, typer.Option(help="Values of M to tune for instead, such as 1,16,256.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="Export the winners as a bundle.")
+        Path | None, typer.Option("-o", "--output", help="Export the fastest kernels as a bundle.")
     ] = None,
     build_only: BuildOnly = None,
     as_json: AsJson = False,
@@ -296,7 +262,7 @@ def tune(
     problem = _plan_or_exit(request, as_json, sys.stderr).problem
     if problem is None:
         raise ValueError("tuning needs a size: give --problem M,N,K")
-    sizes = [(m, *problem[1:]) for m in rows.split(",")] if rows else [problem]
+    sizes: list[Any] = [(m, *problem[1:]) for m in rows.split(",")] if rows else [problem]
     for size in sizes:
         _plan_or_exit(request | {"problem": size}, as_json, sys.stderr)
     with cutebuild.building_for(build_only) if build_only else nullcontext():
@@ -313,7 +279,7 @@ def tune(
             ]
         )
     else:
-        print(*results or [f"The candidates for {build_only} are in the kernel cache."], sep="\n")
+        print("\n".join(map(str, results)) or f"The candidates for {build_only} are in the kernel cache.")
 
 
 def main() -> None:

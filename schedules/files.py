@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any
+from typing import Any, Unpack
 
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import parse
@@ -12,6 +12,7 @@ from cutebuild.schedules.select import select
 from cutebuild.spec import storage
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.plan import KEYWORDS, Plan
+from cutebuild.spec.request import RequestKeywords, takes_request
 
 REQUEST_FORMAT = 1
 MOST_BYTES = 1 << 20
@@ -30,7 +31,8 @@ def read_text(path: PathLike) -> str:
         raise ValueError(f"{path} is not text in UTF-8 or UTF-16: {error}") from None
 
 
-def save_request(path: PathLike, /, **request: Any) -> None:
+@takes_request
+def save_request(path: PathLike, /, **request: Unpack[RequestKeywords]) -> None:
     """Write the keywords, each in its usual spelling, for `load_request` or `cutebuild --request`."""
     report = Report()
     parsed = parse(request, report)

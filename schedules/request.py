@@ -13,23 +13,25 @@ from cutebuild.rules.tags import Tag, as_tag
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.type_names import VOID, format_name
-from cutebuild.spec import exchange
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.parts.base import Part
 from cutebuild.spec.parts.choose import SCHEDULERS
-from cutebuild.spec.plan import KEYWORDS, PART_KEYWORDS
+from cutebuild.spec.plan import PART_KEYWORDS
+from cutebuild.spec.request import TABLE
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 AUTO, EPILOGUE_AUTO = TAGS["KernelScheduleAuto"], TAGS["EpilogueScheduleAuto"]
+CHIP_SCHEDULER = "PersistentScheduler"  # in CUTLASS, it takes cluster launch control where a chip has that
+GROUP_SCHEDULER = "GroupScheduler"
 LARGEST_NUMBER = 2**31 - 1
 _MOST_MISSPELLINGS = 8  # each is looked up again at every step of the search for a fix
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the caller settled. None leaves a choice to the builder."""
+    """A request, with each value in its one spelling. None leaves a choice to the builder."""
 
     schedule: Tag = AUTO
     epilogue_schedule: Tag = EPILOGUE_AUTO
@@ -164,33 +166,40 @@ def _epilogue(value: Any) -> str | Expr | None:
     return None if str(value).lower() in ("none", "identity") else _activation(value)
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "schedule": lambda value: as_tag(value, "kernel"),
-    "epilogue_schedule": lambda value: as_tag(value, "epilogue"),
-    "arch": _arch,
-    **dict.fromkeys(("a", "b", "d", "acc"), _format),
-    **dict.fromkeys(("c", "bias"), lambda value: _format(value, optional=True)),
-    **dict.fromkeys(("fast_accum", "sparse", "grouped"), _boolean),
-    **dict.fromkeys(("layout_a", "layout_b", "layout_c", "layout_d"), _layout),
-    **dict.fromkeys(("align_a", "align_b", "align_d", "stages", "split_k"), _integer),
-    "align_c": lambda value: _integer(value, least=0),  # CUTLASS writes 0 beside a void C
+_BY_KIND: dict[str, Callable[[Any], Any]] = {
+    "kernel tag": lambda value: as_tag(value, "kernel"),
+    "epilogue tag": lambda value: as_tag(value, "epilogue"),
+    "chip": _arch,
+    "format": _format,
+    "operand format": _format,
+    "addend format": lambda value: _format(value, optional=True),
+    "flag": _boolean,
+    "layout": _layout,
+    "count": _integer,
+    "count or zero": lambda value: _integer(value, least=0),  # CUTLASS writes 0 beside a void C
     "tile": lambda value: tuple(map(_integer, _extents(value, "(M, N, K)"))),
     "cluster": _cluster,
     "problem": lambda value: tuple(
         _integer(extent, least=0) for extent in _extents(value, "(M, N, K) or (M, N, K, L)", (3, 4))
     ),
-    "mma": _choice("an MMA", "tcgen05", "wgmma", "warp", umma="tcgen05"),
-    "warp_policy": _choice("a warp policy", "square", "full_row", "full_col"),
-    "scheduler": _choice("a tile scheduler", *SCHEDULERS),
     "epilogue": _epilogue,
-    "group_by": _choice("a form of grouped GEMM", "m", "k", "list"),
-    "reduction": _choice("a place to sum a split K", "global", "cluster"),
-    "raster": _choice("a raster order", "m", "n", alongm="m", alongn="n"),
-    "swizzle": _integer,
-    "fallback_cluster": _cluster,
-    **dict.fromkeys(("batch_invariant", "valid_rows", "swap_ab", "multimem"), _boolean),
-    "all_reduce": _choice("an all-reduce", *exchange.ALGORITHMS),
-    "ranks": _integer,
+}
+_SYNONYMS = {
+    "mma": {"umma": "tcgen05"},
+    "raster": {"alongm": "m", "alongn": "n"},
+    "scheduler": {
+        "persistentscheduler": CHIP_SCHEDULER,
+        "void": CHIP_SCHEDULER,
+        "staticpersistentscheduler": "persistent",
+        "dynamicpersistentscheduler": "clc",
+        "streamkscheduler": "stream_k",
+        "groupscheduler": GROUP_SCHEDULER,
+    },
+}
+_READERS = {
+    name: _BY_KIND.get(keyword.kind) or _choice(keyword.kind, *keyword.choices, **_SYNONYMS.get(name, {}))
+    for name, keyword in TABLE.items()
+    if keyword.kind != "part"
 }
 
 
@@ -204,11 +213,11 @@ def _refuse_value(report: Report, key: str, error: Exception) -> None:
 def _refuse_keywords(report: Report, strays: Mapping[str, Any]) -> None:
     if len(strays) > _MOST_MISSPELLINGS:
         names = ", ".join(f"{key!r:.{LONGEST_NAME}}" for key in strays)
-        message = f"{len(strays):,} names are not keywords: {names}. The keywords are {', '.join(KEYWORDS)}."
+        message = f"{len(strays):,} names are not keywords: {names}. The keywords are {', '.join(TABLE)}."
         report.refuse("unknown_keyword", message, dict.fromkeys(strays))
         return
     for key, value in strays.items():
-        unknown = UnknownName("a keyword", key, KEYWORDS)
+        unknown = UnknownName("a keyword", key, TABLE)
         moved = [{key: None, unknown.match: value}] if unknown.match else []
         report.refuse("unknown_keyword", str(unknown), *moved, {key: None})
 
@@ -240,21 +249,23 @@ def parse(keywords: Mapping[str, Any], report: Report) -> Request:
     """The request. A keyword that cannot be read is reported, and its nearest match stands in for it."""
     keywords, values = _own_parts(keywords, report)
     _refuse_keywords(report, {key: x for key, x in keywords.items() if key not in _READERS and x is not None})
-    for key in KEYWORDS:
+    for key, read in _READERS.items():
         value = keywords.get(key)
         if value is None or (isinstance(value, str) and value.lower() == "auto"):
             continue
         try:
-            if key in ("a", "b"):
+            if TABLE[key].kind == "operand format":
                 values[key] = _format(value, values.get("schedule", AUTO))
             else:
-                values[key] = _READERS[key](value)
+                values[key] = read(value)
         except (ValueError, TypeError, RecursionError) as error:
             _refuse_value(report, key, error)
             if match := getattr(error, "match", None):
                 values |= _stand_in(key, match)
     if any(str(keywords.get(key)).endswith("*") for key in values if key.startswith("layout")):
         values.setdefault("grouped", True)  # CUTLASS's pointer layouts
+    if values.get("scheduler") == GROUP_SCHEDULER:
+        values = {"grouped": True, **values, "scheduler": "persistent"}
     if values.get("align_d") == 128 // 6 and values.get("d") and FORMATS[values["d"]].bits == 6:
         del values["align_d"]  # CUTLASS's `128 / sizeof_bits` for 16 bytes, which leaves a remainder for FP6
     return Request(**values)

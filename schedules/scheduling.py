@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from cutebuild.schedules import own_parts
 from cutebuild.schedules.report import ASKED, Report
-from cutebuild.schedules.request import Request
+from cutebuild.schedules.request import CHIP_SCHEDULER, Request
 from cutebuild.schedules.traits import traits
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.parts.base import Part
 from cutebuild.spec.parts.choose import GROUPS, built_in
 from cutebuild.spec.parts.reductions import NO_ALL_REDUCE
@@ -28,6 +29,8 @@ def default_reduction(split_k: int, scheduler: str, asked: str | None) -> str | 
 def with_scheduling(request: Request, draft: Plan) -> Plan:
     usual = "data_parallel" if traits(request.schedule).one_warpgroup else "persistent"
     scheduler, split_k = request.scheduler or usual, request.split_k or 1
+    if scheduler == CHIP_SCHEDULER:
+        scheduler = "clc" if CHIPS[draft.arch].has(Capability.CLUSTER_LAUNCH_CONTROL) else "persistent"
     kept = (
         *("group_by", "raster", "swizzle", "fallback_cluster", "batch_invariant", "valid_rows"),
         *("all_reduce", "ranks", "multimem", "own_parts"),

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Unpack
 
 from cutebuild.schedules.fixes import nearest_fixes
 from cutebuild.schedules.resolve import resolve
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_refusal
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.request import RequestKeywords, takes_request
 
 
-def select(**request: Any) -> Plan:
+@takes_request
+def select(**request: Unpack[RequestKeywords]) -> Plan:
     """Check a request and choose whatever it leaves out.
 
     Raises `IllegalConfig` with every rule that it breaks and the nearest legal requests.
@@ -20,6 +22,18 @@ def select(**request: Any) -> Plan:
     if isinstance(outcome, Plan):
         return outcome
     raise IllegalConfig(outcome, nearest_fixes(request, outcome))
+
+
+def check_plan(plan: Plan) -> None:
+    """Refuse a plan that was edited until it broke a rule, or until its fields disagreed."""
+    selected = select(**plan.keywords())
+    pairs = ((x.name, getattr(plan, x.name), getattr(selected, x.name)) for x in fields(Plan) if x.compare)
+    if stale := [f"{name}={own!r} for {due!r}" for name, own, due in pairs if own != due]:
+        message = (
+            f"the plan's fields do not follow from its keywords: it has {', '.join(stale)}. "
+            "select(**plan.keywords()) works them out again"
+        )
+        raise IllegalConfig([Violation("plan_fields", message)])
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,7 @@ class Explanation:
         return self.plan is not None
 
     def to_dict(self) -> dict[str, Any]:
-        """The same, as data for `json.dumps`."""
+        """The explanation, as data for `json.dumps`."""
         return {
             "legal": self.legal,
             "plan": self.plan and self.plan.to_json(),
@@ -55,7 +69,8 @@ class Explanation:
         return str(self.plan) if self.plan else describe_refusal(self.violations, self.fixes)
 
 
-def explain(**request: Any) -> Explanation:
+@takes_request
+def explain(**request: Unpack[RequestKeywords]) -> Explanation:
     """What `select` would answer. An illegal request raises nothing."""
     outcome = resolve(request)
     if isinstance(outcome, Plan):

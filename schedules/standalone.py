@@ -10,7 +10,7 @@ from cutebuild.schedules.select import Explanation, explain
 from cutebuild.spec.errors import IllegalConfig, Violation
 from cutebuild.spec.plan import Plan
 
-_ALONE = {"cluster": (1, 1, 1), "scheduler": "data_parallel", "swap_ab": False, "split_k": 1}
+_ALONE: dict[str, Any] = {"cluster": (1, 1, 1), "scheduler": "data_parallel", "swap_ab": False, "split_k": 1}
 _WHOLE_KERNEL = ("grouped", "group_by", "valid_rows", "all_reduce", "fallback_cluster")
 _WHY = "a collective that is used alone works on one CTA's tile of one problem, and the kernel does the rest"
 

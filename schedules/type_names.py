@@ -1,4 +1,4 @@
-"""The spellings of a number format: cutebuild's, torch's and CUTLASS's."""
+"""The spellings of a number format: cutebuild's, torch's, CUTLASS's and the CuTe DSL's."""
 
 from __future__ import annotations
 
@@ -27,16 +27,17 @@ CPP_NAMES = {
 }
 _OTHER_NAMES = {
     "f32": "float32 fp32",
+    "tf32": "tfloat32",
     "f16": "float16 fp16 half",
     "bf16": "bfloat16",
     "s8": "int8 i8",
     "u8": "uint8",
     "s32": "int32 i32 int",
-    "e4m3": "float8_e4m3fn fp8_e4m3 fp8",
-    "e5m2": "float8_e5m2 fp8_e5m2",
-    "e3m2": "float6_e3m2fn",
-    "e2m3": "float6_e2m3fn",
-    "e2m1": "float4_e2m1fn_x2 float4_e2m1fn",
+    "e4m3": "float8_e4m3fn float8e4m3fn fp8_e4m3 fp8",
+    "e5m2": "float8_e5m2 float8e5m2 fp8_e5m2",
+    "e3m2": "float6_e3m2fn float6e3m2fn float6e3m2fnx4",
+    "e2m3": "float6_e2m3fn float6e2m3fn float6e2m3fnx4",
+    "e2m1": "float4_e2m1fn_x2 float4_e2m1fn float4e2m1fn float4e2m1fnx2",
     "mxfp8": "mxfp8_e4m3",
     "int4": "int4_128",
     "int4_f16": "int4_f16_128",
@@ -60,6 +61,8 @@ _BY_PAIR = {cpp_pair(format): name for name, format in reversed(FORMATS.items())
 def format_name(value: object, schedule: Tag | str = "KernelScheduleAuto") -> str:
     """cutebuild's name for a format. The schedule gives a `tuple<T,SF>` its block size, as in CUTLASS."""
     text = value.__name__ if isinstance(value, type) else str(value)
+    if isinstance(value, type) and text == "Int4":
+        return "s4"  # the DSL's bare element, where the name "int4" is a format with scales
     text = bare(text[:LONGEST_NAME]).lower().removeprefix("torch.")
     if text in _SPELLINGS:
         return _SPELLINGS[text]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack, overload
 
 import torch
 
@@ -22,6 +22,7 @@ from cutebuild.schedules.heuristics import shortlist
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.request import RequestKeywords, takes_request
 from cutebuild.testing.reference import exact
 
 CANDIDATES = 16
@@ -58,6 +59,11 @@ def describe(plan: Plan) -> str:
     return " ".join(words + [plan.scheduler] * (plan.scheduler != "persistent"))
 
 
+@overload
+def tune(*, candidates: int = CANDIDATES, **request: Unpack[RequestKeywords]) -> list[Tuned]: ...
+@overload
+def tune(first: Any, /, *arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list[Tuned]: ...
+@takes_request
 def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list[Tuned]:
     """Find the fastest kernel for some products. `matmul`, `linear` and `grouped_matmul` use it from then on.
 

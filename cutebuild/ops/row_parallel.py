@@ -127,7 +127,7 @@ def _fused(
     needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
     peers = ours.peers(needed, facts, device)
     multimem = bool(peers.multicast) and (one_shot or not invariant)  # a switch promises no order of its sum
-    gemm = kernel_cache.built(select(**plan.keywords() | {"multimem": multimem}))
+    gemm = kernel_cache.built(select(**{**plan.keywords(), "multimem": multimem}))
     path = f"fused, {plan.all_reduce} through {'multimem' if multimem else 'peer pointers'}"
     return Route(path, gemm, peers, copiers(gemm, given, problem.k))
 

@@ -190,7 +190,7 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
             f"sparse MMAs take {format.name} in the pattern {' or '.join(patterns)}, not {pattern}"
         )
     if arch := arch or local.probe():
-        request = {"arch": arch, "a": format.name, "sparse": True}
+        request: dict[str, Any] = {"arch": arch, "a": format.name, "sparse": True}
         select(**request)
         if is_column_major(w.data) and not explain(**request, layout_a="col").legal:
             w = w.contiguous()

@@ -16,7 +16,6 @@ from cutebuild.spec import geometry
 from cutebuild.spec.geometry import ceil_div, round_up
 from cutebuild.spec.plan import Plan
 
-ALGORITHMS = ("one_shot", "two_shot")
 MAX_RANKS = 16
 TYPICAL_SMS = 132
 

@@ -44,7 +44,7 @@ NARROW_OUTPUTS = ("nvfp4", *MX, "e2m1", "e2m3", "e3m2")
 
 
 def _types(pick: Pick, family: str, arch: str, wanted: Keywords) -> Keywords:
-    groups = [each for each in GROUPS[family] if not (arch == "sm103" and "s8" in each)]
+    groups = [each for each in GROUPS[family] if not ("s8" in each and not CHIPS[arch].has(Capability.INT8))]
     group = pick([each for each in groups if {wanted.get("a"), wanted.get("b")} <= {None, *each}] or groups)
     request = {key: wanted[key] if wanted.get(key) in group else pick(group) for key in "ab"}
     outputs: tuple[str, ...]
@@ -54,11 +54,11 @@ def _types(pick: Pick, family: str, arch: str, wanted: Keywords) -> Keywords:
         outputs, addends = ("s32", "s32", "f32", "bf16", "s8", "u8"), ("s32", "s8", "u8", "f32")
     else:
         outputs, addends = (*WIDE_OUTPUTS * 2, *FP8), (*WIDE_OUTPUTS * 2, *FP8)
-        if arch != "sm90" and pick((False, False, False, True)):
+        if CHIPS[arch].has(Capability.FP4) and pick((False, False, False, True)):
             outputs = NARROW_OUTPUTS
     if a.element == "f16" or (a.bits <= 8 and not a.is_integer and not a.scale):
         request["acc"] = pick((None, None, None, "f16"))
-    if arch == "sm90" and a.element in FP8:
+    if CHIPS[arch].has(Capability.WGMMA) and a.element in FP8:
         request["fast_accum"] = pick((False, True))
     packed = bool(a.scale) and a.bits == b.bits == 4
     if a.bits == 16 or ("tcgen05" in CHIPS[arch].mmas and not (packed and a.block == 16)):
@@ -85,7 +85,7 @@ def _tcgen05(pick: Pick, request: Keywords, arch: str) -> Keywords:
         leaves = ["BlockScaledSm100", "Mxf8f6f4Sm100"] if a.block == 32 else ["BlockScaledSm100"]
         if a.bits == b.bits == 4 and request.get("layout_a") != "col" and request.get("layout_b") != "row":
             leaves += ["Nvf4Sm100" if a.block == 16 else "Mxf4Sm100"] * 2
-            if arch == "sm103":
+            if CHIPS[arch].has(Capability.FP4_K96):
                 leaves += [f"BlockScaledMxNvf4UltraVs{a.block}Sm103"] * 3
         leaf = pick(leaves)
         if "Ultra" in leaf:
@@ -103,7 +103,7 @@ def _tcgen05(pick: Pick, request: Keywords, arch: str) -> Keywords:
 
 def _registers(pick: Pick, request: Keywords, arch: str) -> Keywords:
     mma, consumers = (
-        pick(("wgmma", "wgmma", "warp")) if arch == "sm90" else "warp",
+        pick(("wgmma", "wgmma", "warp")) if CHIPS[arch].has(Capability.WGMMA) else "warp",
         pick(("Cooperative", "Pingpong")),
     )
     if mma == "wgmma":
@@ -119,9 +119,11 @@ def _registers(pick: Pick, request: Keywords, arch: str) -> Keywords:
         schedules.append("KernelTmaWarpSpecialized")
     elif FORMATS[request["a"]].block == 32:
         schedules.append(f"KernelTmaWarpSpecialized{consumers.removeprefix('Cooperative')}Mxf8f6f4Sm120")
-    elif arch != "sm90" and request["a"] in FP8:
+    elif CHIPS[arch].has(Capability.BLOCK_SCALING) and request["a"] in FP8:
         schedules.append("KernelScheduleF8f6f4Sm120")
-    clusters = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)) if arch == "sm90" else ((1, 1),)
+    clusters = (
+        ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)) if CHIPS[arch].max_cluster > 1 else ((1, 1),)
+    )
     return {
         "schedule": pick(schedules),
         "epilogue_schedule": pick((None, "TmaWarpSpecialized", "NoSmemWarpSpecialized")),
@@ -148,7 +150,10 @@ def _grouped(pick: Pick, request: Keywords) -> Keywords:
 def _fused(pick: Pick, arch: str, wanted: Keywords) -> Keywords:
     """An epilogue, a scheduler and a mainloop, each drawn on its own."""
     request = draw_request(
-        pick, "dense" if arch == "sm90" else pick(("dense", "dense", "block_scaled")), arch, wanted
+        pick,
+        pick(("dense", "dense", "block_scaled")) if CHIPS[arch].has(Capability.BLOCK_SCALING) else "dense",
+        arch,
+        wanted,
     )
     tcgen05 = "tcgen05" in CHIPS[arch].mmas
     request |= {

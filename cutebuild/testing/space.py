@@ -91,7 +91,7 @@ class RequestSpace:
         return dict(legal)
 
     def _refusal(self, chips: list[str]) -> IllegalConfig:
-        answers = {arch: explain(**{"arch": arch} | self.fixed) for arch in dict.fromkeys(chips)}
+        answers = {arch: explain(**{"arch": arch, **self.fixed}) for arch in dict.fromkeys(chips)}
         arch = min(answers, key=lambda arch: len(answers[arch].violations))
         error = IllegalConfig(answers[arch].violations, answers[arch].fixes)
         given = ", ".join(f"{key}={value!r:.80}" for key, value in self.fixed.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import product
 from math import prod
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from cutebuild.schedules.heuristics import cost
 from cutebuild.schedules.report import Report
@@ -13,6 +13,7 @@ from cutebuild.schedules.request import parse
 from cutebuild.schedules.select import select
 from cutebuild.schedules.space import completions
 from cutebuild.spec.plan import KEYWORDS
+from cutebuild.spec.request import ExploreKeywords, takes_request
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,7 +33,8 @@ def _choices(keyword: str, value: Any) -> list[Any]:
     return [value] if is_one else list(value)
 
 
-def explore(**partial_request: Any) -> DataFrame:
+@takes_request
+def explore(**request: Unpack[ExploreKeywords]) -> DataFrame:
     """Every legal completion of a request, one a row, the fastest by the cost model's estimate first.
 
     Unless they are given, `arch`, the schedule, the store, the tile and the cluster run over a grid. A
@@ -41,17 +43,19 @@ def explore(**partial_request: Any) -> DataFrame:
     """
     import pandas
 
-    choices = {keyword: _choices(keyword, value) for keyword, value in partial_request.items()}
+    choices = {keyword: _choices(keyword, value) for keyword, value in request.items()}
     if (count := prod(map(len, choices.values()))) > MOST_COMBINATIONS:
         raise ValueError(f"these lists make {count:,} requests, and the limit is {MOST_COMBINATIONS:,}")
     rows, columns = [], (*KEYWORDS, *_FACTS)
     row_of = attrgetter(*columns)
     for values in product(*choices.values()):
-        request, report = dict(zip(choices, values, strict=True)), Report()
-        request["problem"] = parse(request, report).problem or USUAL_PROBLEM
+        given: dict[str, Any] = dict(zip(choices, values, strict=True))
+        report = Report()
+        problem = parse(given, report).problem or USUAL_PROBLEM
         if any(violation.rule != "no_kernel" for violation in report.violations):
-            select(**dict(zip(choices, values, strict=True)))  # a misspelling is an error, not an empty space
-        rows += [(*row_of(plan), cost.estimate(plan, request["problem"])) for plan in completions(request)]
+            select(**given)  # a misspelling is an error, not an empty space
+        plans = completions(given | {"problem": problem})
+        rows += [(*row_of(plan), cost.estimate(plan, problem)) for plan in plans]
     rows.sort(key=lambda row: row[-1])
     table = pandas.DataFrame(rows, columns=[*columns, "estimated_us"], dtype=object)  # None stays None
     numbers = ("stages", "split_k", "smem_bytes", "tmem_columns", *(f"align_{x}" for x in "abcd"))
