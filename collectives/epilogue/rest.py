@@ -12,7 +12,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context
-from cutebuild.collectives.epilogue.block_scales import scale_offset
+from cutebuild.collectives.epilogue.ops.block_scales import scale_offset
 from cutebuild.collectives.scheduler import counts
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS

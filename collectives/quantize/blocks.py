@@ -14,12 +14,13 @@ from cutebuild.collectives.ptx import f32
 from cutebuild.collectives.quantize import narrow
 from cutebuild.collectives.quantize.job import RUN, Job
 from cutebuild.collectives.quantize.share import Share
+from cutebuild.collectives.scaling import INFINITY, block_scale
 from cutebuild.spec import scaling
 from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import FORMATS, LARGEST, Format
 from cutebuild.spec.geometry import SCALE_ATOM_BYTES
 
-INFINITY = 0x7F800000
+_NAN = {"f32": 0x7FC00000, "ue8m0": 0xFF, "ue4m3": 0x7F}  # as a scale
 
 
 def quantize(job: Job, args: dict[str, Any], warp: Int32, lane: Int32) -> None:
@@ -118,21 +119,11 @@ def _scaled(
 ) -> tuple[Int32, list[Int32]]:
     """The block's scale and the run's words. A block that is not finite has a NaN scale and zero elements."""
     spoilt = convert.bits_of(largest) & 0x7FFFFFFF >= INFINITY
-    if format.is_blockwise:
-        scale = f32("max", f32("div.rn", largest, LARGEST[format.element]), scaling.LEAST_F32_SCALE)
-        byte, factor, nan = convert.bits_of(scale), f32("rcp.rn", scale), 0x7FC00000
-    elif overall is None:
-        exponent = (ptx.minimum(convert.bits_of(largest), INFINITY) + share.args["carry"]) >> 23
-        byte = exponent - ptx.minimum(exponent, scaling.top_exponent(format.element))
-        factor, nan = ((254 - byte) << 23).bitcast(Float32), 0xFF
-    else:
-        wanted = f32("div.rn", f32("div.rn", largest, LARGEST[format.element]), overall)
-        wanted = f32("max.NaN", wanted, scaling.LEAST_UE4M3_SCALE)
-        byte = convert.encode_pair(wanted, wanted, "e4m3")[0] & 0xFF
-        factor, nan = f32("div.rn", f32("rcp.rn", overall), convert.decode(byte, "e4m3")), 0x7F
+    byte, factor = block_scale(format, largest, share.args["carry"], overall)
+    if overall is not None:
         spoilt |= faults.is_nan(overall)
     words = narrow.pack([f32("mul.rn", value, factor) for value in values], format.element, share.job.target)
-    return ptx.select(spoilt, nan, byte), [ptx.select(spoilt, 0, word) for word in words]
+    return ptx.select(spoilt, _NAN[str(format.scale)], byte), [ptx.select(spoilt, 0, word) for word in words]
 
 
 def _store_f32_scale(share: Share, format: Format, row: Int32, bits: Int32) -> None:

@@ -16,11 +16,11 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from cutebuild.collectives import convert, flow, ptx
 from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Sink, State, Work
-from cutebuild.collectives.epilogue.inputs import open_input
+from cutebuild.collectives.epilogue.ops.loads import load
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.reduce import flags
 from cutebuild.spec import exchange, geometry
-from cutebuild.spec.fusion import own_part
+from cutebuild.spec.fusion import own_part, steps
 
 Piece = tuple[int, int]  # an MMA row, and the first of the columns that a lane moves in one access
 _PIECES_AT_ONCE = 4
@@ -43,7 +43,9 @@ class AllReduce:
 
     def prepare(self, work: Work, place: Place) -> Consume:
         region, consume = Region.of(self.ctx, work, place), self.epilogue.prepare(work, place)
-        scales = [open_input(region, node.name, None) for node in own_part(self.ctx.asked).find("load")]
+        scales = [load(region, step) for step in steps(own_part(self.ctx.asked)) if step.node.op == "load"]
+        for scale in scales:
+            scale.begin()
 
         def scaled(acc: Accumulator, slot: Slot, piece: Piece) -> list[Float32]:
             """Each rank's operands have scales of their own, so these come before the sum."""

@@ -1,23 +1,43 @@
-"""The two sides of a gated accumulator, each in blocks of 16 x 8 and numbered as D's columns are."""
+"""The op that reads the accumulator, or one side of a gated one, numbered as D's columns are."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Float32, Int32
 
 from cutebuild.collectives import convert, ptx
 from cutebuild.collectives.contracts import Accumulator, Context
+from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
 from cutebuild.spec import geometry
-from cutebuild.spec.fusion import gating
+from cutebuild.spec.fusion import Step, gating
 
 
-def read_sides(ctx: Context, acc: Accumulator, mma_row: int, column: int, width: int) -> dict[Any, list[Any]]:
-    """The values under each `Step.side`."""
+@dataclass
+class ReadAccumulator(Op):
+    step: Step
+
+    def visit(self, position: Position, *args: Fragment) -> Fragment:
+        ctx, number, reads = self.region.ctx, self.number, position.reads
+
+        def value(line: int, place: int) -> Any:
+            mma_row, half = divmod(2 * position.mma_row + line // 8, 2)
+            if mma_row not in reads:  # the two sides share one read
+                reads[mma_row] = _read_sides(ctx, position.acc, mma_row, position.column, ctx.plan.subtile[1])
+            return number(reads[mma_row][self.step.side][4 * (place // 8) + 2 * half + place % 8])
+
+        return Fragment(position, value)
+
+
+def _read_sides(
+    ctx: Context, acc: Accumulator, mma_row: int, column: int, width: int
+) -> dict[Any, list[Any]]:
+    """The values under each `Step.side`, in blocks of 16 x 8."""
     pairing = gating(ctx.plan.epilogue)
     if pairing is None:
         return {None: acc.read(mma_row, column, width)}
-    if pairing == "halves":  # B's feed has put the halves next to each other, warp by warp
+    if pairing == "halves":  # B's loader has put the halves next to each other, warp by warp
         return {
             side: acc.read(mma_row, column + side * geometry.output_columns(ctx.plan), width)
             for side in (0, 1)

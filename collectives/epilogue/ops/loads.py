@@ -1,4 +1,4 @@
-"""The device tensors that an epilogue reads, as each lane needs them.
+"""The ops that read a device tensor, as each lane needs it.
 
 Scalars and vectors are fetched before the tile's MMAs, which hide the latency, and wait in a few
 registers. They use no shared memory and need no more than their element's alignment.
@@ -7,32 +7,37 @@ registers. They use no shared memory and need no more than their element's align
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
 from cutebuild.collectives import convert, faults, ptx
-from cutebuild.collectives.epilogue.region import Region, Window
+from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
+from cutebuild.collectives.epilogue.region import Region
 from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import AuxTensor
+from cutebuild.spec.fusion import AuxTensor, Step
 
 CACHE_LINE = 128
 
 
-class Input(Protocol):
-    def at(self, row: int, column: int) -> Any:
-        """The lane's value at these offsets: a square's first row, and its first or second column."""
-
-
 @dataclass
-class _Tensor:
-    region: Region
+class Load(Op):
     aux: AuxTensor
-    window: Window
+    side: int | None
     values: dict[Any, Any] = field(default_factory=dict)
+
+    def begin(self) -> None:
+        self.window = self.region.window(self.aux, self.side)
+
+    def at(self, row: int, column: int) -> Any:
+        """The lane's value at these offsets in the region: a square's first row, and column 0 or 1."""
+        raise NotImplementedError
+
+    def visit(self, position: Position, *args: Fragment) -> Fragment:
+        row, column, number = position.row, position.column, self.number
+        return Fragment(position, lambda line, place: number(self.at(row + line, column + place)))
 
     @property
     def size(self) -> int:
@@ -44,11 +49,11 @@ class _Tensor:
         return ptx.load_global(self.window.start + offset, self.size)[0]
 
 
-@dataclass
-class AlongM(_Tensor):
+class AlongM(Load):
     """One value a row, or a single one."""
 
-    def __post_init__(self) -> None:
+    def begin(self) -> None:
+        super().begin()
         region, first = self.region, self.region.row + (self.region.ctx.lane >> 2)
         if self.aux.axes:
             self.words = {row: self.fetch(first + row, region.rows) for row in region.row_offsets}
@@ -59,11 +64,11 @@ class AlongM(_Tensor):
         return convert.decode(self.words[row], self.aux.dtype)
 
 
-@dataclass
-class AlongN(_Tensor):
+class AlongN(Load):
     """One value a column. Each lane fetches every 32nd, and shuffles bring them where they are used."""
 
-    def __post_init__(self) -> None:
+    def begin(self) -> None:
+        super().begin()
         region, first = self.region, self.region.column + self.region.ctx.lane
         self.words = [self.fetch(first + at, region.columns) for at in range(0, region.width, 32)]
 
@@ -74,11 +79,11 @@ class AlongN(_Tensor):
         return self.values[column]
 
 
-@dataclass
-class Matrix(_Tensor):
+class Matrix(Load):
     """A full tensor. It is pulled into L2 early, and read as its values are needed."""
 
-    def __post_init__(self) -> None:
+    def begin(self) -> None:
+        super().begin()
         region, ctx, stride = self.region, self.region.ctx, self.size * self.window.step
         self.row_major = self.aux.layout == "row"
         self.rows = ptx.select(ctx.args[self.aux.name] == 0, 0, region.rows)
@@ -127,28 +132,25 @@ class Matrix(_Tensor):
         return [both[0] | alone, both[1] if size == 4 else both[0] >> 8 * size]
 
 
-@dataclass
-class OutputScale:
+class OutputScale(Load):
     """`out_global_scale`. One that is not positive and finite is reported, and reads as NaN."""
 
-    vector: Input
-    fault_word: Int64
-    values: dict[int, Float32] = field(default_factory=dict)
-    by_row: bool = True
+    def begin(self) -> None:
+        self.vector = _LOADS[self.aux.axes](self.region, self.aux, self.side)
+        self.vector.begin()
 
     def at(self, row: int, column: int) -> Float32:
-        if (line := row if self.by_row else column) not in self.values:
+        if (line := row if self.aux.axes == "m" else column) not in self.values:
             scale = self.vector.at(row, column)
             is_usable = faults.is_usable_scale(scale)
-            faults.report(self.fault_word, Fault.OUT_GLOBAL_SCALE, ~is_usable, scale)
+            faults.report(self.region.ctx.args["fault_word"], Fault.OUT_GLOBAL_SCALE, ~is_usable, scale)
             self.values[line] = ptx.select(is_usable, scale, math.nan, Float32)
         return self.values[line]
 
 
-def open_input(region: Region, name: str, side: int | None) -> Input:
-    aux = region.aux_tensor(name)
-    kinds: dict[str, Callable[..., Input]] = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
-    opened = kinds[aux.axes](region, aux, region.window(aux, side))
-    if name == "out_global_scale":
-        return OutputScale(opened, region.ctx.args["fault_word"], by_row=aux.axes == "m")
-    return opened
+_LOADS: dict[str, type[Load]] = {"mn": Matrix, "n": AlongN, "m": AlongM, "": AlongM}
+
+
+def load(region: Region, step: Step) -> Load:
+    aux = region.aux_tensor(step.node.name)
+    return (OutputScale if aux.name == "out_global_scale" else _LOADS[aux.axes])(region, aux, step.side)

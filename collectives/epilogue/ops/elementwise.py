@@ -1,19 +1,22 @@
-"""The operations of an epilogue expression, on one f32 value. NaN passes through all of them."""
+"""The ops that take each value by itself, and their functions. NaN passes through all of them."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from cutlass import Float32
 
-from cutebuild.collectives import convert, ptx
+from cutebuild.collectives import convert, faults, ptx
+from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
 from cutebuild.collectives.ptx import f32
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import Step, epilogue_of
 from cutebuild.spec.plan import Plan
 
 LOG2_E = math.log2(math.e)
@@ -82,26 +85,42 @@ def cast(x: Float32, element: str) -> Float32:
     return rounded if element in ("f32", "f16", "bf16") else _fma(x, 0.0, rounded)
 
 
-def table(plan: Plan) -> dict[str, Any]:
-    """The functions by name. Users' come from the plan itself: an equal, stored expression has lost them."""
-    own = plan.epilogue.find("function") if isinstance(plan.epilogue, Expr) else []
-    quick = {"gelu_tanh": quick_gelu_tanh} if FORMATS[plan.d].bits <= 16 else {}
-    users = {x.name: partial(_keeping_nan, x.function) if plan.all_reduce else x.function for x in own}
-    return FUNCTIONS | quick | users
+@dataclass
+class Scalar(Op):
+    """A constant, or a number of the call."""
+
+    step: Step
+
+    def visit(self, position: Position, *args: Fragment) -> Fragment:
+        node = self.step.node
+        value = self.number(self.region.ctx.args[node.name] if node.name else node.value)
+        return Fragment(position, lambda line, place: value)
+
+
+@dataclass
+class Elementwise(Op):
+    step: Step
+
+    def visit(self, position: Position, *args: Fragment) -> Fragment:
+        function = _function(self.region.ctx.plan, self.step.node)
+        return Fragment(position, lambda line, place: function(*[x.at(line, place) for x in args]))
+
+
+def _function(plan: Plan, node: Expr) -> Callable[..., Any]:
+    if node.op == "cast":
+        return partial(cast, element=node.dtype)
+    if node.op == "function":  # from the plan itself: the node may be an equal, stored one that has lost it
+        own: Any = next(x.function for x in epilogue_of(plan).find("function") if x.name == node.name)
+        return partial(_keeping_nan, own) if plan.all_reduce else lambda *args: Float32(own(*args))
+    return quick_gelu_tanh if node.op == "gelu_tanh" and FORMATS[plan.d].bits <= 16 else FUNCTIONS[node.op]
 
 
 def _keeping_nan(function: Any, *args: Float32) -> Float32:
     """After an all-reduce, NaN is also the mark of a rank that never came."""
     result = Float32(function(*args))
     for x in args:
-        result = ptx.select(convert.bits_of(Float32(x)) & 0x7FFFFFFF > 0x7F800000, x, result, Float32)
+        result = ptx.select(faults.is_nan(Float32(x)), x, result, Float32)
     return result
-
-
-def apply(node: Expr, args: list[Any], functions: dict[str, Any]) -> Any:
-    if node.op == "cast":
-        return cast(args[0], node.dtype)
-    return Float32(functions[node.name](*args)) if node.op == "function" else functions[node.op](*args)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -114,7 +133,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": magnitude,
     "exp": lambda x: _exp2(x * LOG2_E),
     "tanh": tanh,
-    **dict.fromkeys(("store", "amax"), lambda x: x),
     "relu": relu,
     "relu2": lambda x: relu(x) * relu(x),
     "gelu": gelu,
