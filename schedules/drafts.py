@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutebuild.schedules import epilogues, features, scheduling
+from cutebuild.schedules import epilogues, features
 from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.builders.scheduler import check_scheduling, with_scheduling
 from cutebuild.schedules.operands import draft_plan
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
@@ -40,8 +41,8 @@ def draft(request: Request, arch: str) -> Draft:
     report.violations[before:] = as_asked(request, report.violations[before:])
     plan = amend(plan, mma=BUILDERS[plan.mma].family_for(request, plan))
     BUILDERS[plan.mma].check_types(plan, report)
-    plan = scheduling.with_scheduling(request, plan)
-    scheduling.check_scheduling(request, plan, report)
+    plan = with_scheduling(request, plan)
+    check_scheduling(request, plan, report)
     return Draft(request, plan, reason, report.violations)
 
 

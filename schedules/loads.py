@@ -29,16 +29,15 @@ def check_layouts(request: Request, a: Format, b: Format, chip: Chip, report: Re
 
 
 def _is_aligned(element: str, given: int, kind: str, layout: str | None) -> bool:
-    """`layout` is that of a sparse A, and None for a dense operand."""
+    """Whether TMA can load the operand. `layout` is that of a sparse A, and None for a dense operand."""
     # By the instruction's own tag: under an automatic one the C++ passes what TMA cannot unpack.
-    family = f"KernelSchedule{'Sparse' * bool(layout)}{'Mxf8f6f4' if kind == 'mxf8f6f4' else 'MxNvf4'}Sm100"
+    instruction = "Mxf8f6f4" if kind == "mxf8f6f4" else "MxNvf4"
+    family = f"KernelSchedule{'Sparse' if layout else ''}{instruction}Sm100"
     if layout:
         scaled, plain = rules.sm1xx_blockscaled_sparse_gemm_is_aligned, rules.sm1xx_sparse_gemm_is_aligned
         check = scaled if kind.startswith("mx") else plain
         return check(element, given, CPP_LAYOUTS[layout], element, given, family)
-    if kind.startswith("mx") or (
-        kind == "f16" and element in _NIBBLES
-    ):  # to be converted, they travel packed
+    if kind.startswith("mx") or (kind == "f16" and element in _NIBBLES):  # packed until they are converted
         return rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
     return rules.sm1xx_gemm_is_aligned(element, given, element, given)
 
@@ -54,6 +53,7 @@ def alignment(request: Request, key: str, operand: Format, kind: str, report: Re
         if unpacks and operand.bits < 8:
             reason = f"converts {operand.bits}-bit elements for the {kind} MMA only in runs of 128"
         message = f"{key}={given}: TMA {reason}, so {operand.name} needs a multiple of {least} elements"
-        message += ", half of which are stored" * (sparse_layout == "row")
+        if sparse_layout == "row":
+            message += ", half of which are stored"
         report.refuse(key, message, {key: round_up(given, least)})
     return given

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from cutebuild.schedules import scheduling
 from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.builders.scheduler import note_parts
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
@@ -72,9 +72,9 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
         report.note("converted", f"to {plan.widened}", builder.conversion)
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
-    scheduling.note_parts(request, plan, chosen, report)
+    note_parts(request, plan, chosen, report)
     capacity = f"of {CHIPS[plan.arch].smem_bytes:,}"
-    if (used := memory.smem_map(plan).used) < plan.smem_bytes:
+    if plan.tmem_columns and (used := memory.smem_map(plan).used) < plan.smem_bytes:
         capacity += f"; {used:,} are used, and the rest keep out CTAs that would find no tensor memory"
     report.note("smem", f"{plan.smem_bytes:,} bytes", capacity)
     builder.note_accumulator(plan, report)

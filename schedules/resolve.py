@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cutebuild.schedules import drafts, features, own_parts, scheduling, stages, tiles
+from cutebuild.schedules import drafts, features, own_parts, tiles
 from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.builders.epilogue import with_store_and_stages
+from cutebuild.schedules.builders.scheduler import check_scheduling, choose_groups, default_reduction
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics import ranking
 from cutebuild.schedules.heuristics.candidates import Tiling
@@ -35,10 +37,10 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
         warp_grid=geometry.tmem_warp_grid(tiling.tile[0], tiling.ctas),
         split_k=split_k,
         scheduler=scheduler,
-        reduction=scheduling.default_reduction(split_k, scheduler, tiling.reduction or request.reduction),
+        reduction=default_reduction(split_k, scheduler, tiling.reduction or request.reduction),
     )
     if not draft.violations:
-        scheduling.check_scheduling(request, plan, report)
+        check_scheduling(request, plan, report)
     builder = BUILDERS[plan.mma]
     builder.check_tile_mn(plan, report)
     tiles.check_tile(plan, report)
@@ -46,7 +48,7 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
         return plan, report
     has_shape = not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations)
     plan = builder.place_accumulator(request, plan, has_shape, report)
-    plan = stages.budget(request, plan, tiling.stages, report)
+    plan = with_store_and_stages(request, plan, tiling.stages, report)
     tiles.check_cluster(plan, report)
     if not (report.violations or draft.violations):
         own_parts.check(plan, report)
@@ -86,7 +88,7 @@ def begin(keywords: Mapping[str, Any]) -> tuple[Request, Draft, Report]:
     request = parse(keywords, report)
     arch = features.choose_arch(request, report)
     request = features.check_form(features.check_tags(request, arch, report), report)
-    request = scheduling.choose_groups(request)
+    request = choose_groups(request)
     return request, drafts.draft(request, arch), report
 
 

@@ -1,177 +1,37 @@
-"""The last step of a selection: how D is stored, and how shared memory is split between it and the stages."""
+"""The stage budget: how many of the pipeline's stages fit in shared memory."""
 
 from __future__ import annotations
 
-from math import lcm
-
 from cutebuild import rules
-from cutebuild.schedules.builders import BUILDERS
-from cutebuild.schedules.report import ASKED, Report, by_x
-from cutebuild.schedules.request import Request
-from cutebuild.schedules.tiles import smaller_tiles, with_extent
-from cutebuild.schedules.traits import store_of
+from cutebuild.schedules.builders import BUILDERS, Builder
 from cutebuild.spec import geometry, memory
 from cutebuild.spec.arch import CHIPS
-from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
 MIN_STAGES = 2
-SECTOR_BITS = 256  # a shorter line of a subtile wastes part of each write to L2
 
 
-def elements_in(bits: int, name: str) -> int:
-    """The fewest elements that fill a whole number of units of `bits`."""
-    return lcm(bits, FORMATS[name].bits) // FORMATS[name].bits
+def stage_count(builder: Builder, capacity: int, carveout: int, loaded: int, converted: int) -> int:
+    """The stages that fit beside `carveout`, if each has `loaded` bytes and a converted copy of `converted`.
+
+    The cost model asks with estimates of these sizes, and `most_stages` with those of a plan's memory map.
+    """
+    if converted and (copies := builder.converted_stages):
+        if (stages := rules.compute_stage_count(capacity, carveout + copies * converted, loaded)) >= copies:
+            return stages
+    return rules.compute_stage_count(capacity, carveout, loaded + converted)
 
 
 def most_stages(plan: Plan) -> int:
     """As many stages as fit beside the plan's staging buffers."""
-    capacity, one = CHIPS[plan.arch].smem_bytes, memory.smem_map(amend(plan, stages=1))
-    *buffers, barriers = one.regions.values()
-    fixed = sum(each.size for each in buffers) + barriers.size - one.stage_bytes
-    stages = rules.compute_stage_count(capacity, rules.compute_carveout_from_epi(fixed, 0), one.stage_bytes)
+    builder, capacity = BUILDERS[plan.mma], CHIPS[plan.arch].smem_bytes
+    one = memory.smem_map(amend(plan, stages=1))
+    # Converted copies with a pipeline of their own are no part of the map's stage.
+    tiles = [geometry.converted_tile(plan, x) for x in "ab" if builder.converted_stages]
+    converted = sum(tile.bytes for tile in tiles if tile)
+    fixed = sum(each.size for each in one.regions.values()) - one.stage_bytes - converted
+    carveout = rules.compute_carveout_from_epi(fixed, 0)
+    stages = stage_count(builder, capacity, carveout, one.stage_bytes, converted)
     while stages and memory.smem_map(amend(plan, stages=stages)).total > capacity:
-        stages -= 1  # the padding between regions, and tcgen05's converted copies
+        stages -= 1  # the padding between regions
     return stages
-
-
-def _leanest_tma(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
-    """The least staging worth having, with all the stages that fit beside it."""
-    by_size = sorted(subtiles, key=lambda subtile: subtile[0] * subtile[1])
-    line, bits = int(plan.layout_d == "row"), FORMATS[plan.d].bits
-    whole_sectors = next((subtile for subtile in by_size if subtile[line] * bits >= SECTOR_BITS), by_size[-1])
-    lean = amend(plan, subtile=whole_sectors, store_buffers=1)
-    stages = most_stages(lean)
-    if stages <= MIN_STAGES and by_size[0] != whole_sectors:  # a third stage is worth more than whole sectors
-        lean = amend(lean, subtile=by_size[0])
-        stages = most_stages(lean)
-    return amend(lean, stages=stages)
-
-
-def _grow_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
-    """Spend what the stages leave: on the best subtile first, and then on more buffers."""
-    room = CHIPS[plan.arch].smem_bytes - memory.smem_map(plan).used + geometry.staging_bytes(plan)
-    for subtile in subtiles:
-        grown = amend(plan, subtile=subtile)
-        if buffers := room // geometry.staging_bytes(grown):
-            return amend(grown, store_buffers=min(buffers, max(2, geometry.subtile_count(grown)), 8))
-    return plan
-
-
-def _refuse_subtiles(plan: Plan, report: Report) -> None:
-    d, axis = FORMATS[plan.d], int(plan.layout_d == "row")
-    warp = geometry.warp_tile(plan)
-    rows = 16 * warp.mma_rows if warp.mma_row_step == 16 else 16
-    units = [f"blocks of {d.block}"] * bool(d.scale) + ["units of 16 bytes"] * (plan.store == "tma")
-    units = units or ["units of 8 elements"]
-    message = (
-        f"each warp finishes {rows} adjacent rows by {geometry.output_columns(plan)} columns of tile "
-        f"{by_x(plan.tile)}, but a {plan.store} store of {plan.layout_d}-major {d.name} needs its lines in "
-        f"whole {' and '.join(units)}"
-    )
-    report.refuse(
-        "store_shape",
-        message,
-        *[{"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")}]
-        * (plan.store == "tma"),
-        {"warp_policy": None},
-        *(with_extent(plan, axis, geometry.round_up(plan.tile[axis], step)) for step in (64, 128)),
-        {"tile": None},
-        {"layout_d": "row"},
-    )
-
-
-def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> tuple[Plan, str]:
-    """The plan with its leanest store and its most stages, and the reason for that store."""
-    # CUTLASS has one epilogue tag for SM120's sparse kernels, and uses it where no TMA store can work too.
-    asked = None if "Sparse" in request.epilogue_schedule.__name__ else store_of(request.epilogue_schedule)
-    if (own := plan.parts.store) in plan.own_parts:
-        asked = "tma" if own.staged else "direct"
-    tma_alignment, reason = elements_in(128, plan.d), ASKED
-    tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
-    if asked == "tma" and not tma_aligned:
-        message = (
-            f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 "
-            f"bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
-        )
-        direct = {"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")}
-        report.refuse("align_d", message, direct, {"align_d": tma_alignment})
-    elif (request.align_d or 8) % elements_in(8, plan.d):
-        message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
-        report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
-    if asked == "tma" or (asked is None and tma_aligned):
-        tma = amend(plan, store="tma")
-        if subtiles := geometry.subtiles(tma):
-            tma = _leanest_tma(tma, subtiles)
-            if asked or tma.stages >= MIN_STAGES:
-                return tma, ASKED if asked else "D is aligned for TMA, which stores while the warps go on"
-        elif asked and shape_is_legal:
-            _refuse_subtiles(tma, report)
-        reason = "no staging fits beside two stages" if subtiles else "no warp has whole 16-byte lines of D"
-    elif asked is None:
-        reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that TMA needs"
-    subtiles = geometry.subtiles(plan)
-    if subtiles:
-        plan = amend(plan, subtile=next((subtile for subtile in subtiles if subtile[1] <= 32), subtiles[-1]))
-    elif shape_is_legal and asked != "tma":
-        _refuse_subtiles(plan, report)
-    return amend(plan, stages=most_stages(plan)), reason
-
-
-def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> None:
-    layout, capacity = memory.smem_map(amend(plan, stages=stages)), CHIPS[plan.arch].smem_bytes
-    fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
-    *regions, _ = layout.regions.items()
-    others = [f", {x.size:,} for {memory.label(name)}" for name, x in regions if x.copies != stages]
-    message = (
-        f"{stages} stages of tile {by_x(plan.tile)} need {layout.total:,} bytes of shared memory "
-        f"({layout.stage_bytes:,} a stage{''.join(others)}), and {plan.arch} has {capacity:,}: {fit}"
-    )
-    repairs: list[dict] = [{"stages": plan.stages}] * (plan.stages >= MIN_STAGES)
-    repairs += [{"reduction": "global"}] * (plan.reduction == "cluster")
-    if request.stages and most_stages(amend(plan, store_buffers=0)) >= stages:
-        repairs.append({"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")})
-    report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
-
-
-def budget(request: Request, plan: Plan, enough: int | None, report: Report) -> Plan:
-    """The plan with its store, its stages and its shared memory. Left open, stages stop at `enough`."""
-    if plan.sparse and BUILDERS[plan.mma].metadata_from_global and request.tile:
-        crowded = _choose_store(request, plan, False, Report())[0].stages < MIN_STAGES
-        plan = amend(plan, metadata="global" if crowded else "smem")
-    plan, reason = _choose_store(request, plan, not report.violations, report)
-    if request.stages == 1:
-        message = (
-            f"stages=1: TMA fills one stage while the MMA reads another, so it takes at least {MIN_STAGES}"
-        )
-        report.refuse("stages", message, {"stages": MIN_STAGES}, {"stages": None})
-    stages = max(request.stages or min(plan.stages, enough or plan.stages), MIN_STAGES)
-    if stages > plan.stages:
-        _refuse_smem(request, plan, stages, report)
-    if report.violations:
-        return plan
-    why = (
-        "as many as fit beside the epilogue" if stages == plan.stages else "one more would crowd the epilogue"
-    )
-    plan = amend(plan, stages=stages)
-    if plan.store == "tma":
-        plan = _grow_staging(plan, geometry.subtiles(plan))
-    staging = (
-        f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.store == "tma" else "no shared memory"
-    )
-    name = (
-        plan.epilogue_schedule
-        if store_of(request.epilogue_schedule) == plan.store
-        else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
-    )
-    report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
-    each = f"{memory.smem_map(plan).stage_bytes:,} bytes each"
-    report.note("stages", stages, f"{ASKED if request.stages else why}, {each}")
-    unit = 128 if plan.store == "tma" else 8
-    return amend(
-        plan,
-        epilogue_schedule=name,
-        align_c=(request.align_c or elements_in(unit, plan.c)) if plan.c else request.align_c or 0,
-        align_d=request.align_d or elements_in(unit, plan.d),
-        smem_bytes=memory.smem_map(plan).total,
-    )

@@ -10,7 +10,7 @@ from cutebuild.rules.tags import TagLike, as_tag
 from cutebuild.rules.trail import recorded
 
 UNPACK_ELEMENTS = 128
-"""TMA widens 4- and 6-bit elements to a byte's room only in runs of this many."""
+"""TMA unpacks 4- and 6-bit elements to a byte's room only in runs of this many."""
 
 
 @recorded

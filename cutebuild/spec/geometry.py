@@ -164,7 +164,7 @@ def scale_tile(plan: Plan, operand: str) -> ScaleTile:
         return ScaleTile(0, 0)
     runs = 2 if in_halves(plan, operand) else 1
     rows = cta_tile(plan)["ab".index(operand)] // runs
-    latest_start = max(i * rows % SCALE_ATOM_ROWS for i in range(16))
+    latest_start = SCALE_ATOM_ROWS - gcd(rows, SCALE_ATOM_ROWS)
     return ScaleTile(
         runs * ceil_div(latest_start + rows, SCALE_ATOM_ROWS), ceil_div(stage_k(plan), format.atom_k)
     )
@@ -263,11 +263,16 @@ def subtile_count(plan: Plan) -> int:
     return 16 * warp_tile(plan).mma_rows * output_columns(plan) // (plan.subtile[0] * plan.subtile[1])
 
 
+def may_hold_subtiles(mma: str, consumer_groups: int, splits_k: bool) -> bool:
+    """Whether a mainloop can store one tile's subtiles under the next tile's MMAs."""
+    return mma == "wgmma" and consumer_groups == 1 and not splits_k
+
+
 def held_subtiles(plan: Plan) -> int:
-    """Those that wait in spare registers to be stored under the next tile's MMAs."""
-    if (plan.mma, plan.consumer_groups, plan.store, FORMATS[plan.d].bits) != ("wgmma", 1, "tma", 16):
+    """The subtiles that wait for that in spare registers."""
+    if not may_hold_subtiles(plan.mma, plan.consumer_groups, bool(plan.reduction)):
         return 0
-    if plan.reduction or plan.operands != "plain":
+    if (plan.store, FORMATS[plan.d].bits, plan.operands) != ("tma", 16, "plain"):
         return 0
     if plan.group_by == "list" or plan.scheduler == "data_parallel":
         return 0

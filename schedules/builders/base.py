@@ -132,10 +132,6 @@ class Builder(ABC):
         """Whether a tile's epilogue runs under the next tile's MMAs."""
         return tiling.consumer_groups == 2
 
-    def holds_stores(self, inputs: CostInputs, tiling: Tiling) -> bool:
-        """Whether subtiles wait in registers, to be stored under the next tile's MMAs."""
-        return False
-
 
 def tag_stem(plan: Plan) -> str:
     return "KernelPtrArrayTmaWarpSpecialized" if plan.grouped else "KernelTmaWarpSpecialized"

@@ -164,6 +164,3 @@ class WgmmaBuilder(RegisterBuilder):
     def smem_reads(self, a_bytes: float, b_bytes: float, rows: int) -> float:
         """Each 64 rows read all of B."""
         return a_bytes + b_bytes * rows / 64
-
-    def holds_stores(self, inputs: CostInputs, tiling: Tiling) -> bool:
-        return tiling.tile[0] <= 128 and (tiling.split_k or 1) == 1 and not inputs.promotes

@@ -123,7 +123,7 @@ def _mainloop(
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
     pipeline = _LATENCY / tile_k / (tiling.stages or inputs.stages(tiling))
     pipeline = max(
-        pipeline, (_SPARSE_STAGE if inputs.sparse else _SCALED_STAGE * bool(inputs.scale_runs[1])) / tile_k
+        pipeline, (_SPARSE_STAGE if inputs.sparse else _SCALED_STAGE if inputs.scale_runs[1] else 0) / tile_k
     )
     if down * across > ctas:
         pipeline = max(
@@ -144,7 +144,9 @@ def _epilogues(inputs: CostInputs, tiling: Tiling, earlier: float) -> float:
     if inputs.builder.overlaps_epilogue(tiling):
         total = epilogue * (_FEWER_WARPS + _OVERLAPPED * earlier)
     else:
-        held = _HELD / inputs.arithmetic if inputs.builder.holds_stores(inputs, tiling) else 0
+        may_hold = geometry.may_hold_subtiles(inputs.builder.name, tiling.consumer_groups, split > 1)
+        has_registers = rows <= 128 and not inputs.promotes
+        held = _HELD / inputs.arithmetic if may_hold and has_registers else 0
         total = epilogue * (1 + earlier * (1 - held))
     if split == 1:
         return total

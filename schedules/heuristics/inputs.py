@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 from cutebuild.schedules.builders import BUILDERS, Builder
 from cutebuild.schedules.heuristics.candidates import Tiling
+from cutebuild.schedules.stages import MIN_STAGES, stage_count
 from cutebuild.spec import geometry, swap
 from cutebuild.spec.arch import CHIPS, Board
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
 
+_BARRIER_BYTES = 512
 _HIDDEN_STAGING = 16 << 10  # bytes, under another consumer warp group's MMAs
 # Counted in SASS, not fitted: an SM's clocks to convert one element, at four fifths of its rate of issue.
 _CONVERT = {"s4": 0.026, "e2m1": 0.033, "e4m3": 0.028, "e5m2": 0.028}
@@ -87,7 +90,7 @@ class CostInputs(NamedTuple):
         return (rows * self.a_bytes + columns * self.b_bytes) * self.stage_k(tiling) / tiling.ctas
 
     def stages(self, tiling: Tiling) -> int:
-        """As many as leave room to stage the output: without that, a tile's last microsecond doubles."""
+        """The stages that leave room for D's staging: without that, a tile's last microsecond doubles."""
         values, split = tiling.tile[0] * tiling.tile[1] / tiling.ctas, tiling.split_k or 1
         staging = min(
             values * self.d_bytes,
@@ -97,19 +100,18 @@ class CostInputs(NamedTuple):
         inbox = (
             4 * values * tiling.consumer_groups * (split - 1) / split if tiling.reduction == "cluster" else 0
         )
-        room, stage = self.smem - 512 - staging - inbox, self.stage_bytes(tiling)
-        wide = self.converted_bytes(tiling) * self.stage_k(tiling)
-        stages = room / (stage + wide)
-        if self.builder.converted_stages:
-            stages = max(stages, (room - self.builder.converted_stages * wide) / stage)
-        return max(2, int(stages))
+        loaded, converted = self.stage_bytes(tiling), self.converted_bytes(tiling) * self.stage_k(tiling)
+        carveout = ceil(_BARRIER_BYTES + staging + inbox)
+        return max(
+            MIN_STAGES, stage_count(self.builder, self.smem, carveout, round(loaded), round(converted))
+        )
 
     def converted_bytes(self, tiling: Tiling) -> float:
         """What a CTA converts into shared memory, for each element of K."""
         if not self.builder.converts_in_smem:
             return 0
         (rows, columns, _), (of_a, of_b) = tiling.tile, self.converts
-        return 2 * (rows * bool(of_a) + columns * bool(of_b)) / tiling.ctas
+        return 2 * ((rows if of_a else 0) + (columns if of_b else 0)) / tiling.ctas
 
     def conversion_clocks(self, tiling: Tiling) -> float:
         """A CTA's clocks to convert one element of K."""

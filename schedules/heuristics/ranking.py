@@ -93,4 +93,8 @@ def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
     yield from first[:1]
     for tile_k in space.tile_ks[: 1 if request.tile else None]:
         found = all_tilings(space, tile_k)
-        yield from (x for x in (by_cost(space, found, *problem) if ranks else found) if x not in first[:1])
+        yield from (
+            x
+            for x in (by_cost(space, found, *problem) if ranks and found[1:] else found)
+            if x not in first[:1]
+        )

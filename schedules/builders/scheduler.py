@@ -1,4 +1,4 @@
-"""How work is dealt out: the tile scheduler, a split K, and groups."""
+"""The builder for schedulers: how tiles are dealt out, with a split K or with groups."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cutebuild.spec.plan import Plan, amend
 
 
 def choose_groups(request: Request) -> Request:
-    """Groups of rows where the layouts allow them, and else a list."""
+    """The request with its `group_by`: rows where the layouts allow that, and else a list."""
     if request.grouped and not request.group_by:
         return replace(request, group_by="list" if GROUPS["m"].misplaced(request) else "m")
     return request
@@ -46,7 +46,7 @@ def with_scheduling(request: Request, draft: Plan) -> Plan:
 
 
 def check_scheduling(request: Request, plan: Plan, report: Report) -> None:
-    """The rules of our parts, none of which looks at the tile, and keywords that none of them reads."""
+    """Check our parts' rules, none of which looks at the tile, and the keywords that no part reads."""
     own_parts.check_needs(plan, report)
     parts = built_in(plan)
     for part in filter(None, (parts.scheduler, parts.reduction)):
@@ -68,7 +68,7 @@ def check_scheduling(request: Request, plan: Plan, report: Report) -> None:
 
 
 def note_parts(request: Request, plan: Plan, estimate: str, report: Report) -> None:
-    """Each says what it does. The mainloop, the MMA and our stores have their own lines."""
+    """Note what each part does. The mainloop, the MMA and our stores have their own lines."""
 
     def said(part: Part) -> str:
         text = part.summary.removesuffix(".")

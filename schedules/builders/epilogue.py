@@ -1,0 +1,174 @@
+"""The builder for epilogues: how D is stored, and how shared memory is split between that and the stages."""
+
+from __future__ import annotations
+
+from math import lcm
+
+from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.report import ASKED, Report, by_x
+from cutebuild.schedules.request import Request
+from cutebuild.schedules.stages import MIN_STAGES, most_stages
+from cutebuild.schedules.tiles import smaller_tiles, with_extent
+from cutebuild.schedules.traits import store_of
+from cutebuild.spec import geometry, memory
+from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.plan import Plan, amend
+
+SECTOR_BITS = 256  # a shorter line of a subtile wastes part of each write to L2
+
+
+def elements_in(bits: int, name: str) -> int:
+    """The fewest elements that fill a whole number of units of `bits`."""
+    return lcm(bits, FORMATS[name].bits) // FORMATS[name].bits
+
+
+def _direct_store(plan: Plan) -> dict[str, str]:
+    """The repair that stores D without TMA."""
+    return {"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")}
+
+
+def _leanest_tma(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
+    """The least staging worth having, with all the stages that fit beside it."""
+    by_size = sorted(subtiles, key=lambda subtile: subtile[0] * subtile[1])
+    line, bits = int(plan.layout_d == "row"), FORMATS[plan.d].bits
+    whole_sectors = next((subtile for subtile in by_size if subtile[line] * bits >= SECTOR_BITS), by_size[-1])
+    lean = amend(plan, subtile=whole_sectors, store_buffers=1)
+    stages = most_stages(lean)
+    if stages <= MIN_STAGES and by_size[0] != whole_sectors:  # a third stage is worth more than whole sectors
+        lean = amend(lean, subtile=by_size[0])
+        stages = most_stages(lean)
+    return amend(lean, stages=stages)
+
+
+def _grow_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
+    """Spend what the stages leave: on the best subtile first, and then on more buffers."""
+    room = CHIPS[plan.arch].smem_bytes - memory.smem_map(plan).used + geometry.staging_bytes(plan)
+    for subtile in subtiles:
+        grown = amend(plan, subtile=subtile)
+        if buffers := room // geometry.staging_bytes(grown):
+            return amend(grown, store_buffers=min(buffers, max(2, geometry.subtile_count(grown)), 8))
+    return plan
+
+
+def _refuse_subtiles(plan: Plan, report: Report) -> None:
+    d, axis = FORMATS[plan.d], int(plan.layout_d == "row")
+    warp = geometry.warp_tile(plan)
+    rows = 16 * warp.mma_rows if warp.mma_row_step == 16 else 16
+    units = [f"blocks of {d.block}"] if d.scale else []
+    repairs: list[dict] = []
+    if plan.store == "tma":
+        units.append("units of 16 bytes")
+        repairs.append(_direct_store(plan))
+    message = (
+        f"each warp finishes {rows} adjacent rows by {geometry.output_columns(plan)} columns of tile "
+        f"{by_x(plan.tile)}, but a {plan.store} store of {plan.layout_d}-major {d.name} needs its lines in "
+        f"whole {' and '.join(units) or 'units of 8 elements'}"
+    )
+    report.refuse(
+        "store_shape",
+        message,
+        *repairs,
+        {"warp_policy": None},
+        *(with_extent(plan, axis, geometry.round_up(plan.tile[axis], step)) for step in (64, 128)),
+        {"tile": None},
+        {"layout_d": "row"},
+    )
+
+
+def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> tuple[Plan, str]:
+    """The plan with its leanest store and its most stages, and the reason for that store."""
+    # CUTLASS has one epilogue tag for SM120's sparse kernels, and uses it where no TMA store can work too.
+    asked = None if "Sparse" in request.epilogue_schedule.__name__ else store_of(request.epilogue_schedule)
+    if (own := plan.parts.store) in plan.own_parts:
+        asked = "tma" if own.staged else "direct"
+    tma_alignment, reason = elements_in(128, plan.d), ASKED
+    tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
+    if asked == "tma" and not tma_aligned:
+        message = (
+            f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 "
+            f"bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
+        )
+        direct = _direct_store(plan)
+        report.refuse("align_d", message, direct, {"align_d": tma_alignment})
+    elif (request.align_d or 8) % elements_in(8, plan.d):
+        message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
+        report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
+    if asked == "tma" or (asked is None and tma_aligned):
+        tma = amend(plan, store="tma")
+        if subtiles := geometry.subtiles(tma):
+            tma = _leanest_tma(tma, subtiles)
+            if asked or tma.stages >= MIN_STAGES:
+                return tma, ASKED if asked else "D is aligned for TMA, which stores while the warps go on"
+        elif asked and shape_is_legal:
+            _refuse_subtiles(tma, report)
+        reason = "no staging fits beside two stages" if subtiles else "no warp has whole 16-byte lines of D"
+    elif asked is None:
+        reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that TMA needs"
+    subtiles = geometry.subtiles(plan)
+    if subtiles:
+        plan = amend(plan, subtile=next((subtile for subtile in subtiles if subtile[1] <= 32), subtiles[-1]))
+    elif shape_is_legal and asked != "tma":
+        _refuse_subtiles(plan, report)
+    return amend(plan, stages=most_stages(plan)), reason
+
+
+def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> None:
+    layout, capacity = memory.smem_map(amend(plan, stages=stages)), CHIPS[plan.arch].smem_bytes
+    fit = f"at most {plan.stages} stages fit" if plan.stages >= MIN_STAGES else "the tile is too large"
+    *regions, _ = layout.regions.items()
+    others = [f", {x.size:,} for {memory.label(name)}" for name, x in regions if x.copies != stages]
+    message = (
+        f"{stages} stages of tile {by_x(plan.tile)} need {layout.total:,} bytes of shared memory "
+        f"({layout.stage_bytes:,} a stage{''.join(others)}), and {plan.arch} has {capacity:,}: {fit}"
+    )
+    repairs: list[dict] = [{"stages": plan.stages}] if plan.stages >= MIN_STAGES else []
+    if plan.reduction == "cluster":
+        repairs.append({"reduction": "global"})
+    if request.stages and most_stages(amend(plan, store_buffers=0)) >= stages:
+        repairs.append(_direct_store(plan))
+    report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
+
+
+def with_store_and_stages(request: Request, plan: Plan, enough: int | None, report: Report) -> Plan:
+    """The plan with its store, its stages and its shared memory. Left open, stages stop at `enough`."""
+    if plan.sparse and BUILDERS[plan.mma].metadata_from_global and request.tile:
+        crowded = _choose_store(request, plan, False, Report())[0].stages < MIN_STAGES
+        plan = amend(plan, metadata="global" if crowded else "smem")
+    plan, reason = _choose_store(request, plan, not report.violations, report)
+    if request.stages == 1:
+        message = (
+            f"stages=1: TMA fills one stage while the MMA reads another, so it takes at least {MIN_STAGES}"
+        )
+        report.refuse("stages", message, {"stages": MIN_STAGES}, {"stages": None})
+    stages = max(request.stages or min(plan.stages, enough or plan.stages), MIN_STAGES)
+    if stages > plan.stages:
+        _refuse_smem(request, plan, stages, report)
+    if report.violations:
+        return plan
+    why = (
+        "as many as fit beside the epilogue" if stages == plan.stages else "one more would crowd the epilogue"
+    )
+    plan = amend(plan, stages=stages)
+    if plan.store == "tma":
+        plan = _grow_staging(plan, geometry.subtiles(plan))
+    staging = (
+        f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.store == "tma" else "no shared memory"
+    )
+    name = (
+        plan.epilogue_schedule
+        if store_of(request.epilogue_schedule) == plan.store
+        else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
+    )
+    report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
+    layout = memory.smem_map(plan)
+    each = f"{layout.stage_bytes:,} bytes each"
+    report.note("stages", stages, f"{ASKED if request.stages else why}, {each}")
+    unit = 128 if plan.store == "tma" else 8
+    return amend(
+        plan,
+        epilogue_schedule=name,
+        align_c=(request.align_c or elements_in(unit, plan.c)) if plan.c else request.align_c or 0,
+        align_d=request.align_d or elements_in(unit, plan.d),
+        smem_bytes=layout.total,
+    )
