@@ -21,6 +21,9 @@ from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
 
 Extents = tuple[int, int, int]
+_WORTH_A_WORKSPACE = (
+    1.1  # the speed-up that a split through global memory must promise, for its f32 copies of D
+)
 
 
 class SearchSpace(NamedTuple):
@@ -115,8 +118,10 @@ def all_tilings(space: SearchSpace, tile_k: int) -> tuple[Tiling, ...]:
 
 
 def cost(space: SearchSpace, x: Tiling, m: int, n: int, k: int, batches: int) -> float:
+    """The clocks by which a tiling is ranked."""
     inputs = space.inputs.variant(x.swap_ab, x.mma) if x.swap_ab or x.mma else space.inputs
-    return clocks(inputs, x, n, m, k, batches) if x.swap_ab else clocks(inputs, x, m, n, k, batches)
+    total = clocks(inputs, x, n, m, k, batches) if x.swap_ab else clocks(inputs, x, m, n, k, batches)
+    return total * _WORTH_A_WORKSPACE if x.reduction == "global" else total
 
 
 def by_cost(space: SearchSpace, tilings: Iterable[Tiling], *problem: int) -> list[Tiling]:

@@ -91,3 +91,12 @@ def test_a_batch_invariant_kernel_sums_in_one_order_at_every_m(a):
 def test_scales_are_no_part_of_a_rows_pitch():
     plan = cb.select(arch="sm90", a="fp8_1x128", b="fp8_128x128", tile=(128, 64, 128), cluster=(1, 1))
     assert cost.estimate(plan, (2048, 2048, 7168)) < cost.estimate(plan, (2048, 2048, 7168 - 32))
+
+
+@pytest.mark.parametrize(
+    "choose", [lambda request, size: cb.select(**request, problem=size), shortlist.choose]
+)
+def test_a_split_through_global_memory_needs_a_clear_gain(choose):
+    request = {"arch": "sm120", "a": "bf16"}
+    assert choose(request, (4096, 4096, 14336)).split_k == 1
+    assert choose(request, (488, 3136, 23680)).reduction == "global"
