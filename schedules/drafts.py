@@ -22,7 +22,7 @@ _TWINS |= {twin: key for key, twin in _TWINS.items()}
 
 
 class Draft(NamedTuple):
-    """With `request.swap_ab`, the request and the plan have the operands as the kernel sees them."""
+    """A plan whose tile is still unset. With `swap_ab`, it and its request are as the kernel sees them."""
 
     request: Request
     plan: Plan

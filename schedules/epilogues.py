@@ -15,7 +15,7 @@ from cutebuild.spec.expression import ACC, ARITIES, MAX_DEPTH, MAX_NODES, SIDES,
 from cutebuild.spec.fusion import gating, steps
 
 PLAIN_TYPES = ("f32", "f16", "bf16", "e4m3", "e5m2", "s32", "s8", "u8")
-"""Those that the epilogue can read, and write beside D."""
+"""The types that the epilogue can read, and write beside D."""
 
 _SUB_BYTE = ("e2m1", "e2m3", "e3m2")
 _AXES = {"load": ("", "m", "n", "mn"), "store": ("mn",), "amax": ("", "m")}

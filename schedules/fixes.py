@@ -46,7 +46,7 @@ def _keeping_form(request: Mapping[str, Any], fix: Fix) -> Fix:
 
 
 def _complete(request: Mapping[str, Any], first: Fix, seen: set[frozenset]) -> tuple[Fix, Plan] | None:
-    """Depth first from one repair, always mending the first rule that is still broken."""
+    """A fix that begins with one repair, found depth first by mending the first rule still broken."""
     pending, attempts = [first], 0
     while pending and attempts < _ATTEMPTS:
         fix = _keeping_form(request, pending.pop())
@@ -62,7 +62,7 @@ def _complete(request: Mapping[str, Any], first: Fix, seen: set[frozenset]) -> t
 
 
 def _start_over(request: Mapping[str, Any]) -> tuple[Fix, Plan]:
-    """Everything left to the builder, on the requested chip if that is a real one."""
+    """The fix that leaves everything to the builder, on the requested chip if that is a real one."""
     fix: Fix = {key: None for key, value in request.items() if key != "arch" and value is not None}
     outcome = resolve({**request, **fix})
     if not isinstance(outcome, Plan):

@@ -88,7 +88,7 @@ def draft_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
 
 
 def _suits_ultra(request: Request, arch: str) -> bool:
-    """It finishes a ragged K with SM100's MMA, so only a narrow or shallow problem is better without it."""
+    """Whether to take the MMA with K = 96. Only a problem with a small N or K is better without it."""
     if not CHIPS[arch].has(Capability.FP4_K96):
         return False
     if request.tile:

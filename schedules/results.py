@@ -20,7 +20,7 @@ def accumulator(request: Request, kind: str, a: Format, converts: bool, report: 
 
 
 def _stored(name: str) -> str:
-    """TF32 is a way to multiply; in memory it is f32."""
+    """A format's type in memory: TF32 is a way to multiply, and is stored as f32."""
     return "f32" if name == "tf32" else name
 
 

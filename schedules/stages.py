@@ -23,7 +23,7 @@ def stage_count(builder: Builder, capacity: int, carveout: int, loaded: int, con
 
 
 def most_stages(plan: Plan) -> int:
-    """As many stages as fit beside the plan's staging buffers."""
+    """The most stages that fit beside the plan's staging buffers."""
     builder, capacity = BUILDERS[plan.mma], CHIPS[plan.arch].smem_bytes
     one = memory.smem_map(amend(plan, stages=1))
     # Converted copies with a pipeline of their own are no part of the map's stage.

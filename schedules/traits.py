@@ -111,7 +111,7 @@ def store_of(tag: Tag) -> str | None:
 
 
 def sm100_equivalent(tag: Tag, operand: Format) -> Tag:
-    """CUTLASS's type checks know no SM103 tag, but each takes the operands of an SM100 one."""
+    """The SM100 tag that takes the same operands: CUTLASS's type checks know no SM103 tag."""
     block = rules.find_vector_size(tag) if tag.final else operand.block
     return TAGS[f"{_TMA}1Sm{'Nvf4' if block == 16 else 'Mxf4'}Sm100"]
 

@@ -103,7 +103,7 @@ class Builder(ABC):
         """Whether a candidate is worth trying for this request."""
 
     def tile_ks(self, draft: Plan, swizzle_k: int) -> tuple[int, ...]:
-        """One 128-byte swizzle of K, or half of one where that would leave too few stages."""
+        """The tile Ks to try: one 128-byte swizzle, or half of one where that leaves too few stages."""
         return swizzle_k, swizzle_k // 2
 
     def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:

@@ -72,7 +72,7 @@ def _large(space: SearchSpace, fixed_axis: int, extent: int, k: int) -> tuple[Ti
 def _first_choices(
     space: SearchSpace, request: Request, draft: Plan, problem: tuple[int, ...]
 ) -> list[Tiling]:
-    """Those of the weight's dozen tilings that this M can use."""
+    """The tilings among the weight's dozen that this M can use."""
     axis, size = int(bool(request.swap_ab)), list(problem)
     groups = problem[3] if draft.group_by == "m" else 1
     ladder = _ladder(space, problem[1 - axis] * problem[3])

@@ -53,7 +53,7 @@ def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: in
 
 
 def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
-    """As `select(**request, problem=problem)`, from the weight's shortlist."""
+    """The best plan for a problem among those on its weight's shortlist."""
     keywords, (m, n, k, batches) = {**request, "problem": problem}, (*problem, 1)[:4]
     if not request.get("tile") and 0 not in problem:
         space, swapped, tilings, plans = _shortlist(tuple(sorted(request.items())), n, k, batches)
