@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 from cutebuild.derivatives import operators
 
@@ -82,6 +83,23 @@ def refuse(result: Tensor, sources: Sequence[Tensor], why: str) -> Tensor:
         return _refused_copy(result, sources, why)
     tracked = [x for x in sources if is_tracked(x)]
     return _Refused.apply(why, result, *(x for x in tracked if x is not result)) if tracked else result
+
+
+def refused_alias(x: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """As `refuse` for rounding, but `x` itself is left as it is."""
+    if is_traced() and not _are_constants_of_a_trace([x, *sources]):
+        return refuse(x, sources, ROUNDING)
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        tracked = [each for each in (x, *sources) if is_tracked(each)]
+        return _Refused.apply(ROUNDING, x.data, *tracked) if tracked else x
+
+
+def _are_constants_of_a_trace(tensors: Sequence[Tensor]) -> bool:
+    """An export copies a module's attributes in fake mode and puts the copies back, so none may be fake."""
+    if is_dynamo_compiling() or _are_functorch_transforms_active():
+        return False
+    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_faking and all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
 
 
 class _Refused(torch.autograd.Function):

@@ -14,7 +14,7 @@ from cutebuild.quantization import elements, tiles
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
-from cutebuild.quantization.operand import StoredOperand
+from cutebuild.quantization.operand import StoredOperand, register, with_history
 from cutebuild.quantization.parts import (
     as_global_scale,
     empty_scales,
@@ -227,6 +227,32 @@ class Quantized(StoredOperand):
         own = {name: getattr(self, name) for name in _FIELDS} if is_dynamo_compiling() else vars(self)
         return self._of(**own | changes)
 
+    def _flatten(self) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """The shape is not a constant, so that an export's may be dynamic: it follows from the data's."""
+        parts = {name: getattr(self, name) for name in QUANTIZED_FIELDS}
+        children = {name: x for name, x in parts.items() if x is not None}
+        axis, bits = self.packed_axis, FORMATS[self.format].bits
+        if isinstance(self.data, torch.Tensor):
+            spare = int(self.data.shape[axis] * 8 // bits - self.shape[axis])
+        else:
+            children, spare = self._placeholders
+        return with_history(children, self.origins), (self.format, self.block_axis, axis, spare)
+
+    @classmethod
+    def _unflatten(cls, children: dict[str, Any], *constants: Any) -> Quantized:
+        format, block_axis, axis, spare = constants  # `spare` elements would fit in a line's last bytes
+        parts = {name: children.get(name) for name in QUANTIZED_FIELDS}
+        result = cls._of(**parts, format=format, block_axis=block_axis, packed_axis=axis)
+        if not isinstance(result.data, torch.Tensor):
+            result.shape, result._placeholders = torch.Size(), (children, spare)
+            return result
+        shape = list(result.data.shape)
+        shape[axis] = shape[axis] * 8 // FORMATS[format].bits - spare
+        result.shape = torch.Size(shape)
+        if "origin" in children:
+            result.origins = (children["origin"],)
+        return result
+
     def _made_from(self, *sources: Any) -> Quantized:
         """The same, with the history of these tensors and `Quantized`s too."""
         found = history.of(*sources)
@@ -372,7 +398,8 @@ class Quantized(StoredOperand):
         return elements.unpack(self.data, FORMATS[self.format].bits, self.shape[-1])
 
     def __repr__(self) -> str:
-        return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
+        device = getattr(self.data, "device", None)  # a pytree's leaves need not be tensors
+        return f"Quantized({self.format}, shape={tuple(self.shape)}, device={device})"
 
 
 _FIELDS = tuple(Quantized.__annotations__)
@@ -395,4 +422,4 @@ def _by_blocks(by_row: torch.Tensor, format: str) -> torch.Tensor:
     return scales
 
 
-torch.serialization.add_safe_globals([Quantized])
+register(Quantized)

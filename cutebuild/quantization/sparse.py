@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from cutebuild.derivatives import origins as history
 from cutebuild.quantization import elements, tiles
-from cutebuild.quantization.operand import StoredOperand
+from cutebuild.quantization.operand import StoredOperand, register, with_history
 from cutebuild.quantization.parts import is_column_major, padded
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.schedules.select import explain, select
@@ -20,7 +20,7 @@ from cutebuild.schedules.type_names import format_name
 from cutebuild.spec import local, sparsity
 from cutebuild.spec.formats import DOUBLED, FORMATS, HALVED, Format
 from cutebuild.spec.geometry import ceil_div, round_up
-from cutebuild.spec.operands import COMPRESSED_FIELDS
+from cutebuild.spec.operands import COMPRESSED_FIELDS, METADATA
 from cutebuild.spec.spelling import UnknownName
 
 Dense = torch.Tensor | Quantized
@@ -91,6 +91,19 @@ class Compressed(StoredOperand):
     @property
     def packed_axis(self) -> int:
         return -2 if is_column_major(self.data) else -1
+
+    def _flatten(self) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        children = {"values": self.values, METADATA.field: self.metadata}
+        if not isinstance(self.values, Quantized):  # which has the same origins itself
+            children = with_history(children, self.origins)
+        return children, (self.format, self.pattern, self.depth, self.transposed)
+
+    @classmethod
+    def _unflatten(cls, children: dict[str, Any], *constants: Any) -> Compressed:
+        format, pattern, depth, transposed = constants
+        values = children["values"]
+        origins = values.origins if isinstance(values, Quantized) else ()
+        return cls(values, children[METADATA.field], format, pattern, depth, transposed, origins)
 
     def _sources(self) -> list[torch.Tensor]:
         inner = self.values._sources() if isinstance(self.values, Quantized) else [self.values]
@@ -422,4 +435,4 @@ def _from_lines(metadata: torch.Tensor, format: Format) -> torch.Tensor:
     return elements.unpack(rows, 4, 2 * rows.shape[-1])
 
 
-torch.serialization.add_safe_globals([Compressed])
+register(Compressed)
