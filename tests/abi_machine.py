@@ -148,7 +148,16 @@ class _Batch:
         columns = n if aux.wide or not gating(self.plan.epilogue) else n // 2
         if aux.axes != "mn":
             return self.vector(aux.name, {"": 1, "m": m, "n": columns}[aux.axes], aux.dtype)
+        if aux.name != "c":
+            return _as(self.lines(aux.name, m, columns * FORMATS[aux.dtype].bits // 8), aux.dtype).double()
         return self.matrix("c", m, columns) if self.named["c"] else 0
+
+    def output(self, aux, values, rows):
+        """Row-major, or one amax."""
+        if aux.op == "amax":
+            values, rows = values.maximum(self.vector(aux.name, 1, "f32"))[None], slice(None)
+        data = values.to(elements.STORAGE[aux.dtype]).contiguous().view(torch.uint8)
+        self.lines(aux.name, *data.shape)[rows] = data[rows]
 
     def group(self, axis):
         """The part of M or K that this batch covers."""
@@ -168,7 +177,10 @@ class _Batch:
             name: self.input(aux, m, n) if name in named else 1.0 for name, aux in aux_tensors(plan).items()
         }
         depth, rows = self.group("k"), self.group("m")
-        result = evaluate(fusion(plan), a[:, depth] @ b[:, depth].T, **inputs)["d"]
+        outputs = evaluate(fusion(plan), a[:, depth] @ b[:, depth].T, **inputs)
+        result = outputs.pop("d")
+        for name, values in outputs.items():
+            self.output(aux_tensors(plan)[name], values, rows)
         format, row_major, _, lines = self.storage("d", *result.shape)
         result = (result if row_major else result.T).to(elements.STORAGE[format.element])
         result = result.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -46,6 +46,12 @@ def is_traced() -> bool:
     )
 
 
+def constant_in_a_trace(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the tracer: a trace runs it for real."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def is_dual(x: Tensor) -> bool:
     is_on = forward_ad._current_level >= 0 and (is_compiling() or forward_ad._is_fwd_grad_enabled())
     return is_on and forward_ad.unpack_dual(x).tangent is not None

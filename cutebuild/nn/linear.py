@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutebuild.ops.dispatch import constant_in_a_trace
+from cutebuild.derivatives.origins import constant_in_a_trace
 from cutebuild.ops.functional import linear
 from cutebuild.runtime.launch import PLAIN
 

@@ -19,13 +19,13 @@ from cutebuild.spec.expression import GATED_ACTIVATIONS
 
 ops, aten = torch.ops.cutebuild, torch.ops.aten
 
-_DIFFERENTIABLE = (torch.bfloat16, torch.float16, torch.float32)
+DIFFERENTIABLE = (torch.bfloat16, torch.float16, torch.float32)
 
 Product = Callable[..., Tensor]  # of a, b, a bias and the result's dtype, with no activation
 
 
 def refusal(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, *scales: Tensor | None) -> str | None:
-    wide = all(dtype in _DIFFERENTIABLE for dtype in (a.dtype, b.dtype, out_dtype or a.dtype))
+    wide = all(dtype in DIFFERENTIABLE for dtype in (a.dtype, b.dtype, out_dtype or a.dtype))
     return None if wide and all(scale is None for scale in scales) else NO_DERIVATIVE
 
 

@@ -8,17 +8,25 @@ from __future__ import annotations
 import importlib
 import numbers
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from cutebuild.derivatives.operators import untracked
-from cutebuild.derivatives.origins import is_traced
-from cutebuild.ops import autocast, library, narrow, row_parallel
+from cutebuild.derivatives.origins import constant_in_a_trace, is_traced
+from cutebuild.ops import autocast, fused, library, narrow, row_parallel
+from cutebuild.ops.expressions import Activation, Fused, gating_of
 from cutebuild.ops.product import Caller, product
 from cutebuild.ops.request import Options
 from cutebuild.quantization.elements import STORAGE
@@ -29,22 +37,19 @@ from cutebuild.runtime import global_scales, guards, halves
 from cutebuild.runtime.launch import PLAIN
 from cutebuild.runtime.tensors import FORMAT_OF
 from cutebuild.schedules.type_names import format_name
-from cutebuild.spec.expression import GATED_ACTIVATIONS
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import gating
-
-_GATED_HALVES = [name for name in GATED_ACTIVATIONS if gating(name) == "halves"]
 
 
 def run(
     keywords: dict[str, Any],
-    activation: str | None,
+    activation: Activation,
     out_dtype: Any,
     fast_accum: bool,
     batch_invariant: bool,
     zero_rest: bool = True,
     group: Any = None,
     caller: Caller | None = None,
+    scalars: Mapping[str, float] | None = None,
 ) -> Any:
     given, direct = operands_of(keywords, activation)
     if (out := given.get("out")) is not None:
@@ -59,12 +64,15 @@ def run(
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
-        return product(given, options, caller)
-    if _is_narrow(given, options) and not is_traced() and (sources := guards.tracked(given)):
+        return product(given, options, caller, scalars)
+    if isinstance(activation, Fused):
+        result = fused.matmul(given, options, scalars or {})
+    elif _is_narrow(given, options) and not is_traced() and (sources := guards.tracked(given)):
         with untracked():
             result = run(keywords, activation, out_dtype, fast_accum, batch_invariant, zero_rest, group)
         return guards.refused(result, sources)
-    result = _dispatch(given, options, group)
+    else:
+        result = _dispatch(given, options, group)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {tuple(result.shape)}")
     return result if out is None else out.copy_(result)
@@ -91,7 +99,8 @@ def operands_of(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, An
                 or (direct and x.is_neg())
                 or name == "out_global_scale"
             ):
-                x = _unusual(name, x, given)
+                is_written = name == "out" or (isinstance(activation, Fused) and name in activation.outputs)
+                x = _unusual(name, x, given, is_written)
                 direct &= isinstance(x, Quantized | Compressed) or (type(x) in PLAIN and not x.is_meta)
             if direct and tracking and x.requires_grad:
                 direct = False
@@ -101,7 +110,10 @@ def operands_of(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, An
     for name in ("a", "b"):
         if type(x := given[name]) in (Quantized, Compressed) and x.global_scale is not None:
             _move_global_scale(name, x, given)
-    if isinstance(activation, str) and activation.lower() in _GATED_HALVES:
+    if (
+        activation
+        and gating_of(activation.lower() if isinstance(activation, str) else activation) == "halves"
+    ):
         given["b"] = halves.with_row_scales(given["b"])
     return given, direct
 
@@ -142,13 +154,14 @@ def _dispatch(given: dict[str, Any], options: Options, group: Any) -> Any:
 
 
 def is_eager() -> bool:
-    return not (is_traced() or _is_any_autocast_enabled())
-
-
-def constant_in_a_trace(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, without importing the tracer: a trace runs it for real."""
-    function._dynamo_marked_constant = True
-    return function
+    """Neither `is_traced` nor under autocast. It is spelt out, since every repeated call asks."""
+    return not (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or _is_any_autocast_enabled()
+    )
 
 
 @constant_in_a_trace
@@ -161,8 +174,8 @@ def expect_dtensors() -> None:
 expect_dtensors()
 
 
-def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
-    if "scale" in name and isinstance(x, numbers.Real):
+def _unusual(name: str, x: Any, given: dict[str, Any], is_written: bool) -> Any:
+    if "scale" in name and not is_written and isinstance(x, numbers.Real):
         if name == "out_global_scale":
             return as_global_scale(float(x), (), given["a"].device, name)
         return torch.full((), float(x), dtype=torch.float32, device=given["a"].device)
@@ -173,7 +186,7 @@ def _unusual(name: str, x: Any, given: dict[str, Any]) -> Any:
     expect_dtensors()
     if name == "out_global_scale":
         return x.reshape(()) if x.numel() == 1 else x.squeeze(-1)
-    return x if is_traced() else x.resolve_neg()
+    return x if is_written or is_traced() else x.resolve_neg()
 
 
 def _move_global_scale(name: str, x: Any, given: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from cutebuild.derivatives.origins import is_traced
 from cutebuild.ops import library, narrow
 from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
+from cutebuild.ops.expressions import bind
 from cutebuild.ops.kernel_cache import routes
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
@@ -19,6 +20,7 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import quantize as quantizer
 from cutebuild.runtime.launch import PLAIN, repeat
 from cutebuild.runtime.tensors import Operand
+from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
 
 Scale = Tensor | float | None
@@ -30,6 +32,7 @@ def matmul(
     *,
     bias: Tensor | None = None,
     activation: str | None = None,
+    epilogue: Expr | str | None = None,
     scale_a: Scale = None,
     scale_b: Scale = None,
     out_dtype: torch.dtype | str | None = None,
@@ -37,25 +40,28 @@ def matmul(
     out: Tensor | None = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    **named: Tensor | float,
 ) -> Any:
     """`activation(scale_a * scale_b * (a @ b) + bias)`, for whatever shapes and views `torch.matmul` takes.
 
     `scale_a` is one value or one for each row, and `scale_b` one or one for each column. A block-scaled
     `out_dtype`, such as "nvfp4", gives a `Quantized`. The first call for each kernel compiles it.
+    An `epilogue` expression takes the place of `activation`, and its inputs and outputs are further keywords.
     """
     caller = None
-    if out is None and out_global_scale is None and is_eager():
+    if out is None and out_global_scale is None and epilogue is None and not named and is_eager():
         flags = "matmul", activation, out_dtype, fast_accum, batch_invariant
         if (result := repeat(routes, flags, (a, b, bias, scale_a, scale_b))) is not None:
             return result
         caller = flags, (a, b, bias, scale_a, scale_b)
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
+    last, scalars = bind(epilogue, activation, given, named)
     if out is None and _is_quantised_afterwards(out_dtype, out_global_scale):
-        wide = run(given, activation, "f32", fast_accum, batch_invariant)
+        wide = run(given, last, "f32", fast_accum, batch_invariant, scalars=scalars)
         per = "row" if batch_invariant and out_global_scale is None else "tensor"
         return quantize(wide, out_dtype, global_scale=out_global_scale, per=per)
     given["out_global_scale"] = out_global_scale
-    return run(given, activation, out_dtype, fast_accum, batch_invariant, caller=caller)
+    return run(given, last, out_dtype, fast_accum, batch_invariant, caller=caller, scalars=scalars)
 
 
 def _is_quantised_afterwards(out_dtype: Any, out_global_scale: Scale) -> bool:
@@ -82,36 +88,55 @@ def linear(
     bias: Tensor | None = None,
     activation: str | None = None,
     *,
-    group: Any = None,
-    **options: Any,
+    epilogue: Expr | str | None = None,
+    scale_a: Scale = None,
+    scale_b: Scale = None,
+    out_dtype: torch.dtype | str | None = None,
+    out_global_scale: Scale = None,
+    out: Tensor | None = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    group: torch.distributed.ProcessGroup | None = None,
+    **named: Tensor | float,
 ) -> Any:
     """`activation(x @ w.T + bias)`, as `torch.nn.functional.linear`. Other keywords are `matmul`'s.
 
     With `group`, a `torch.distributed` process group, each rank has a slice of K. Their products are summed
     before the bias, and every rank gets the same result.
     """
-    if group is None and not options and is_eager():  # even `w.t()` would add a tenth to the call's time
-        if (result := repeat(routes, activation, (x, w, bias))) is not None:
+    is_usual = None is epilogue is scale_a is scale_b is out_dtype is out_global_scale is out is group
+    if is_usual and not (fast_accum or batch_invariant or named) and is_eager():
+        if (result := repeat(routes, activation, (x, w, bias))) is not None:  # even `w.t()` would add a tenth
             return result
         check_weight(w)
         caller = activation, (x, w, bias)
         return run({"a": x, "b": w.t(), "bias": bias}, activation, None, False, False, caller=caller)
     check_weight(w)
     if group is None:
-        return matmul(x, w.t(), bias=bias, activation=activation, **options)
+        return matmul(
+            x,
+            w.t(),
+            bias=bias,
+            activation=activation,
+            epilogue=epilogue,
+            scale_a=scale_a,
+            scale_b=scale_b,
+            out_dtype=out_dtype,
+            out_global_scale=out_global_scale,
+            out=out,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+            **named,
+        )
     if not isinstance(group, torch.distributed.ProcessGroup):
         raise TypeError(f"group must be a process group that this rank is in, not {group!r:.60}")
-    given = {"a": x, "b": w.t(), "bias": bias} | {
-        name: options.pop(name, None) for name in ("scale_a", "scale_b")
-    }
-    rest = (
-        options.pop("out_dtype", None),
-        options.pop("fast_accum", False),
-        options.pop("batch_invariant", False),
+    others = {"epilogue": epilogue, "out": out, "out_global_scale": out_global_scale, **named}
+    if refused := [name for name, value in others.items() if value is not None]:
+        raise TypeError(f"linear with a group does not take {', '.join(refused)}")
+    given = {"a": x, "b": w.t(), "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+    return run(
+        given, activation, out_dtype, fast_accum, batch_invariant, group=group if group.size() > 1 else None
     )
-    if options:
-        raise TypeError(f"linear with a group does not take {', '.join(options)}")
-    return run(given, activation, *rest, group=group if group.size() > 1 else None)
 
 
 def check_weight(w: object) -> None:
@@ -126,12 +151,14 @@ def grouped_matmul(
     *,
     bias: Tensor | None = None,
     activation: str | None = None,
+    epilogue: Expr | str | None = None,
     scale_a: Scale = None,
     scale_b: Scale = None,
     out_dtype: torch.dtype | str | None = None,
     out_global_scale: Scale = None,
     fast_accum: bool = False,
     zero_rest: bool = True,
+    **named: Tensor | float,
 ) -> Any:
     """Many products in one launch, as `torch._grouped_mm`, with no host synchronisation.
 
@@ -141,7 +168,8 @@ def grouped_matmul(
     give a list.
     """
     given = {"bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out_global_scale": out_global_scale}
-    plain = activation is None and all(x is None for x in given.values())
+    last, scalars = bind(epilogue, activation, given, named)
+    plain = last is None and all(x is None for x in given.values())
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         if offs is not None or not plain or len(a) != len(b):
             raise ValueError(
@@ -155,15 +183,23 @@ def grouped_matmul(
         raise ValueError(f"a is {described(a)} and b is {described(b)}: offs is for when one is a matrix")
     if (a.ndim, b.ndim) == (3, 2):
         if not plain:
-            raise ValueError("groups of columns take no bias, activation or scales: group the rows of b.T")
+            raise ValueError("groups of columns take no bias, epilogue or scales: group the rows of b.T")
         return grouped_matmul(
             b.mT, a.mT, offs, out_dtype=out_dtype, fast_accum=fast_accum, zero_rest=zero_rest
         ).mT
     if _is_quantised_afterwards(out_dtype, out_global_scale):
-        given |= {"a": a, "b": b, "offs": offs, "out_global_scale": None}  # type: ignore[dict-item]
-        wide = run(given, activation, "f32", fast_accum, False)
+        given = {"a": a, "b": b, "offs": offs, **given, "out_global_scale": None}  # type: ignore[dict-item]
+        wide = run(given, last, "f32", fast_accum, False, scalars=scalars)
         return quantize(wide, out_dtype, global_scale=out_global_scale)
-    return run({"a": a, "b": b, "offs": offs, **given}, activation, out_dtype, fast_accum, False, zero_rest)
+    return run(
+        {"a": a, "b": b, "offs": offs, **given},
+        last,
+        out_dtype,
+        fast_accum,
+        False,
+        zero_rest,
+        scalars=scalars,
+    )
 
 
 def quantize(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cutebuild.derivatives import origins
 from cutebuild.derivatives.operators import define
+from cutebuild.ops.expressions import gating_of
 from cutebuild.ops.library import count_flops, flops, present
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options, problem_of, result_format
@@ -50,7 +51,7 @@ def _put_together(parts: Sequence[Tensor | None], format: str | None, facts: Seq
     return Quantized._of(**tensors, **axes, format=format, shape=torch.Size(facts[2:]))
 
 
-def _tensors_of(x: Operand, found: Tensor | None = None) -> list[Tensor]:
+def tensors_of(x: Operand, found: Tensor | None = None) -> list[Tensor]:
     """A tensor alone, or the parts of a `Quantized` and then its origin, whose value is never read."""
     if isinstance(x, Tensor):
         return [x]
@@ -81,49 +82,58 @@ def _matmul(
     batch_invariant: bool,
     zero_rest: bool,
 ) -> list[Tensor]:
-    given = {"a": _put_together(a, a_format, a_facts), "b": _put_together(b, b_format, b_facts)}
-    given |= present(**dict(zip(_NAMES, others, strict=False)))
-    return _tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant, zero_rest)))
+    given = given_of(a, a_format, a_facts, b, b_format, b_facts, others)
+    return tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant, zero_rest)))
+
+
+def arguments_of(given: dict[str, Any]) -> tuple[Any, ...]:
+    """An operator's first seven arguments."""
+    a, b, others = given["a"], given["b"], [given.get(name) for name in _NAMES]
+    others += [each for x in (a, b) if not isinstance(x, Tensor) for each in x._sources()]
+    return *_taken_apart(a), *_taken_apart(b), others
+
+
+def given_of(*arguments: Any) -> dict[str, Any]:
+    """The inverse of `arguments_of`."""
+    given = {"a": _put_together(*arguments[:3]), "b": _put_together(*arguments[3:6])}
+    return given | present(**dict(zip(_NAMES, arguments[6], strict=False)))
 
 
 def _fake_matmul(*arguments: Any) -> list[Tensor]:
-    a, b, (others, activation, d) = (
-        _put_together(*arguments[:3]),
-        _put_together(*arguments[3:6]),
-        arguments[6:9],
-    )
-    return _tensors_of(blank(d, problem_of(a, b, activation, others[_NAMES.index("offs")]).result, a.device))
+    given, (activation, d) = given_of(*arguments), arguments[7:9]
+    shape = problem_of(given["a"], given["b"], activation, given.get("offs")).result
+    return tensors_of(blank(d, shape, given["a"].device))
 
 
-def _flops(*arguments: Any) -> int:
-    return flops(
-        _put_together(*arguments[:3]), _put_together(*arguments[3:6]), arguments[6][_NAMES.index("offs")]
-    )
+def flops_of(*arguments: Any) -> int:
+    given = given_of(*arguments)
+    return flops(given["a"], given["b"], given.get("offs"))
 
 
 _matmul_operator = define("quantized_matmul", _matmul, _fake_matmul, lambda _: guards.NO_DERIVATIVE)
-count_flops(_matmul_operator, _flops)
+count_flops(_matmul_operator, flops_of)
 
 
 def matmul(given: dict[str, Any], options: Options) -> Operand:
-    a, b = given["a"], given["b"]
-    kind = FORMATS[result_format(given, options)]
-    others = [given.get(name) for name in _NAMES]
-    others += [each for x in (a, b) if not isinstance(x, Tensor) for each in x._sources()]
     flags = options.fast_accum, options.batch_invariant, options.zero_rest
-    parts = _matmul_operator(
-        *_taken_apart(a), *_taken_apart(b), others, options.activation, kind.name, *flags
-    )
+    parts = _matmul_operator(*arguments_of(given), options.activation, result_format(given, options), *flags)
+    return result_of(parts, given, options)
+
+
+def result_of(parts: Sequence[Tensor], given: dict[str, Any], options: Options) -> Operand:
+    kind = FORMATS[result_format(given, options)]
     if not kind.scale and kind.bits >= 8:
         return parts[0]
-    shape = torch.Size((*parts[0].shape[:-1], b.shape[-1] // (2 if options.is_gated else 1)))
-    return _quantized(parts, given.get("out_global_scale"), kind.name, shape)
+    columns = given["b"].shape[-1] // (2 if gating_of(options.activation) else 1)
+    return _quantized(
+        parts, given.get("out_global_scale"), kind.name, torch.Size((*parts[0].shape[:-1], columns))
+    )
 
 
 def _quantized(
     parts: Sequence[Tensor], global_scale: Tensor | None, format: str, shape: torch.Size
 ) -> Quantized:
-    """The inverse of `_tensors_of`."""
+    """The inverse of `tensors_of`."""
     data, rest, origin = parts[0], list(parts[1:-1]), parts[-1]
     scales = rest.pop(0) if FORMATS[format].scale else None
     overall = rest[0] if rest else None if global_scale is None else global_scale.detach().clone()
@@ -137,7 +147,7 @@ def _quantize(
     kind = FORMATS[format]
     per = per or ("tensor" if kind.has_global_scale and global_scale is None else None)
     result = quantizer.run(x, Recipe(kind, rounding or "floor", global_scale, per))
-    return _tensors_of(result, result.global_scale if per else None)
+    return tensors_of(result, result.global_scale if per else None)
 
 
 def _fake_quantize(
@@ -146,7 +156,7 @@ def _fake_quantize(
     kind, found = FORMATS[format], None
     if per or (kind.has_global_scale and global_scale is None):
         found = x.new_empty(x.shape[:-1] if per == "row" else (), dtype=torch.float32)
-    return _tensors_of(Quantized._empty(kind, x.shape, x.device), found)
+    return tensors_of(Quantized._empty(kind, x.shape, x.device), found)
 
 
 _quantize_operator = define("quantize", _quantize, _fake_quantize, lambda _: origins.ROUNDING)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,9 +11,11 @@ import torch
 
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import allocate, tensors
+from cutebuild.runtime import allocate, aux_tensors, tensors
+from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.fusion import AuxTensor
 
 K_MAJOR = {"a": "row", "b": "col"}
 _TMA_ALIGNMENT = 16
@@ -57,6 +60,18 @@ def copier(spec: TensorSpec, x: Operand, k: int) -> Callable[[Operand], Operand]
     if 0 in x.shape or isinstance(x, Compressed) or (fits(spec, x) and x.shape[axis] == k):
         return None
     return partial(_copy, spec, axis, k)
+
+
+def aux_copier(aux: AuxTensor, x: torch.Tensor, problem: Problem) -> Callable[[Operand], Operand] | None:
+    """The same for a matrix of the epilogue. The kernel will refuse one of the wrong shape or type."""
+    with suppress(ValueError):
+        if x.data_ptr() % aux_tensors.view(aux, x, problem).alignment == 0:
+            return None
+    shape = (*x.shape[:-1], aux_tensors.columns_of(aux, problem))
+    broadcasts = aux.op == "load" and x.shape[-1:] in ((), (1,))
+    if tensors.FORMAT_OF.get(x.dtype) != aux.dtype or not (x.shape == shape or broadcasts):
+        return None
+    return lambda y: allocate.empty(aux_tensors.spec_of(aux), shape, y.device).copy_(y)  # type: ignore[union-attr, arg-type]
 
 
 def _copy(spec: TensorSpec, axis: int, k: int, x: Operand) -> Operand:

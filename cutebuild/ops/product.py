@@ -39,8 +39,16 @@ class Route:
     repeat: Repeat | None = None  # under a public call's own key
 
 
-def product(given: dict[str, Any], options: Options, caller: Caller | None = None) -> Any:
-    """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale. It is used up."""
+def product(
+    given: dict[str, Any],
+    options: Options,
+    caller: Caller | None = None,
+    scalars: Mapping[str, float] | None = None,
+) -> Any:
+    """`given` has a, b, and any of bias, scale_a, scale_b, offs, out and out_global_scale.
+
+    It also has the epilogue's tensors, and is used up.
+    """
     (key, tensors), routes = route_key(given, options), kernel_cache.routes
     route = routes.get(key)
     if route is None or route.machine is not machine.current():
@@ -48,23 +56,39 @@ def product(given: dict[str, Any], options: Options, caller: Caller | None = Non
     if route.gemm.plan.a == "f32":
         require_tf32()
         caller = None  # the setting may change
-    for name, copy in route.copiers.items():
-        given[name] = copy(given[name])
+    if route.call is None:
+        return _through_copies(route, given, options, scalars or {})
     if kernel_cache.watchers:
-        if watcher := kernel_cache.watchers.get(threading.get_ident()):
-            watcher(route.query, route.gemm, given)
+        _show(route, given | dict(scalars or {}))
         caller = None
-    if not route.fills_out:
-        return given.pop("out").copy_(route.gemm(**given))
     call, zero_rest = route.call, options.zero_rest and "offs" in given
-    result = route.gemm._run(given, _SCALARS, zero_rest, None, None, call and (call, tensors))
-    if (
-        caller and call and call.repeat
-    ):  # the caller's next call of this form then goes straight to the launch
+    result = route.gemm._run(
+        given, {**_SCALARS, **scalars} if scalars else _SCALARS, zero_rest, None, None, (call, tensors)
+    )
+    if caller and call.repeat:  # the caller's next call of this form then goes straight to the launch
         key, own = call_key(*caller)
         if repeat := reordered(call.repeat, tensors, own):
             routes.keep(key, replace(route, repeat=repeat))
     return result
+
+
+def _through_copies(
+    route: Route, given: dict[str, Any], options: Options, scalars: Mapping[str, float]
+) -> Any:
+    written = {name: given[name] for name in route.copiers if name in route.gemm._interface.writes}
+    for name, copy in route.copiers.items():
+        given[name] = copy(given[name])
+    _show(route, {**given, **scalars})
+    out = None if route.fills_out else given.pop("out")
+    result = route.gemm._run(given, {**_SCALARS, **scalars}, options.zero_rest and "offs" in given)
+    for name, x in written.items():
+        x.copy_(given[name])
+    return result if out is None else out.copy_(result)
+
+
+def _show(route: Route, keywords: dict[str, Any]) -> None:
+    if watcher := kernel_cache.watchers.get(threading.get_ident()):
+        watcher(route.query, route.gemm, keywords)
 
 
 def route_key(given: Mapping[str, Any], options: Options) -> tuple[Key, list[torch.Tensor]]:
@@ -91,6 +115,9 @@ def _route(given: Mapping[str, Any], options: Options) -> Route:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {problem.result}")
         fills_out = not problem.squeezed and operands.fits(gemm._interface.specs["out"], out)
     copies = copiers(gemm, given, problem.k)
+    for name, aux in gemm._interface.aux.items():
+        if aux.axes == "mn" and (copy := operands.aux_copier(aux, given[name], problem)):
+            copies[name] = copy
     call = gemm._call_for(given, None)[0] if fills_out and not copies else None
     return Route(machine.current(), query, gemm, copies, fills_out, call)
 

@@ -10,36 +10,34 @@ from typing import Any, NamedTuple
 import torch
 
 from cutebuild.ops import operands
+from cutebuild.ops.expressions import Activation, Fused, gating_of, parse
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime.problem import MAX_EXTENT, Problem
 from cutebuild.runtime.tensors import Operand
 from cutebuild.schedules.select import explain
 from cutebuild.spec.arch import CHIPS, Capability
-from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, Expr, check_activation, named
+from cutebuild.spec.expression import ACC, Expr, check_activation, named
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
 
 
 class Options(NamedTuple):
-    activation: str | None = None
+    activation: Activation = None  # or an expression
     d: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
     zero_rest: bool = True
 
-    @property
-    def is_gated(self) -> bool:
-        return self.activation in GATED_ACTIVATIONS
 
-
-def problem_of(a: Operand, b: Operand, activation: str | None, offs: torch.Tensor | None) -> Problem:
-    check_activation(activation)
+def problem_of(a: Operand, b: Operand, activation: Activation, offs: torch.Tensor | None) -> Problem:
+    if not isinstance(activation, Fused):
+        check_activation(activation)
     if offs is not None and offs.ndim != 1:
         raise ValueError(
             f"offs has shape {tuple(offs.shape)}: it must be a vector of the places where groups end"
         )
     grouping = () if offs is None else ("m" if b.ndim == 3 else "k", offs.shape[0])
-    return Problem.of(tuple(a.shape), tuple(b.shape), activation in GATED_ACTIVATIONS, *grouping)
+    return Problem.of(tuple(a.shape), tuple(b.shape), bool(gating_of(activation)), *grouping)
 
 
 def result_format(given: Mapping[str, Any], options: Options) -> str:
@@ -54,12 +52,13 @@ def result_format(given: Mapping[str, Any], options: Options) -> str:
 def infer(arch: str, given: Mapping[str, Any], problem: Problem, options: Options) -> dict[str, Any]:
     """Every keyword but `problem`. `given` has a, b and whichever of bias, scale_a and scale_b there are."""
     scaled = "scale_a" in given or "scale_b" in given
+    epilogue = parse(options.activation.text) if isinstance(options.activation, Fused) else options.activation
     d = FORMATS[result_format(given, options)]
     request: dict[str, Any] = {x: operands.format_name(x, given[x]) for x in "ab"}
-    request |= {"arch": arch, "d": d.name, "group_by": problem.group_by, "epilogue": options.activation}
+    request |= {"arch": arch, "d": d.name, "group_by": problem.group_by, "epilogue": epilogue}
     request |= {"fast_accum": options.fast_accum, "batch_invariant": options.batch_invariant}
     bias = operands.format_name("bias", given["bias"]) if "bias" in given else None
-    request |= {"epilogue": _scaled(given, bias, options.activation)} if scaled else {"bias": bias}
+    request |= {"epilogue": _scaled(given, bias, epilogue)} if scaled else {"bias": bias}
     if not d.scale and d.bits >= 8 and problem.columns * d.bits % 128:
         request["align_d"] = math.gcd(problem.columns, 2)  # the result is contiguous, as torch's is
     request |= _sparsity(arch, given)
@@ -77,7 +76,7 @@ def _sparsity(arch: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"sparse": True, "swap_ab": name == "b", "schedule": unpacked and schedule}
 
 
-def _scaled(given: Mapping[str, Any], bias: str | None, activation: str | None) -> Expr:
+def _scaled(given: Mapping[str, Any], bias: str | None, epilogue: str | Expr | None) -> Expr:
     value = ACC
     for name, axis in (("scale_a", "m"), ("scale_b", "n")):
         if name in given:
@@ -85,7 +84,7 @@ def _scaled(given: Mapping[str, Any], bias: str | None, activation: str | None) 
             value *= Expr("load", name=name, dtype=operands.format_name(name, given[name]), axes=axes)
     if bias:
         value += Expr("load", name="bias", dtype=bias, axes="n")
-    return named(activation).replace(ACC, value) if activation else value
+    return (named(epilogue) if isinstance(epilogue, str) else epilogue or ACC).replace(ACC, value)
 
 
 def _layouts(request: Mapping[str, Any], given: Mapping[str, Any], problem: Problem) -> dict[str, str]:

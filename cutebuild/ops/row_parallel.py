@@ -76,7 +76,7 @@ def _unfused(given: dict[str, Any], options: Options, group: Any) -> Tensor:
         dist.all_reduce(total, group=group)
     if bias is not None or options.activation:
         total = total.float() if bias is None else total.float() + bias
-        total = evaluate(options.activation, total)["d"] if options.activation else total
+        total = evaluate(str(options.activation), total)["d"] if options.activation else total
     return total.to(STORAGE[str(options.d)])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
 
 import torch
 
@@ -49,14 +48,31 @@ def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
     """Like torch.addmm's input, whatever the epilogue loads may be broadcast. What it writes may not."""
     if aux.axes.startswith(PLAIN_VECTOR):
         return _plain_view(aux, tensor, problem)
-    columns = problem.n if aux.wide else problem.columns
-    if aux.axes != "mn":
-        return _vector_view(aux, tensor, problem, {"": 1, "m": problem.m, "n": columns}[aux.axes])
+    tensor = as_read(aux, tensor, problem)
+    if aux.axes == "mn":
+        return tensors.matrix_view(spec_of(aux), tensor, (problem.m, columns_of(aux, problem)), problem.batch)
+    found = tensors.vector_view(tensor, aux.axes.upper(), problem.batch)
+    found.varies_with_m |= aux.name in COUNTS
+    return found
+
+
+def columns_of(aux: AuxTensor, problem: Problem) -> int:
+    return problem.n if aux.wide else problem.columns
+
+
+def spec_of(aux: AuxTensor) -> TensorSpec:
+    """Of a matrix."""
     format = FORMATS[aux.dtype]
     alignment = (aux.alignment & -aux.alignment) * format.bits // 8
-    spec = TensorSpec(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
-    tensor = problem.as_matrix(_expanded(aux, tensor, problem.matrix(columns), tuple(tensor.shape)))
-    return tensors.matrix_view(spec, tensor, (problem.m, columns), problem.batch)
+    return TensorSpec(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
+
+
+def as_read(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> torch.Tensor:
+    """A view with a matrix, or a vector, for each batch. One value for all has no axes."""
+    columns = columns_of(aux, problem)
+    if aux.axes == "mn":
+        return problem.as_matrix(_expanded(aux, tensor, problem.matrix(columns), tuple(tensor.shape)))
+    return _vectors(aux, tensor, problem, {"": 1, "m": problem.m, "n": columns}[aux.axes])
 
 
 def _plain_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
@@ -72,7 +88,7 @@ def _plain_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
     return View(tensor.itemsize, 0, (0,) * len(problem.batch), "", varies_with_m=True)
 
 
-def _vector_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int) -> View:
+def _vectors(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int) -> torch.Tensor:
     """It is [..., length], or lined up with the result as [..., M, 1], [..., 1, N] or [..., 1, 1]."""
     given, batch = tuple(tensor.shape), problem.result_batch if aux.axes == "m" else problem.batch
     own_axes = len(aux.axes)
@@ -87,8 +103,7 @@ def _vector_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length:
     else:
         tensor = _expanded(aux, tensor, (*batch, *[length] * own_axes), given)
         tensor = tensor if own_axes else tensor.unsqueeze(-1)
-    found = tensors.vector_view(tensor, aux.axes.upper(), problem.batch)
-    return replace(found, varies_with_m=True) if aux.name in COUNTS else found
+    return tensor
 
 
 def _expanded(aux: AuxTensor, tensor: torch.Tensor, wanted: Shape, given: Shape) -> torch.Tensor:

@@ -49,8 +49,9 @@ class Expr:
     depth: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        vars(self)["size"] = 1 + sum(arg.size for arg in self.args)
-        vars(self)["depth"] = 1 + max((arg.depth for arg in self.args), default=0)
+        """Written so that `torch.compile` can trace it."""
+        object.__setattr__(self, "size", 1 + sum([arg.size for arg in self.args]))
+        object.__setattr__(self, "depth", 1 + max([0, *[arg.depth for arg in self.args]]))
 
     def __getstate__(self) -> dict[str, Any]:
         """A compiled kernel no longer needs a user's function, which pickle may be unable to name."""
