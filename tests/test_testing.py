@@ -128,3 +128,27 @@ def test_bad_arguments_and_a_missing_gpu_are_refused(monkeypatch):
     monkeypatch.setattr(machine.Cuda, "local_gpu", lambda _: None)
     with pytest.raises(RuntimeError, match="needs a GPU"):
         assert_correct(gemm)
+
+
+def test_a_users_parts_can_be_fixed_and_checked(chip):
+    users_parts = pytest.importorskip("users_parts", exc_type=ImportError)
+    parts = {"loader": users_parts.GatherLoader(-1), "scheduler": users_parts.Reversed()}
+    for request in strategies.sample(10, **parts):
+        plan = cb.select(**request)
+        assert (plan.parts.loader, plan.parts.scheduler) == tuple(parts.values())
+    with chip("sm90", sms=2) as device:
+        assert_correct(
+            cb.build_gemm(arch="sm90", tile=(64, 32, 32), **parts),
+            (150, 32, 72),
+            a_rows=lambda call: torch.randperm(len(call["a"]), dtype=torch.int32, device=device),
+            gain=2,
+            first_rows=torch.zeros(3, dtype=torch.int32, device=device),
+            equivalent=lambda call: call | {"a": -2 * call["a"][call["a_rows"]]},
+        )
+
+
+def test_an_all_reduce_is_checked_on_every_rank():
+    with simulating("sm90", sms=2) as simulator:
+        gemm = cb.build_gemm(**SMALL, all_reduce="two_shot", ranks=3, bias="f32")
+        buffers = [torch.zeros(cb.Peers.buffer_bytes(gemm.plan, 70, 40), dtype=torch.uint8) for _ in range(3)]
+        simulator.ranks(3, lambda rank: assert_correct(gemm, (70, 40, 900), peers=cb.Peers(rank, buffers)))

@@ -36,8 +36,9 @@ def assert_correct(
 
     `problem` is (M, N, K), then any batch dimensions or the number of groups. It is rounded up to what the
     formats allow. Without it, the size is several tiles each way, with ragged edges. Other keywords go to
-    the call, and replace the made ones of their names. If a part changes what is computed, `equivalent`
-    takes the call's keywords, and returns those for which a plain kernel would give the same result.
+    the call, and replace the made ones of their names. One that is a function is given the made keywords, and
+    returns its value. If a part changes what is computed, `equivalent` takes the call's keywords, and returns
+    those for which a plain kernel would give the same result.
     """
     if not (callable(gemm) and isinstance(getattr(gemm, "plan", None), Plan)):
         raise TypeError(f"assert_correct takes what build_gemm returns, not a {type(gemm).__name__}")
@@ -57,17 +58,16 @@ def assert_correct(
         smaller = [[operands.random.randint(min(x, 1), x) for x in extents] for _ in range(count - 1)]
         sizes = [legal_size(plan, Size(*each)) for each in (*smaller, extents)]
     trials = [Trial(plan, size, operands) for size in sizes]
+    for i, trial in enumerate(trials):
+        for name, x in keywords.items():
+            own = x[i] if plan.group_by == "list" and isinstance(x, list) else x
+            trial.call[name] = own(trial.call) if callable(own) else own
     if plan.group_by == "list":
         lists: Call = {name: [trial.call[name] for trial in trials] for name in trials[0].call}
-        results = gemm(**lists | keywords)
+        results = gemm(**lists | {name: x for name, x in keywords.items() if not callable(x)})
     else:
-        results = [gemm(**trials[0].call | keywords)]
+        results = [gemm(**trials[0].call)]
     for i, (trial, result) in enumerate(zip(trials, results, strict=True)):
-        own = {
-            name: x[i] if plan.group_by == "list" and isinstance(x, list) else x
-            for name, x in keywords.items()
-        }
-        trial.call |= own
         try:
             trial.verify(result, equivalent)
         except AssertionError as error:

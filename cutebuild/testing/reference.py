@@ -11,6 +11,7 @@ import torch
 from cutebuild.epilogue.reference import evaluate, value_of
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
+from cutebuild.spec import exchange
 from cutebuild.spec.expression import ACC, ACTIVATIONS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import aux_tensors, epilogue_of, is_integral, linear_part
@@ -110,6 +111,8 @@ def _own_error(
             return error + _LAST_BIT * (args[0] * value).abs()
         with_hardware_tanh = node.op == "gelu_tanh" and FORMATS[plan.d].bits <= 16
         return error + args[0].abs() / 4096 if with_hardware_tanh else error
+    if node.op == "acc" and plan.all_reduce:  # each rank's part is rounded to travel, and so is their sum
+        return value.abs() * {"bf16": 2.0**-7, "f16": 2.0**-10, "f32": 2 * _LAST_BIT}[exchange.wire(plan)]
     if node.op == "div":  # by way of the reciprocal
         return 2 * _LAST_BIT * value.abs()
     if node.op in ("add", "sub", "mul") or not args:
