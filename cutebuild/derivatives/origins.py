@@ -109,7 +109,7 @@ def _are_constants_of_a_trace(tensors: Sequence[Tensor]) -> bool:
 
 
 class _Refused(torch.autograd.Function):
-    """In place, so it also serves a tensor that the caller gave to be written."""
+    """A history that raises. It is given in place, so it also serves a tensor that the caller passed."""
 
     @staticmethod
     def forward(ctx: Any, why: str, result: Tensor, *sources: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _library = torch.library.Library("cutebuild", "FRAGMENT")
 
 
 def register(operator: Any) -> None:
-    """It casts the arguments named a, b and bias."""
+    """Make autocast cast an operator's arguments named a, b and bias."""
     for device, key in (("cuda", DispatchKey.AutocastCUDA), ("cpu", DispatchKey.AutocastCPU)):
         _library.impl(
             operator, torch._disable_dynamo(partial(_cast_and_call, operator, device, key)), key.name

@@ -83,7 +83,7 @@ def _needs_f16_range(a: Tensor, grad: Tensor) -> bool:
 
 
 def _sum_to(grad: Tensor, like: Tensor) -> Tensor:
-    """In the wider of their types."""
+    """A gradient summed to a tensor's shape, in the wider of their types."""
     return grad.to(torch.promote_types(grad.dtype, like.dtype)).sum_to_size(like.shape).to(like.dtype)
 
 

@@ -74,6 +74,6 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
 
 
 def _job_of_format_1(target: str, source: str, aligned: bool, format: str | None) -> Job:
-    """There a job with no format found NVFP4's global scale, and no other format had one."""
+    """In format 1 a job with no format found NVFP4's global scale, and no other had one."""
     name, step = format or "nvfp4", "convert" if format else "find_scale"
     return Job(target, source, aligned, name, step, FORMATS[name].has_global_scale)

@@ -190,7 +190,7 @@ def _unusual(name: str, x: Any, given: dict[str, Any], is_written: bool) -> Any:
 
 
 def _move_global_scale(name: str, x: Any, given: dict[str, Any]) -> None:
-    """Only NVFP4 kernels take any as part of the operand. For other formats it is scale_a or scale_b."""
+    """Only NVFP4 kernels take any global scale with its operand. Otherwise it is scale_a or scale_b."""
     if FORMATS[x.format].has_global_scale or global_scales.runs_along_k(name, x):
         return
     scale = x.global_scale.unsqueeze(-1 if name == "a" else -2) if x.global_scale.ndim else x.global_scale

@@ -110,7 +110,7 @@ class _InTorch:
         self.results = [name for name in fused.outputs if _has_derivative(fused, name, self.given)] + ["d"]
 
     def picked(self, nested: list[Any]) -> dict[str, Any]:
-        """Of values that are nested as the arguments are, those that are there."""
+        """The variables' values, by name, out of a list that is nested as the operator's arguments are."""
         values = {name: nested[argument][i] for name, (argument, i) in self.places.items()}
         return {name: x for name, x in values.items() if x is not None and x is not False}
 

@@ -76,7 +76,7 @@ def watched(watcher: Watcher) -> Iterator[None]:
 
 
 def sums_alike(plan: Plan, other: Plan) -> bool:
-    """Whether they add a row's products in the same order. FP8 on wgmma is promoted stage by stage."""
+    """Whether two plans add a row's products in the same order. FP8 on wgmma is promoted by stage."""
     first, second = (
         (x.mma, x.kind, x.instruction_k, x.split_k, bool(geometry.promotion_columns(x)) and x.tile[2])
         for x in (plan, other)

@@ -63,7 +63,7 @@ def copier(spec: TensorSpec, x: Operand, k: int) -> Callable[[Operand], Operand]
 
 
 def aux_copier(aux: AuxTensor, x: torch.Tensor, problem: Problem) -> Callable[[Operand], Operand] | None:
-    """The same for a matrix of the epilogue. The kernel will refuse one of the wrong shape or type."""
+    """`copier` for an epilogue's matrix. The kernel will refuse one of the wrong shape or type."""
     with suppress(ValueError):
         if x.data_ptr() % aux_tensors.view(aux, x, problem).alignment == 0:
             return None

@@ -103,13 +103,13 @@ class Quantized(StoredOperand):
         format: str,
         shape: torch.Size,
     ) -> Quantized:
-        """What a quantiser has just written."""
+        """A `Quantized` of the tensors that a quantiser has just written."""
         facts = {"format": format, "shape": shape, "block_axis": -1, "packed_axis": -1}
         return cls._of(data=data, scales=scales, global_scale=global_scale, **facts)
 
     @classmethod
     def _empty(cls, kind: Format, shape: torch.Size, device: torch.device) -> Quantized:
-        """For a quantiser to fill. Rows start on 16-byte boundaries, and have room for whole runs of 16."""
+        """A `Quantized` to fill. Rows start on 16-byte boundaries, and have room for whole runs of 16."""
         length, room = (elements.packed_bytes(x, kind.bits) for x in (shape[-1], round_up(shape[-1], 16)))
         data = torch.empty((*shape[:-1], round_up(room, 16)), dtype=STORAGE[kind.element], device=device)
         scales = empty_scales(shape, kind, device, zero_padding=False)() if kind.scale else None
@@ -127,7 +127,9 @@ class Quantized(StoredOperand):
             return cls.from_torchao(tensor.t() if tensor.ndim == 2 else tensor.transpose(1, 2)).T
         format = "nvfp4"
         if kind == "MXTensor":
-            format = _TORCHAO_MX[tensor.elem_dtype] + f"_{tensor.block_size}" * (tensor.block_size != 32)
+            format = _TORCHAO_MX[tensor.elem_dtype] + (
+                "" if tensor.block_size == 32 else f"_{tensor.block_size}"
+            )
         return cls(
             tensor.qdata,
             tensor.scale if tensor.is_swizzled_scales else tensor.scale.flatten(),

@@ -197,7 +197,8 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     """
     _check_dense(w, least_ndim=2)
     format, pattern = _format(w), _pattern(w, pattern)
-    patterns = ["1:2"] if format.bits == 32 else ["4:8"] * _packs(format) + ["2:4"] * (format.block != 32)
+    takes = {"1:2": format.bits == 32, "4:8": _packs(format), "2:4": format.bits < 32 and format.block != 32}
+    patterns = [each for each, is_taken in takes.items() if is_taken]
     if pattern not in patterns:
         raise ValueError(
             f"sparse MMAs take {format.name} in the pattern {' or '.join(patterns)}, not {pattern}"
@@ -296,7 +297,7 @@ def _part(w: Dense, tile: tiles.Tile) -> Dense:
 
 
 def _zeros(like: Dense, shape: Sequence[int], format: str) -> Dense:
-    """For `_put` to fill, with the scales, the type and the layout of `like`."""
+    """Zeros for `_put` to fill, with the scales, the type and the layout of `like`."""
     if isinstance(like, torch.Tensor):
         return _laid_like(like, like.new_zeros(()).expand(shape))
     axis, size = -2 if is_column_major(like.data) else -1, list(shape)
@@ -381,7 +382,7 @@ def _choices(occupied: torch.Tensor) -> torch.Tensor:
 
 
 def _first_dense_group(w: Dense, pattern: str) -> tuple[int, ...] | None:
-    """Its row, and its number in that row."""
+    """The row of the first group that is not sparse, and its number in that row."""
     found = []
     for tile in tiles.tiles(w.shape, w.device):
         dense = _choices(_occupied(_part(w, tile), pattern)) == 0

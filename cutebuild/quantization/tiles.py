@@ -18,7 +18,7 @@ _ON_CPU, _ON_GPU = 1 << 18, 1 << 24  # elements
 
 
 def tiles(shape: Sequence[int], device: torch.device) -> list[Tile]:
-    """In the order of their first elements. There is always one, and in a trace no more."""
+    """A shape's tiles, in the order of their first elements. There is always one, and in a trace no more."""
     room = _ON_CPU if device.type == "cpu" else _ON_GPU
     if is_traced() or device.type == "meta" or math.prod(shape) <= room:
         return [(slice(0, None),) * len(shape)]

@@ -76,14 +76,14 @@ def like(sample: torch.Tensor, device: torch.device) -> Callable[[], torch.Tenso
 def _empty_on_gpu(
     sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int
 ) -> torch.Tensor:
-    """As torch's own compiled code allocates, which skips the dispatcher."""
+    """Allocate as torch's own compiled code does, which skips the dispatcher."""
     if torch._C._cuda_getDevice() == index:
         return _empty_strided_cuda(sizes, strides, dtype)
     return torch.empty_strided(sizes, strides, dtype=dtype, device=index)
 
 
 def empty(spec: TensorSpec, shape: tuple[int, ...], device: torch.device) -> Operand:
-    """It may be a vector."""
+    """An uninitialised operand that fits the spec. It may be a vector."""
     if len(shape) > 1:
         return allocator(spec, shape, device)()
     return allocator(replace(spec, keyword="a", layout="row"), (1, *shape), device, squeezed=(-2,))()

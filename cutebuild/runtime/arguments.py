@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -56,7 +56,7 @@ class Interface:
         self.positions = {name: position for position, name in enumerate(self.types)}
         scalars = [node.name for node in fusion(plan).find("scalar")]
         scalars += [each.name for each in abi.declared(plan) if isinstance(each, Number)]
-        self.scalars = tuple(dict.fromkeys(scalars))
+        self.scalars = {name: (self.positions[name], self.types[name]) for name in scalars}
         self.aux = aux_tensors.taken(plan, self.positions)
         self.specs = {name: TensorSpec.of(plan, keyword, name) for name, keyword in _MATRICES.items()}
         self.parts = {name: tensors_of(plan, keyword)[1:] for name, keyword in _MATRICES.items()}
@@ -65,13 +65,8 @@ class Interface:
         self.writes = {"d": "store", "d_scales": "store"}
         self.writes |= {name: aux.op for name, aux in self.aux.items() if aux.op != "load"}
 
-    def put_number(self, name: str, value: Any, arguments: list[Any]) -> None:
-        if type(value) is not float or self.types[name] != "f32":
-            value = _number(name, value, self.types[name])
-        arguments[self.positions[name]] = value
 
-
-def _number(name: str, value: object, type_name: str) -> int | float:
+def number(name: str, value: object, type_name: str) -> int | float:
     if not isinstance(value, numbers.Real):
         hint = (
             ": for a tensor, pass its .item()"
@@ -107,9 +102,9 @@ class Call:
     zero_operands: Callable[[], tuple[Operand, ...]] | None = None  # for K = 0
     arguments: list[int | float] = field(default_factory=list)  # empty: nothing to launch
     names: list[str] = field(default_factory=list)  # of each tensor, as the kernel knows it
-    pointers: list[tuple[int, int]] = field(default_factory=list)  # each tensor's position and alignment mask
+    pointers: list[tuple[int, ...]] = field(default_factory=list)  # as in a `Repeat`
     constants: list[float] = field(default_factory=list)
-    hazards: list[tuple[int, int, int, int]] = field(default_factory=list)  # a written tensor, another; spans
+    hazards: list[tuple[int, ...]] = field(default_factory=list)  # see `_hazards`
     later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # positions and byte offsets
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
     short_tensors: list[backing.Need] = field(default_factory=list)  # for Blackwell's TMA
@@ -121,6 +116,10 @@ class Call:
     is_repeatable: bool = False  # it is one launch on the caller's own tensors, into a new plain one
     repeat: Repeat | None = None  # after such a call's first launch
     exchange_bytes: int = 0  # of each half of an all-reduce's buffer
+
+    def set_alpha(self, alpha: float, arguments: list[Any]) -> None:
+        position, type_name = self.interface.scalars["alpha"]
+        arguments[position] = alpha if type_name == "f32" else number("alpha", alpha, type_name)
 
     def new_workspace(self, size: abi.Workspace) -> list[torch.Tensor]:
         return workspace.allocate(size, self.machine, self.gpu, self.device)
@@ -134,7 +133,7 @@ class Call:
 
 
 def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None) -> Call:
-    """Raises ValueError or TypeError for operands that the kernel cannot take."""
+    """The `Call` for operands of this form. Raises ValueError or TypeError if the kernel cannot take them."""
     plan, positions, extras, writes = interface.plan, interface.positions, interface.aux, interface.writes
     flat = checks.flatten(given, extras)
     sparse.check(plan, given)
@@ -180,10 +179,10 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
         elif name in absent:
             views[name] = View(4, 0, (0,) * len(problem.batch), aux.axes.upper(), False)
     call.constants, call.names = list(absent.values()), [*flat, *absent]
-    call.pointers = [(positions[name], views[name].alignment - 1) for name in call.names]
+    call.pointers = [(i, positions[x], views[x].alignment - 1) for i, x in enumerate(call.names)]
     call.written = {i: writes[name] for i, name in enumerate(flat) if name in writes}
     if not writes.keys().isdisjoint(given_tensors):
-        call.hazards = _hazards(given_tensors, call.written)
+        call.hazards = _hazards(given_tensors, call)
     call.resident = grid.resident_clusters(plan, interface.kernel, gpu, max_sms)
     codes = abi.FORMAT_CODES
     known = {"a_format": codes.get(formats["a"].element, 0), "b_format": codes.get(formats["b"].element, 0)}
@@ -259,7 +258,8 @@ def _operand_views(interface: Interface, operands: Mapping[str, Any], problem: P
     return views
 
 
-def _hazards(given: Mapping[str, torch.Tensor], written: Collection[int]) -> list[tuple[int, int, int, int]]:
-    spans = dict(enumerate(map(overlap.span, given.values())))
+def _hazards(given: Mapping[str, torch.Tensor], call: Call) -> list[tuple[int, ...]]:
+    """Each written tensor with another: their indices and positions, and the gaps at which they meet."""
+    spans, written = dict(enumerate(map(overlap.span, given.values()))), call.written
     pairs = [(i, j) for i in spans if i in written for j in spans if j not in written or j > i]
-    return [(i, j, spans[i], spans[j]) for i, j in pairs]
+    return [(i, j, call.pointers[i][1], call.pointers[j][1], -spans[j], spans[i]) for i, j in pairs]

@@ -21,7 +21,7 @@ _ABSENT = {"a_global_scale": 1.0, "b_global_scale": 1.0, "bias": 0.0}
 
 
 def taken(plan: Plan, arguments: Collection[str]) -> dict[str, AuxTensor]:
-    """Those among the kernel's own arguments: an older export has fewer than its plan would today."""
+    """The auxiliary tensors that a kernel takes: an older export has fewer than its plan would today."""
     found = {name: aux for name, aux in fusion.aux_tensors(plan).items() if name in arguments}
     if plan.counts:
         found[plan.counts] = AuxTensor("load", plan.counts, "s32", "", False, "row", 1)
@@ -61,7 +61,7 @@ def columns_of(aux: AuxTensor, problem: Problem) -> int:
 
 
 def spec_of(aux: AuxTensor) -> TensorSpec:
-    """Of a matrix."""
+    """What the kernel needs of an auxiliary matrix."""
     format = FORMATS[aux.dtype]
     alignment = (aux.alignment & -aux.alignment) * format.bits // 8
     return TensorSpec(aux.name, "c" if aux.op == "load" else "d", "MN", format, aux.layout, alignment, 1)
@@ -89,7 +89,7 @@ def _plain_view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
 
 
 def _vectors(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int) -> torch.Tensor:
-    """It is [..., length], or lined up with the result as [..., M, 1], [..., 1, N] or [..., 1, 1]."""
+    """A vector comes as [..., length], or as the result's [..., M, 1], [..., 1, N] or [..., 1, 1]."""
     given, batch = tuple(tensor.shape), problem.result_batch if aux.axes == "m" else problem.batch
     own_axes = len(aux.axes)
     is_column = aux.axes == "m" and length > 1 and given[-1:] == (1,)

@@ -43,7 +43,7 @@ def needs(
     flat: Mapping[str, torch.Tensor],
     positions: Mapping[str, int],
 ) -> list[Need]:
-    """Of the tensors whose own elements do not reach as far as TMA may."""
+    """The memory needed by each tensor whose own elements do not reach as far as TMA may."""
     if not CHIPS[plan.arch].has(Capability.TMA_OVERREAD):
         return []
     found = []

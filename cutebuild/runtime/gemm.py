@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import allocate, backing, faults, files, global_scales, guards, lists, machine
-from cutebuild.runtime.arguments import Call, Interface, prepare
+from cutebuild.runtime.arguments import Call, Interface, number, prepare
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.checks import not_an_operand, parts
 from cutebuild.runtime.kernel import Kernel
@@ -147,9 +147,8 @@ class Gemm:
                 arguments[self._positions["zero_rest"]] = 1
             if call.is_repeatable and call.repeat is None and peers is None and len(scalars) == 2:
                 call.repeat = repeat_of(call, tensors, arguments)
-            copies_back = (
-                backing.provide(call.short_tensors, tensors, arguments) if call.short_tensors else ()
-            )
+            short = call.short_tensors
+            copies_back = backing.provide(short, tensors, arguments) if short else ()
             if call.workspace:
                 call.add_workspace(tensors, arguments)
             if peers:
@@ -172,7 +171,7 @@ class Gemm:
 
     def _call_on_lists(self, keywords: Mapping[str, Any], max_sms: int | None) -> list[Any]:
         problems, results, copies_back, givens = [], [], [], []
-        for number, own in enumerate(lists.split(keywords)):
+        for index, own in enumerate(lists.split(keywords)):
             given: dict[str, Any] = {name: own.pop(name) for name in "ab"}
             given |= {name: x for name in ("c", "bias", "out") if (x := own.pop(name, None)) is not None}
             scalars = {name: own.pop(name) for name in ("alpha", "beta")}
@@ -180,7 +179,7 @@ class Gemm:
                 self._sort_keywords(own, given, scalars)
                 call, tensors, arguments, result = self._bind(given, scalars, max_sms)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"problem {number}: {error}") from None
+                raise type(error)(f"problem {index}: {error}") from None
             results.append(result)
             givens.append(given)
             if arguments:
@@ -204,7 +203,9 @@ class Gemm:
         known: tuple[Call, list[torch.Tensor]] | None = None,
     ) -> tuple[Call, list[torch.Tensor], list[Any], Any]:
         """One problem's call, tensors, launch arguments and result. No arguments: nothing to launch."""
-        faults.check()
+        for word in faults.words:
+            if word.value:
+                faults.check()
         result: Any = given.get("out")
         if type(result) is Quantized:
             global_scales.replace_outs(given, "out_global_scale" in self._positions)
@@ -225,20 +226,23 @@ class Gemm:
         if not call.arguments:
             return call, tensors, [], result
 
-        for value in call.constants:
-            tensors.append(constant(value, call.device))
+        for absent in call.constants:
+            tensors.append(constant(absent, call.device))
         if call.fault_word is not None:
             tensors.append(call.fault_word)
         if call.spread_scales:
             place, spread = call.spread_scales
             tensors[place] = spread(tensors[place])
         arguments: list[Any] = call.arguments.copy()
-        for tensor, (position, mask) in zip(tensors, call.pointers):  # noqa: B905 - the keyword costs time
-            address = arguments[position] = tensor.data_ptr()
+        for index, position, mask in call.pointers:
+            address = arguments[position] = tensors[index].data_ptr()
             if address & mask or not address:
-                raise guards.bad_address(call.names[call.pointers.index((position, mask))], address, mask + 1)
-        for name in self._interface.scalars:
-            self._interface.put_number(name, scalars.get(name), arguments)
+                raise guards.bad_address(call.names[index], address, mask + 1)
+        for name, (position, type_name) in self._interface.scalars.items():
+            value = scalars.get(name)
+            if type(value) is not float or type_name != "f32":
+                value = number(name, value, type_name)
+            arguments[position] = value
         if call.hazards:
             guards.protect_inputs(call, tensors, arguments, reads_c=scalars["beta"] != 0)
         if "c" in given and scalars["beta"] == 0:

@@ -35,8 +35,8 @@ def protect_inputs(
     call: Call, tensors: Sequence[torch.Tensor], arguments: Sequence[int], reads_c: bool
 ) -> None:
     """Tiles finish in any order, so `out` may share memory only with a C whose elements are its own."""
-    for i, j, written_span, read_span in call.hazards:
-        if -read_span < arguments[call.pointers[j][0]] - arguments[call.pointers[i][0]] < written_span:
+    for i, j, written_at, read_at, least, most in call.hazards:
+        if least < arguments[read_at] - arguments[written_at] < most:
             written, name = call.names[i], call.names[j]
             if name == "c" and not reads_c:
                 continue

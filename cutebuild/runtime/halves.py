@@ -21,7 +21,7 @@ def spread_scales(rows: int, scales: torch.Tensor) -> torch.Tensor:
 
 
 def with_row_scales(b: Any) -> Any:
-    """The same values with scales for each row, if one of b's 128x128 blocks holds both gate and up."""
+    """B with scales for each row, if one of its 128x128 blocks holds both gate and up."""
     if type(b) is not Quantized or b.format != "fp8_128x128" or b.block_axis != -2 or b.shape[-1] % 256 == 0:
         return b
     assert b.scales is not None

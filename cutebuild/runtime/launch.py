@@ -94,7 +94,7 @@ def repeat(calls: CallCache[Any], options: Any, operands: Sequence[Any], alpha: 
         if address & mask or not address:
             return None
     if alpha != 1.0:
-        call.interface.put_number("alpha", alpha, arguments)
+        call.set_alpha(alpha, arguments)
     if repeater:
         return repeater(arguments)
     tensors.append(result := call.allocate())
@@ -112,15 +112,15 @@ def repeat_of(call: Call, tensors: Sequence[Tensor], arguments: list[Any]) -> Re
         return None  # they may be that graph's alone
     interface, count = call.interface, call.names.index("d")
     result, *constants = tensors[count:]
-    interface.put_number("alpha", 1.0, arguments := arguments.copy())
+    call.set_alpha(1.0, arguments := arguments.copy())
     repeater = None
     if isinstance(call.machine, machine.Cuda) and result.is_cuda and not call.workspace:
         repeater = call.machine.repeater(interface.kernel, call.gpu, result, interface.positions["d"])
-    return call, arguments, [(i, *call.pointers[i]) for i in range(count)], constants, repeater
+    return call, arguments, call.pointers[:count], constants, repeater
 
 
 def reordered(known: Repeat, launched: Sequence[Tensor], given: Sequence[Tensor]) -> Repeat | None:
-    """The same for a caller that has the tensors in another order. None if the launch read others."""
+    """A repeat for a caller that has the launch's tensors in another order. None if it has others."""
     call, arguments, pointers, constants, repeater = known
     used, own = ([x.data_ptr() for x in tensors] for tensors in (launched[: len(pointers)], given))
     if own != used:  # an operand's global scale may have become scale_a or scale_b

@@ -59,7 +59,7 @@ def launch(plan: Plan, kernel: Kernel, names: Sequence[str], problems: Sequence[
 
 
 def _check_apart(problems: Sequence[Bound]) -> None:
-    """They run at once, so no problem's output may be another's input or output. An amax may be shared."""
+    """A list's problems run at once, so none may write what another uses. They may share an amax."""
     if not any(problem.call.hazards for problem in problems):
         return
     spans = sorted(

@@ -28,6 +28,6 @@ def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 
 def same_elements(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Each index is the same memory in both."""
+    """Whether each index names the same memory in both tensors."""
     x, y = x.squeeze(), y.squeeze()
     return (x.data_ptr(), x.itemsize, x.shape, x.stride()) == (y.data_ptr(), y.itemsize, y.shape, y.stride())

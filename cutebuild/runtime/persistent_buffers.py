@@ -1,4 +1,4 @@
-"""Device memory that outlives the call which asked for it."""
+"""Persistent buffers: device memory that outlives the call which asked for it."""
 
 from __future__ import annotations
 

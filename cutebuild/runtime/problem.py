@@ -46,9 +46,8 @@ class Problem:
             raise unfit(", whose batches do not broadcast") from None
         for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
             check_extent(name, size)
-        return cls(
-            m, n, k, n // 2 if gated else n, batch, (-2,) * (len(a) == 1) + (-1,) * (len(b) == 1), group_by
-        )
+        squeezed = (*((-2,) if len(a) == 1 else ()), *((-1,) if len(b) == 1 else ()))
+        return cls(m, n, k, n // 2 if gated else n, batch, squeezed, group_by)
 
     @property
     def result_batch(self) -> Shape:

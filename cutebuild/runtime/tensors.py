@@ -1,4 +1,4 @@
-"""One operand at a time: is it what the kernel was built for, and how does the kernel address it?"""
+"""Checking one operand against what its kernel was built for, and how the kernel addresses it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FORMAT_OF |= {torch.float32: "f32", torch.float4_e2m1fn_x2: "e2m1"}
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """What the kernel asks of one matrix."""
+    """The format, layout and alignment that a kernel needs of one matrix."""
 
     label: str  # the caller's name for it
     keyword: str  # the request's: "a", "b", "c" or "d"

@@ -34,7 +34,7 @@ class Description:
 
     def require(self, settings: Settings, key: str, allowed: Collection[Any], meaning: str = "") -> None:
         if settings.get(key) not in tuple(allowed):
-            self.refused.append(f"{key}={settings.get(key)!r}" + f" ({meaning})" * bool(meaning))
+            self.refused.append(f"{key}={settings.get(key)!r}" + (f" ({meaning})" if meaning else ""))
 
 
 class Config:
@@ -248,7 +248,7 @@ def _quark(settings: Settings, model: Settings) -> Reader:
         for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
             if algorithm["name"] not in _IN_THE_WEIGHTS:
                 found.unknown["algo_config"] = algorithm["name"]
-        names = [layer] * (layer in by_name) + [x for x in patterns if fnmatchcase(layer, x)]
+        names = ([layer] if layer in by_name else []) + [x for x in patterns if fnmatchcase(layer, x)]
         own = by_name[min(names, key=order.__getitem__)] if names else others
         found.check(own, "weight input_tensors output_tensors target_device")
         if isinstance(own.get("weight"), list):
@@ -293,7 +293,7 @@ def _fp8(settings: Settings, model: Settings) -> Reader:
     )
     found.require(settings, "fmt", (None, "e4m3"))
     found.require(settings, "scale_fmt", (None, "float", "ue8m0"))
-    block = settings.get("weight_block_size") or (1, 32) * (settings["quant_method"] == "mxfp8")
+    block = settings.get("weight_block_size") or ((1, 32) if settings["quant_method"] == "mxfp8" else ())
     if block:
         rows, columns = block
         found.schemes += [Scheme("e4m3", rows, columns, scale) for scale in ("float", "ue8m0")]

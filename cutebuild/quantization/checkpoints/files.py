@@ -51,7 +51,7 @@ class Files:
         if name in self.starting(name)[:1]:
             return f"{name!r} is in another shard than {self.path}: open the folder, {self.folder}"
         match = self._vocabulary.nearest(name)
-        return f"{self.path} has no tensor {name!r}" + f"; the nearest is {match!r}" * bool(match)
+        return f"{self.path} has no tensor {name!r}" + (f"; the nearest is {match!r}" if match else "")
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

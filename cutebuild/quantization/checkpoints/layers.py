@@ -45,9 +45,11 @@ class Layer:
         if scales.dtype == torch.float8_e4m3fn:
             return [NVFP4]
         if scales.itemsize == 1 and element:
-            return [Scheme(element, 128, 128, "ue8m0")] * is_deepseeks + [Scheme(element, 1, 32, "ue8m0")]
+            return ([Scheme(element, 128, 128, "ue8m0")] if is_deepseeks else []) + [
+                Scheme(element, 1, 32, "ue8m0")
+            ]
         if scales.itemsize == 1:  # only compressed-tensors writes weight_packed, and it has one type of FP6
-            return [MXFP4] + [Scheme("e2m3", 1, 32, "ue8m0")] * (self.data_name == "weight_packed")
+            return [MXFP4, Scheme("e2m3", 1, 32, "ue8m0")] if self.data_name == "weight_packed" else [MXFP4]
         if element:
             blockwise, plain = [Scheme(element, 128, 128)], Scheme.plain(element)
             return blockwise + plain if is_deepseeks else plain + blockwise
@@ -127,7 +129,8 @@ class Layer:
             raise Misfit(f"its weight has shape {tuple(data.shape)}, and must be [..., N, K]")
         if element in ("s4", "s8"):
             return self._integers(data, bits)
-        pairs = [torch.float4_e2m1fn_x2] * (element == "e2m1") + [torch.int8] * (scheme == MXFP4)  # DeepSeek
+        pairs = [torch.float4_e2m1fn_x2] if element == "e2m1" else []
+        pairs += [torch.int8] if scheme == MXFP4 else []  # DeepSeek
         if data.dtype not in (torch.uint8, STORAGE[element], *pairs):
             raise Misfit(f"its weight is {data.dtype}")
         if data.shape[-1] * 8 % bits:

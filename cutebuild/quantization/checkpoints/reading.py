@@ -56,7 +56,7 @@ def read(layer: Layer, configs: Sequence[Config], given: Given, may_be_swizzled:
     unknown, names = _unknown(layer, said, given, fits[0].scheme)
     if not (causes or unknown):
         return fits[0].weight
-    conditions = ["you know how it is stored"] * bool(options)
+    conditions = ["you know how it is stored"] if options else []
     if names:
         conditions.append("you apply that yourself")
         options.append(f"handled={[*given.handled, *names]}")

@@ -91,7 +91,9 @@ class Scheme:
         format = formats[0]
         values = scales.float() if self.scale == "float" else elements.decode(scales, self.scale)
         if not values.isfinite().all() or (self.scale == "ue4m3" and (values < 0).any()):
-            raise Misfit("some of its scales are not finite" + ", or are negative" * (self.scale == "ue4m3"))
+            raise Misfit(
+                "some of its scales are not finite" + (", or are negative" if self.scale == "ue4m3" else "")
+            )
         if format.scale is None:
             return Quantized(data, None, format.name, global_scale=values[..., 0])
         if format.is_blockwise:
