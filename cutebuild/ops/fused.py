@@ -6,7 +6,7 @@ A derivative computes the product again, in f32, and follows the expression's me
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -114,9 +114,6 @@ class _InTorch:
         values = {name: nested[argument][i] for name, (argument, i) in self.places.items()}
         return {name: x for name, x in values.items() if x is not None and x is not False}
 
-    def pullback(self, names: Sequence[str]) -> tuple[dict[str, Tensor], Callable[..., Any]]:
-        return torch.func.vjp(self, {name: self.given[name] for name in names})  # type: ignore[return-value]
-
     def __call__(self, variables: dict[str, Tensor]) -> dict[str, Tensor]:
         given = self.given | variables
         a, b, bias, offs = given["a"], given["b"], given.get("bias"), given.get("offs")
@@ -153,7 +150,7 @@ def _lined_up(aux: AuxTensor, x: Tensor, problem: Problem, group: Tensor | None)
 
 def _gradient(arguments: list[Any], grads: list[Tensor], wanted: list[Any]) -> list[Any]:
     call = _InTorch(arguments)
-    _, back = call.pullback(list(call.picked(wanted)))
+    _, back = torch.func.vjp(call, {name: call.given[name] for name in call.picked(wanted)})[:2]
     by_name = dict(zip((*call.fused.outputs, "d"), grads, strict=True))
     found = [[None] * len(x) if isinstance(x, list) else None for x in arguments]
     for name, grad in back({name: by_name[name].float() for name in call.results})[0].items():
@@ -163,13 +160,22 @@ def _gradient(arguments: list[Any], grads: list[Tensor], wanted: list[Any]) -> l
 
 
 def _tangent(arguments: list[Any], tangents: list[Any]) -> list[Tensor | None]:
-    """Forward mode does not nest, so this is the transpose of the gradient, which is linear."""
     call = _InTorch(arguments)
-    along = {name: x.to(call.given[name].dtype) for name, x in call.picked(tangents).items()}
-    results, back = call.pullback(list(along))
-    found = torch.func.vjp(back, {name: torch.zeros_like(x) for name, x in results.items()})[1]((along,))[0]
-    dtypes = {name: call.given[name].dtype for name in call.fused.outputs} | {"d": STORAGE[arguments[_D]]}
-    return [found[name].to(dtype) if name in found else None for name, dtype in dtypes.items()]
+    along = {name: (call.given[name], x) for name, x in call.picked(tangents).items()}
+    results = call(
+        {name: torch._make_dual(x, tangent.to(x.dtype), 0) for name, (x, tangent) in along.items()}
+    )
+    found = {name: torch._unpack_dual(x, 0).tangent for name, x in results.items()}
+    of_d = torch.zeros_like(results["d"]) if found["d"] is None else found["d"]
+
+    def of_output(name: str) -> Tensor | None:
+        """Autograd needs one for every float. The caller detaches the outputs that really have none."""
+        x, tangent = call.given[name], found.get(name)
+        if not x.is_floating_point():
+            return None
+        return x.new_zeros(x.shape) if tangent is None else tangent.to(x.dtype)
+
+    return [*map(of_output, call.fused.outputs), of_d.to(STORAGE[arguments[_D]])]
 
 
 _operator = define(

@@ -92,9 +92,10 @@ def test_second_derivatives_and_transforms(sm90):
 
     def curvature(function):
         slope = torch.func.grad(lambda rows: function(**given | {"rows": rows}).sum())
-        return torch.func.jacrev(slope)(given["rows"])
+        return torch.stack([each(slope)(given["rows"]) for each in (torch.func.jacrev, torch.func.jacfwd)])
 
     close(curvature(ours), curvature(theirs))
+    close(*(torch.func.jvp(lambda x, f=f: f(**x), (given,), (given,))[1] for f in (ours, theirs)))
 
 
 def test_a_vector_operand_and_a_gate(sm90):
@@ -134,6 +135,12 @@ def test_a_store_has_a_derivative_and_an_amax_raises(sm90, compiled):
     close(
         *(torch.autograd.grad((p + 2 * q).sum(), x)[0] for p, q in ((y, before), (expected.relu(), expected)))
     )
+    if not compiled:
+        with (
+            forward_ad.dual_level(),
+            pytest.raises(RuntimeError, match="output of an epilogue has no gradient"),
+        ):
+            function(forward_ad.make_dual(x, x), w, torch.zeros(8, 24), torch.zeros(()))
     y = function(x, w, torch.zeros(8, 24), top := torch.zeros(()))
     with pytest.raises(RuntimeError, match="output of an epilogue has no gradient"):
         (y / top).sum().backward()
