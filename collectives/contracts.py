@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import ptx, tensors
-from cutebuild.collectives.pipelines import BarrierArea, Pipeline
+from cutebuild.collectives.pipelines import BarrierArea
 from cutebuild.spec import abi, geometry
 from cutebuild.spec.memory import SmemMap
 from cutebuild.spec.parts.base import Vector
@@ -65,6 +65,23 @@ class Context:
     suffix: str = ""
     first_named_barrier: int = 1  # the mainloop may use this id and the next
     owns_tmem: bool = True  # nothing else in the kernel allocates tensor memory
+
+    @staticmethod
+    def create(
+        asked: Plan, plan: Plan, args: Arguments, maps: dict[str, Any], pointer: Any, layout: SmemMap
+    ) -> Context:
+        # Through a shuffle, or ptxas would rebuild the address from a slow special register in every loop.
+        smem, thread = cute.arch.make_warp_uniform(Int32(pointer.toint())), cute.arch.thread_idx()[0]
+        rank = cute.arch.block_idx_in_cluster() if geometry.cluster_size(plan) > 1 else Int32(0)
+        layer, in_layer = Int32(0), rank
+        if geometry.cluster_layers(plan) > 1:
+            layer, in_layer = ptx.divide(rank, plan.cluster[0] * plan.cluster[1])
+        cta_n, cta_m = ptx.divide(in_layer, plan.cluster[0])
+        maps = {name: Int64(map.get_ptr().toint()) for name, map in maps.items()}
+        barriers = BarrierArea(smem + layout.regions["barriers"].start, layout.regions["barriers"].size)
+        place = cute.arch.make_warp_uniform(thread >> 5), thread & 31, rank, (cta_m, cta_n), layer
+        suffix = "" if plan.cluster == asked.cluster else "_fallback"
+        return Context(asked, plan, args, maps, smem, layout, barriers, *place, suffix)
 
     @property
     def cluster_size(self) -> int:
@@ -200,40 +217,25 @@ class Accumulator(Protocol):
 Consume = Callable[[Accumulator, State], State]
 
 
-class Sink(Protocol):
-    """Where a mainloop's tiles go: the epilogue, or a reduction that stands before it."""
+class Sink:
+    """Where a mainloop's tiles go: the epilogue, or a reduction before it. Each hands on to the next."""
 
-    def begin(self) -> State: ...
+    def __init__(self, ctx: Context, after: Any) -> None:
+        self.ctx, self.after = ctx, after  # after the epilogue comes the store
+
+    def begin(self) -> State:
+        return self.after.begin()
 
     def prepare(self, work: Work, place: Place) -> Consume:
         """Run before the tile's MMAs, to start fetching its inputs. Run the result after them."""
+        raise NotImplementedError
 
     def catch_up(self) -> None:
         """Run once a stage, while MMAs are in flight, by a warp that both multiplies and stores."""
+        self.after.catch_up()
 
-    def end(self, state: State) -> None: ...
-
-
-class Load(Protocol):
-    """A loader's device class. It is made from the context and the mainloop's pipeline."""
-
-    @classmethod
-    def maps(cls, plan: Plan, args: Arguments) -> dict[str, Any]:
-        """Run on the host: the tensor maps that it needs."""
-
-    def roles(self) -> dict[str, Role]:
-        """The first warp of "load" also runs the scheduler's `look_ahead`."""
-
-
-class Loop(Protocol):
-    """A mainloop's device class. It is made from the context and the sink."""
-
-    pipeline: Pipeline
-
-    def roles(self) -> dict[str, Role]: ...
-
-    def finish(self) -> None:
-        """Run by every thread, once its role has ended."""
+    def end(self, state: State) -> None:
+        self.after.end(state)
 
 
 class Order(Protocol):

@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import cute
 
 from cutebuild.collectives import flow, ptx, roles, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Role, State, TileScheduler, Work, listed
 from cutebuild.collectives.epilogue.rest import Rest
-from cutebuild.collectives.pipelines import BarrierArea
 from cutebuild.collectives.scheduler.split_k import SplitK
 from cutebuild.spec import abi, geometry, memory, swap
 from cutebuild.spec.parts.choose import threads
@@ -74,37 +73,11 @@ class Kernel:
         plan = swap.as_run(self.plan)
 
         def run(cluster: Any) -> None:
-            self.run(self.context(amend(plan, cluster=cluster), args, maps), order)
+            own, smem = amend(plan, cluster=cluster), cute.arch.get_dyn_smem(cutlass.Uint8, 1024)
+            self.run(Context.create(self.plan, own, args, maps, smem, memory.smem_map(own)), order)
 
         preferred = not plan.fallback_cluster or cute.arch.cluster_size() == geometry.cluster_size(plan)
         flow.when(preferred, lambda: run(plan.cluster), lambda: run(plan.fallback_cluster))
-
-    def context(self, plan: Plan, args: Arguments, maps: dict[str, Any]) -> Context:
-        layout = memory.smem_map(plan)
-        barriers = layout.regions["barriers"]
-        # Through a shuffle, or ptxas would rebuild the address from a slow special register in every loop.
-        smem = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()))
-        thread = cute.arch.thread_idx()[0]
-        rank = cute.arch.block_idx_in_cluster() if geometry.cluster_size(plan) > 1 else Int32(0)
-        layer, in_layer = Int32(0), rank
-        if geometry.cluster_layers(plan) > 1:
-            layer, in_layer = ptx.divide(rank, plan.cluster[0] * plan.cluster[1])
-        cta_n, cta_m = ptx.divide(in_layer, plan.cluster[0])
-        return Context(
-            self.plan,
-            plan,
-            args,
-            {name: Int64(map.get_ptr().toint()) for name, map in maps.items()},
-            smem,
-            layout,
-            BarrierArea(smem + barriers.start, barriers.size),
-            cute.arch.make_warp_uniform(thread >> 5),
-            thread & 31,
-            rank,
-            (cta_m, cta_n),
-            layer,
-            suffix="" if plan.cluster == self.plan.cluster else "_fallback",
-        )
 
     def run(self, ctx: Context, parameters: State) -> None:
         parts = ctx.parts
@@ -125,22 +98,12 @@ class Kernel:
         own = {
             name: x for part, device in made if [*part.warps(ctx.plan)] for name, x in device.roles().items()
         }
-        _start(ctx)
+        roles.set_up(ctx)
+        cute.arch.sync_threads()
+        if ctx.cluster_size > 1:
+            ptx.sync_cluster(relaxed=True)
         roles.dispatch(ctx, own, partial(_work, ctx, scheduler), parts.mainloop.register_limits(ctx.plan))
         mainloop.finish()
-
-
-def _start(ctx: Context) -> None:
-    def set_up() -> None:
-        with cute.arch.elect_one():
-            for map in ctx.maps.values() if ctx.plan.group_by != "list" else ():
-                tensor_maps.prefetch(map)
-            ctx.barriers.initialise()
-
-    flow.when(ctx.warp == 0, set_up)
-    cute.arch.sync_threads()
-    if ctx.cluster_size > 1:
-        ptx.sync_cluster(relaxed=True)
 
 
 def _work(ctx: Context, scheduler: TileScheduler, warps: range, role: Role) -> None:

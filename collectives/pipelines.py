@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, cute
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.spec.geometry import BARRIER_BYTES
@@ -135,3 +136,21 @@ class Pipeline:
             return self.after(pipe_state)
 
         flow.repeat(0, self.stages, pipe_state, step)
+
+
+class Consumer(NamedTuple):
+    """A pipeline as the warps that multiply see it."""
+
+    pipeline: Pipeline
+    release: Callable[[PipelineState, Boolean | None], None]  # a stage, if the condition holds
+    issued: Callable[[], None]  # to run as the tile's last MMAs are issued
+
+    def after_reads(self) -> Consumer:
+        """For lanes that read a stage themselves: that must be over before TMA writes it again."""
+
+        def release(pipe_state: PipelineState, only_if: Boolean | None) -> None:
+            ptx.fence_async_shared()
+            cute.arch.sync_warp()
+            self.release(pipe_state, only_if)
+
+        return self._replace(release=release)

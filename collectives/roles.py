@@ -5,8 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from cutebuild.collectives import flow, ptx
+from cutlass import cute
+
+from cutebuild.collectives import flow, ptx, tensor_maps
 from cutebuild.collectives.contracts import Context, Role
+
+
+def set_up(ctx: Context) -> None:
+    """One thread fetches the tensor maps and initialises the barriers. The CTA must then meet."""
+
+    def action() -> None:
+        with cute.arch.elect_one():
+            for map in ctx.maps.values() if ctx.plan.group_by != "list" else ():
+                tensor_maps.prefetch(map)
+            ctx.barriers.initialise()
+
+    flow.when(ctx.warp == 0, action)
 
 
 def dispatch(

@@ -6,7 +6,7 @@ The host makes `Params` from `cute.Tensor`s and passes them to the kernel, which
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -14,10 +14,10 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass._mlir import ir
 
-from cutebuild.collectives import flow, ptx, roles, tensor_maps, tensors
-from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Role, State, Work
+from cutebuild.collectives import flow, ptx, roles, tensors
+from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Role, Sink, State, Work
+from cutebuild.collectives.epilogue.direct import DirectWrite
 from cutebuild.collectives.load.tma import TmaLoad
-from cutebuild.collectives.pipelines import BarrierArea
 from cutebuild.spec import abi, geometry, memory
 from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Part
 from cutebuild.spec.parts.choose import roles_of
@@ -92,38 +92,14 @@ class _Collective:
     def _context(self, params: Params, smem: cute.Pointer, named_barrier: int) -> Context:
         if smem.memspace != cutlass.AddressSpace.smem or smem.alignment < SWIZZLE_ALIGNMENT:
             raise ValueError(f"smem is {smem}: allocate it in shared memory, aligned to {SWIZZLE_ALIGNMENT}")
-        start, thread = cute.arch.make_warp_uniform(Int32(smem.toint())), cute.arch.thread_idx()[0]
-        barriers, zero = self._layout.regions["barriers"], Int32(0)
-        return Context(
-            self.plan,
-            self.plan,
-            params.args,
-            {name: Int64(map.get_ptr().toint()) for name, map in params.maps.items()},
-            start,
-            self._layout,
-            BarrierArea(start + barriers.start, barriers.size),
-            cute.arch.make_warp_uniform(thread >> 5),
-            thread & 31,
-            zero,
-            (zero, zero),
-            zero,
-            suffix=f"_{params.serial}_",
-            first_named_barrier=named_barrier,
-            owns_tmem=False,
-        )
+        ctx = Context.create(self.plan, self.plan, params.args, params.maps, smem, self._layout)
+        return replace(ctx, suffix=f"_{params.serial}_", first_named_barrier=named_barrier, owns_tmem=False)
 
 
 def _work(ctx: Context, tile: Coordinate) -> Work:
-    m, n, batch = (*tile, 0)[:3]
+    (m, n, batch), (height, width, _) = (*tile, 0)[:3], ctx.plan.tile
     k_tiles = ptx.ceil_divide(ctx.args["k"], geometry.stage_k(ctx.plan)) if "k" in ctx.args else Int32(0)
-    return Work(
-        Int32(m * ctx.plan.tile[0]),
-        Int32(n * ctx.plan.tile[1]),
-        Int32(batch),
-        Int32(0),
-        k_tiles,
-        Boolean(True),
-    )
+    return Work(Int32(m * height), Int32(n * width), Int32(batch), Int32(0), k_tiles, Boolean(True))
 
 
 def _coordinates(plan: Plan) -> cute.Layout:
@@ -183,9 +159,8 @@ class CollectiveMainloop(_Collective):
             raise ValueError(f"a is left out, which takes our loader and a dense, unscaled A, not {plan.a}")
         if not isinstance(k, int) or k != plan.stages * tile.k:
             raise ValueError(
-                f"a is left out, so all of it stays in the {plan.stages} stages of K = {tile.k}: b's K "
-                "must be "
-                f"a static {plan.stages * tile.k}, and it is {k}. Choose `stages` and `tile` to match"
+                f"a is left out, so all of it stays in the {plan.stages} stages of K = {tile.k}: b's K must "
+                f"be a static {plan.stages * tile.k}, and it is {k}. Choose `stages` and `tile` to match"
             )
 
     def bind(self, params: Params, smem: cute.Pointer, named_barrier: int = 1) -> BoundMainloop:
@@ -193,16 +168,10 @@ class CollectiveMainloop(_Collective):
         return BoundMainloop(self._context(params, smem, named_barrier))
 
 
-class _Handover:
+class _Handover(Sink):
     """The sink of a mainloop that is used alone: it gives the accumulator to the kernel's function."""
 
     consume: Callable[[cute.Tensor, cute.Tensor, Coordinate], object]
-
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
-
-    def begin(self) -> State:
-        return ()
 
     def prepare(self, work: Work, place: Place) -> Consume:
         plan, lane, tile = self.ctx.plan, self.ctx.lane, geometry.warp_tile(self.ctx.plan)
@@ -219,16 +188,13 @@ class _Handover:
 
         return hand_over
 
-    def catch_up(self) -> None:
-        pass
-
-    def end(self, state: State) -> None:
-        pass
-
 
 class BoundMainloop:
     def __init__(self, ctx: Context) -> None:
-        self._ctx, self._sink = ctx, _Handover(ctx)
+        self._ctx, self._sink = (
+            ctx,
+            _Handover(ctx, DirectWrite(ctx)),
+        )  # a store with no state, never written to
         self._loop = ctx.parts.mainloop.device_class()(ctx, self._sink)
         loader = ctx.parts.loader.device_class() if "a" in ctx.args else _ResidentA
         self._loader = loader(ctx, self._loop.pipeline)
@@ -252,19 +218,13 @@ class BoundMainloop:
         """
         ctx, self._sink.consume = self._ctx, consume
 
-        def set_up() -> None:
-            with cute.arch.elect_one():
-                for map in ctx.maps.values():
-                    tensor_maps.prefetch(map)
-                ctx.barriers.initialise()
-
         def work(_: range, role: Role) -> None:
             def step(i: Int32, state: State) -> State:
                 return role.step(_work(ctx, tile(i) if callable(tile) else tile), state)
 
             role.end(flow.repeat(0, count, role.begin(), step))
 
-        flow.when(ctx.warp == 0, set_up)
+        roles.set_up(ctx)
         ptx.fence_async_shared()  # for what the kernel has written to `smem_a`
         cute.arch.sync_threads()
         roles.dispatch(ctx, self._loop.roles() | self._loader.roles(), work, None, has_spare_warps=True)
@@ -319,10 +279,8 @@ class _Fragment:
 
 class BoundEpilogue:
     def __init__(self, ctx: Context) -> None:
-        self._ctx, self._sink = (
-            ctx,
-            ctx.parts.epilogue.device_class()(ctx, ctx.parts.store.device_class()(ctx)),
-        )
+        self._ctx, store = ctx, ctx.parts.store.device_class()(ctx)
+        self._sink = ctx.parts.epilogue.device_class()(ctx, store)
 
     def store(self, acc: cute.Tensor, coords: cute.Tensor, tile: Coordinate) -> None:
         """Call from a mainloop's `consume`, or be it. The mainloop must have the same tile and MMA."""

@@ -62,11 +62,7 @@ class StageConverter:
             start = self.ctx.start_of(f"{source.operand}_converted") + copy * wide.bytes
             first = start + panel * wide.panel_bytes
             for i in range(0, len(pairs), 4):
-                ptx.store(
-                    "shared",
-                    first + ptx.swizzled(row, byte + 4 * i, wide.swizzle_bytes),
-                    16,
-                    pairs[i : i + 4],
-                )
+                place = ptx.swizzled(row, byte + 4 * i, wide.swizzle_bytes)
+                ptx.store("shared", first + place, 16, pairs[i : i + 4])
 
         return store

@@ -58,10 +58,8 @@ def load_box(ctx: Context, feed: Feed, load: Load, offset: ptx.Int, at: Sequence
     at = (*at[:axis], row, *at[axis + 1 :])
     if not _splits(feed):
         return load(ctx.maps[feed.name], offset, at)
-    is_last, rest = (
-        rows - row <= feed.box_lines - _LINES,
-        _last_lines(feed, ctx.args) * feed.tile.swizzle_bytes,
-    )
+    is_last = rows - row <= feed.box_lines - _LINES
+    rest = _last_lines(feed, ctx.args) * feed.tile.swizzle_bytes
 
     def in_two() -> None:
         load(ctx.maps[f"{feed.name}_last"], offset, at)

@@ -43,7 +43,7 @@ class _ConvertedPipeline(Pipeline):
 
 
 @dataclass(frozen=True)
-class ConvertedUmma(Umma):
+class MixedInputUmma(Umma):
     def multiply_stage(self, work: Work, k: Int32, pipe_state: Any, acc: Int32) -> None:
         of_a, of_b = (
             pipe_state.copy if geometry.converted_tile(self.ctx.plan, x) else pipe_state.stage for x in "ab"

@@ -26,13 +26,10 @@ class PromotingTmemLoop(TmemLoop):
         self.scales = Scales(ctx, self.place).declare()
 
     def multiply_tile(self, work: Work, turn: Turn) -> Turn:
-        as_a_tile = super().multiply_tile
-        return flow.repeat(
-            work.k_begin,
-            work.k_end,
-            turn,
-            lambda k, turn: as_a_tile(work._replace(k_begin=k, k_end=k + 1), turn),
-        )
+        def stage(k: Int32, turn: Turn) -> Turn:
+            return TmemLoop.multiply_tile(self, work._replace(k_begin=k, k_end=k + 1), turn)
+
+        return flow.repeat(work.k_begin, work.k_end, turn, stage)
 
     def consume(self, work: Work, turn: Turn) -> Turn:
         def stage(k: Int32, handover: PipelineState) -> PipelineState:

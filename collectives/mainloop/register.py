@@ -14,7 +14,7 @@ from cutlass import Boolean, Int32
 from cutebuild.collectives import flow, pipelines, ptx
 from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
-from cutebuild.collectives.pipelines import Pipeline, PipelineState
+from cutebuild.collectives.pipelines import Consumer, Pipeline, PipelineState
 from cutebuild.spec import geometry
 
 
@@ -48,7 +48,7 @@ class RegisterLoop:
 
     def compute(self, work: Work, state: MathState, issued: Callable[[], None] = lambda: None) -> MathState:
         consume = self.epilogue.prepare(work, self.math.place)
-        pipe_state = self.math.multiply(work, self.pipeline, state.pipe_state, self.release, issued)
+        pipe_state = self.math.multiply(work, Consumer(self.pipeline, self.release, issued), state.pipe_state)
         return MathState(pipe_state, state.tiles + 1, consume(self.math.acc, state.epilogue))
 
     def take_turn(self, work: Work, state: MathState) -> MathState:
@@ -62,11 +62,8 @@ class RegisterLoop:
             return self.compute(work, state, lambda: pipelines.arrive(other, self.ctx.lane == 0))
 
         def theirs(state: MathState) -> MathState:
-            return MathState(
-                self.pipeline.skip(state.pipe_state, work.k_end - work.k_begin),
-                state.tiles + 1,
-                state.epilogue,
-            )
+            pipe_state = self.pipeline.skip(state.pipe_state, work.k_end - work.k_begin)
+            return MathState(pipe_state, state.tiles + 1, state.epilogue)
 
         return flow.either(state.tiles & 1 == self.consumer_group, state, mine, theirs)
 

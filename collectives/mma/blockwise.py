@@ -6,7 +6,7 @@ any strides and take no shared memory. Like the accumulator, they live in regist
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,8 @@ from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Context, Place, Work, row_of_b, rows_of
 from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.mma.warp_mma import WarpMma
-from cutebuild.collectives.mma.wgmma import PromotingWgmma, Release, Wgmma
-from cutebuild.collectives.pipelines import Pipeline, PipelineState
+from cutebuild.collectives.mma.wgmma import PromotingWgmma, Wgmma
+from cutebuild.collectives.pipelines import Consumer, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 
@@ -111,16 +111,9 @@ class BlockwiseWgmma(PromotingWgmma):
         plain = Wgmma.create(ctx, warp)
         return BlockwiseWgmma(**vars(plain), scales=Scales(ctx, plain.place).declare())
 
-    def multiply(
-        self,
-        work: Work,
-        pipeline: Pipeline,
-        pipe_state: PipelineState,
-        release: Release,
-        issued: Callable[[], None],
-    ) -> PipelineState:
+    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
         self.scales.fetch(work, work.k_begin)
-        return super().multiply(work, pipeline, pipe_state, release, issued)
+        return super().multiply(work, stages, pipe_state)
 
     def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:
         super().issue_piece(work, k, pipe_state, mma_row, column)
@@ -148,14 +141,7 @@ class BlockwiseWarpMma:
         ).declare()
         return BlockwiseWarpMma(plain, total, plain.place, Scales(ctx, plain.place).declare())
 
-    def multiply(
-        self,
-        work: Work,
-        pipeline: Pipeline,
-        pipe_state: PipelineState,
-        release: Release,
-        issued: Callable[[], None],
-    ) -> PipelineState:
+    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
         partial = self.plain.acc
 
         def promote(k: Int32) -> None:
@@ -166,4 +152,4 @@ class BlockwiseWarpMma:
 
         self.scales.fetch(work, work.k_begin)
         self.acc.clear()
-        return self.plain.multiply(work, pipeline, pipe_state, release, issued, promote)
+        return self.plain.multiply(work, stages, pipe_state, promote)

@@ -23,12 +23,8 @@ class NarrowReader(FragmentReader):
 
     def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
         source, lane = Converter(self.ctx, self.operand), self.ctx.lane
-        format, row, k_offset, along = (
-            source.format,
-            self.first_row + (lane >> 2),
-            STEP * step,
-            8 * (lane & 3),
-        )
+        format, row = source.format, self.first_row + (lane >> 2)
+        k_offset, along = STEP * step, 8 * (lane & 3)
         first, rows = source.address(stage, row, k_offset, along), range(0, self.rows, 8)
         words = tuple(
             x for i in rows for x in ptx.load_shared(first + i * source.tile.swizzle_bytes, format.bits)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Int32
 
-from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Context, Work
 from cutebuild.collectives.mma.metadata import MetadataReader, steps_per_half
-from cutebuild.collectives.mma.wgmma import Metadata, PromotingWgmma, Release, Wgmma
-from cutebuild.collectives.pipelines import Pipeline, PipelineState
+from cutebuild.collectives.mma.wgmma import Metadata, PromotingWgmma, Wgmma
+from cutebuild.collectives.pipelines import Consumer, PipelineState
 
 
 @dataclass(frozen=True)
@@ -41,20 +39,8 @@ class SparseWgmma(Wgmma):
         words = {half: reader.word(work, k, pipe_state.stage, 64 * mma_row, half * count) for half in halves}
         return {step: (words[step // count], step % count) for step in steps}
 
-    def multiply(
-        self,
-        work: Work,
-        pipeline: Pipeline,
-        pipe_state: PipelineState,
-        release: Release,
-        issued: Callable[[], None],
-    ) -> PipelineState:
-        def fenced(pipe_state: PipelineState, only_if: Boolean | None) -> None:
-            ptx.fence_async_shared()  # the metadata must have been read before TMA writes the stage again
-            cute.arch.sync_warp()
-            release(pipe_state, only_if)
-
-        return super().multiply(work, pipeline, pipe_state, fenced, issued)
+    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
+        return super().multiply(work, stages.after_reads(), pipe_state)  # of the metadata
 
 
 @dataclass(frozen=True)

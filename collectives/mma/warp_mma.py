@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from cutlass import Int32, cute
+from cutlass import Int32
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Place, Work
 from cutebuild.collectives.mma.metadata import steps_per_half
 from cutebuild.collectives.mma.registers import RegisterTile
-from cutebuild.collectives.mma.wgmma import Release, mma_elements
-from cutebuild.collectives.pipelines import Pipeline, PipelineState
+from cutebuild.collectives.mma.wgmma import mma_elements
+from cutebuild.collectives.pipelines import Consumer, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 
@@ -124,10 +124,8 @@ class WarpMma:
     def multiply(
         self,
         work: Work,
-        pipeline: Pipeline,
+        stages: Consumer,
         pipe_state: PipelineState,
-        release: Release,
-        issued: Callable[[], None],
         summed: Callable[[Int32], None] = lambda k: None,
     ) -> PipelineState:
         """`summed` runs after the last MMA of each K tile."""
@@ -136,7 +134,7 @@ class WarpMma:
         b = self.readers[1](self.ctx, "b", self.place.column, self.acc.columns)
 
         def first_step(k: Int32, pipe_state: PipelineState) -> Fragments:
-            pipeline.wait_full(pipe_state)
+            stages.pipeline.wait_full(pipe_state)
             return a.read(work, k, pipe_state.stage, 0, None), b.read(work, k, pipe_state.stage, 0, None)
 
         def all_but_last_step(k: Int32, pipe_state: PipelineState, now: Fragments) -> Fragments:
@@ -147,14 +145,12 @@ class WarpMma:
                 )
                 self.issue(step - 1, *now)
                 now = ahead
-            ptx.fence_async_shared()  # the reads must be over before TMA writes the stage again
-            cute.arch.sync_warp()
-            release(pipe_state, None)
+            stages.after_reads().release(pipe_state, None)
             return now
 
         def stage(k: Int32, state: tuple[PipelineState, Fragments]) -> tuple[PipelineState, Fragments]:
             last = all_but_last_step(k - 1, *state)
-            pipe_state = pipeline.after(state[0])
+            pipe_state = stages.pipeline.after(state[0])
             ahead = first_step(k, pipe_state)
             self.issue(steps - 1, *last)
             summed(k - 1)
@@ -163,10 +159,10 @@ class WarpMma:
         self.acc.clear()
         first = first_step(work.k_begin, pipe_state)
         pipe_state, fragments = flow.repeat(work.k_begin + 1, work.k_end, (pipe_state, first), stage)
-        issued()
+        stages.issued()
         self.issue(steps - 1, *all_but_last_step(work.k_end - 1, pipe_state, fragments))
         summed(work.k_end - 1)
-        return pipeline.after(pipe_state)
+        return stages.pipeline.after(pipe_state)
 
     def issue(self, step: int, a: Fragment, b: Fragment) -> None:
         plan, blocks = self.ctx.plan, self.acc.columns // 8

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from cutlass import Boolean, Int32
@@ -11,11 +10,10 @@ from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Place, Work
 from cutebuild.collectives.mma.descriptors import OperandDescriptors
 from cutebuild.collectives.mma.registers import RegisterTile
-from cutebuild.collectives.pipelines import Pipeline, PipelineState
+from cutebuild.collectives.pipelines import Consumer, PipelineState
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
-Release = Callable[[PipelineState, Boolean | None], None]
 Metadata = tuple[Int32, int]  # a sparse MMA's word and selector
 
 
@@ -56,36 +54,27 @@ class Wgmma:
             )
         return Wgmma(*parts)
 
-    def multiply(
-        self,
-        work: Work,
-        pipeline: Pipeline,
-        pipe_state: PipelineState,
-        release: Release,
-        issued: Callable[[], None],
-    ) -> PipelineState:
+    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
         groups = self.groups
 
-        def stage(
-            k: Int32, pipe_states: tuple[PipelineState, PipelineState]
-        ) -> tuple[PipelineState, PipelineState]:
-            previous, pipe_state = pipe_states
-            self.await_stage(work, k, pipeline, pipe_state)
+        def stage(k: Int32, states: tuple[PipelineState, ...]) -> tuple[PipelineState, PipelineState]:
+            previous, pipe_state = states
+            self.await_stage(work, k, stages, pipe_state)
             for group in groups:
                 self.issue_group(work, k, pipe_state, group)
                 _commit_and_wait(self.groups_in_flight)
                 if group is groups[0]:
-                    release(previous, k != work.k_begin)
-            return pipe_state, pipeline.after(pipe_state)
+                    stages.release(previous, k != work.k_begin)
+            return pipe_state, stages.pipeline.after(pipe_state)
 
         last, pipe_state = flow.repeat(work.k_begin, work.k_end, (pipe_state, pipe_state), stage)
-        issued()
+        stages.issued()
         ptx.asm("wgmma.wait_group.sync.aligned 0;")
-        release(last, None)
+        stages.release(last, None)
         return pipe_state
 
-    def await_stage(self, work: Work, k: Int32, pipeline: Pipeline, pipe_state: PipelineState) -> None:
-        pipeline.wait_full(pipe_state)
+    def await_stage(self, work: Work, k: Int32, stages: Consumer, pipe_state: PipelineState) -> None:
+        stages.pipeline.wait_full(pipe_state)
 
     @property
     def k_offsets(self) -> range:
@@ -150,30 +139,23 @@ class PromotingWgmma(Wgmma):
 
     partial: RegisterTile
 
-    def multiply(
-        self,
-        work: Work,
-        pipeline: Pipeline,
-        pipe_state: PipelineState,
-        release: Release,
-        issued: Callable[[], None],
-    ) -> PipelineState:
+    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
         width = self.partial.columns
         pieces = [(s, c) for s in range(self.acc.mma_rows) for c in range(0, self.acc.columns, width)]
 
         def stage(k: Int32, pipe_state: PipelineState) -> PipelineState:
-            pipeline.wait_full(pipe_state)
+            stages.pipeline.wait_full(pipe_state)
             for mma_row, column in pieces:
                 self.issue_piece(work, k, pipe_state, mma_row, column)
                 _commit_and_wait(0)
                 if (mma_row, column) == pieces[-1]:
-                    release(pipe_state, None)
+                    stages.release(pipe_state, None)
                 self.promote(mma_row, column)
-            return pipeline.after(pipe_state)
+            return stages.pipeline.after(pipe_state)
 
         self.acc.clear()
         pipe_state = flow.repeat(work.k_begin, work.k_end, pipe_state, stage)
-        issued()
+        stages.issued()
         return pipe_state
 
     def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:

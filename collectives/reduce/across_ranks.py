@@ -26,23 +26,16 @@ Piece = tuple[int, int]  # an MMA row, and the first of the columns that a lane 
 _PIECES_AT_ONCE = 4
 
 
-@dataclass(frozen=True)
-class AllReduce:
-    ctx: Context
-    epilogue: Sink
-
+class AllReduce(Sink):
     def begin(self) -> State:
-        return flags.call_number(self.ctx), self.epilogue.begin()
-
-    def catch_up(self) -> None:
-        self.epilogue.catch_up()
+        return flags.call_number(self.ctx), self.after.begin()
 
     def end(self, state: State) -> None:
-        self.epilogue.end(state[1])
+        self.after.end(state[1])
         flags.count_call(self.ctx, state[0])
 
     def prepare(self, work: Work, place: Place) -> Consume:
-        region, consume = Region.of(self.ctx, work, place), self.epilogue.prepare(work, place)
+        region, consume = Region.of(self.ctx, work, place), self.after.prepare(work, place)
         scales = [load(region, step) for step in steps(own_part(self.ctx.asked)) if step.node.op == "load"]
         for scale in scales:
             scale.begin()

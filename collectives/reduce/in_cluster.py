@@ -18,28 +18,25 @@ from cutebuild.collectives.reduce import partials
 from cutebuild.spec import geometry
 
 
-class ClusterReduction:
-    def __init__(self, ctx: Context, epilogue: Sink) -> None:
-        plan = ctx.plan
-        self.ctx, self.epilogue, self.bytes = ctx, epilogue, geometry.partial_bytes(plan)
+class ClusterReduction(Sink):
+    def __init__(self, ctx: Context, after: Sink) -> None:
+        super().__init__(ctx, after)
+        plan, self.bytes = ctx.plan, geometry.partial_bytes(ctx.plan)
         self.barrier = ctx.barriers.add(geometry.epilogue_warps(plan), 1) + ctx.warp * geometry.BARRIER_BYTES
         box, self.owner = ptx.divide(ctx.warp, plan.split_k)
         inbox = ctx.start_of("inbox") + box * ((plan.split_k - 1) * self.bytes)
         self.inbox = inbox + ctx.lane * partials.LANE_BYTES
 
     def begin(self) -> State:
-        return Int32(0), self.epilogue.begin()
-
-    def catch_up(self) -> None:
-        self.epilogue.catch_up()
+        return Int32(0), self.after.begin()
 
     def end(self, state: State) -> None:
         phase, state = state
         flow.when(self.owner != self.ctx.layer, lambda: pipelines.wait(self.barrier, phase ^ 1))
-        self.epilogue.end(state)
+        self.after.end(state)
 
     def prepare(self, work: Work, place: Place) -> Consume:
-        ctx, consume = self.ctx, self.epilogue.prepare(work, place)
+        ctx, consume = self.ctx, self.after.prepare(work, place)
 
         def combine(acc: Accumulator, carried: State) -> State:
             phase, state = carried

@@ -6,33 +6,19 @@ last, so it repeats bit for bit. That warp also clears the counter for the next 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import flow, ptx
-from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Share, Sink, State, Work
+from cutebuild.collectives.contracts import Accumulator, Consume, Place, Share, Sink, State, Work
 from cutebuild.collectives.reduce import partials
 from cutebuild.spec import geometry
 
 
-@dataclass(frozen=True)
-class GlobalReduction:
-    ctx: Context
-    epilogue: Sink
-
-    def begin(self) -> State:
-        return self.epilogue.begin()
-
-    def catch_up(self) -> None:
-        self.epilogue.catch_up()
-
-    def end(self, state: State) -> None:
-        self.epilogue.end(state)
-
+class GlobalReduction(Sink):
     def prepare(self, work: Work, place: Place) -> Consume:
-        share, consume = Share(*work.share), self.epilogue.prepare(work, place)
+        share, consume = Share(*work.share), self.after.prepare(work, place)
 
         def reduce(acc: Accumulator, state: State) -> State:
             counter = self.ctx.args["counters"] + 4 * self.of_this_warp(share.counter)

@@ -133,12 +133,6 @@ class Loader(Part):
     arrivals = 1  # on a stage's full barrier, beside TMA's bytes
 
 
-class Mma(Part):
-    """It multiplies stages."""
-
-    kind = "mma"
-
-
 class Mainloop(Part):
     """It runs the MMA over the pipeline, and hands each finished accumulator to a sink."""
 

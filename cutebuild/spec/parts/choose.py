@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cutebuild.spec import geometry
 from cutebuild.spec.parts import epilogues, loaders, mainloops, mmas, reductions, schedulers
-from cutebuild.spec.parts.base import Loader, Mainloop, Mma, Order, Part, Reduction, Scheduler, Store, Warps
+from cutebuild.spec.parts.base import Loader, Mainloop, Order, Part, Reduction, Scheduler, Store, Warps
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
@@ -18,7 +18,7 @@ class Parts(NamedTuple):
     epilogue: Part
     order: Order
     loader: Loader
-    mma: Mma
+    mma: mmas.Mma
     mainloop: Mainloop
     store: Store
     reduction: Reduction | None
@@ -30,20 +30,9 @@ class Parts(NamedTuple):
 
 
 _REGISTER, _TMEM = mainloops.RegisterMainloop(), mainloops.TmemMainloop()
-_MULTIPLIERS: dict[tuple[str, str], tuple[Mma, Mainloop]] = {
-    ("warp", "plain"): (mmas.WarpMma(), _REGISTER),
-    ("warp", "sparse"): (mmas.SparseWarpMma(), _REGISTER),
-    ("warp", "blockwise"): (mmas.BlockwiseWarpMma(), _REGISTER),
-    ("warp", "weight_only"): (mmas.MixedInputWarpMma(), _REGISTER),
-    ("wgmma", "plain"): (mmas.Wgmma(), _REGISTER),
-    ("wgmma", "sparse"): (mmas.SparseWgmma(), _REGISTER),
-    ("wgmma", "blockwise"): (mmas.BlockwiseWgmma(), _REGISTER),
-    ("wgmma", "weight_only"): (mmas.MixedInputWgmma(), _REGISTER),
-    ("tcgen05", "plain"): (mmas.Umma(), _TMEM),
-    ("tcgen05", "sparse"): (mmas.SparseUmma(), _TMEM),
-    ("tcgen05", "blockwise"): (mmas.Umma(), mainloops.PromotingTmemMainloop()),
-    ("tcgen05", "weight_only"): (mmas.MixedInputUmma(), mainloops.MixedInputTmemMainloop()),
-    ("tcgen05", "k96"): (mmas.UltraUmma(), _TMEM),
+_TMEM_MAINLOOPS = {
+    "blockwise": mainloops.PromotingTmemMainloop(),
+    "weight_only": mainloops.MixedInputTmemMainloop(),
 }
 GROUPS = {"m": schedulers.RowGroups(), "k": schedulers.KGroups(), "list": schedulers.ProblemList()}
 SCHEDULERS: dict[str, Scheduler] = {
@@ -60,12 +49,13 @@ _BATCHES, _VALID_ROWS = schedulers.Batches(), schedulers.ValidRows()
 
 def built_in(plan: Plan) -> Parts:
     """What the builder would choose. A draft, which has no shared memory yet, holds no stores back."""
-    is_k96 = plan.instruction_k == geometry.ULTRA_K
+    operands = "k96" if plan.instruction_k == geometry.ULTRA_K else plan.operands
     return Parts(
         _EPILOGUE,
         GROUPS[plan.group_by] if plan.group_by else _VALID_ROWS if plan.valid_rows else _BATCHES,
         _LOADER,
-        *_MULTIPLIERS[plan.mma, "k96" if is_k96 else plan.operands],
+        mmas.FAMILIES[plan.mma][operands],
+        _TMEM_MAINLOOPS.get(operands, _TMEM) if plan.mma == "tcgen05" else _REGISTER,
         _STORES["late" if plan.smem_bytes and geometry.held_subtiles(plan) else plan.store],
         _REDUCTIONS[plan.reduction],
         _ALL_REDUCE if plan.all_reduce else None,

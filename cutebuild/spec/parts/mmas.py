@@ -6,93 +6,50 @@ from collections.abc import Iterator
 
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import Capability
-from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Buffer, Mma
+from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Buffer, Part
 from cutebuild.spec.plan import Plan
 
-_HOME = "cutebuild.collectives.mma"
+
+class Mma(Part):
+    """It multiplies stages."""
+
+    kind, name, summary = "mma", "", ""
+
+    def __init__(self, needs: Capability, device: str, summary: str) -> None:
+        self.needs, self.device = needs, f"cutebuild.collectives.{device}"
+        self.name, self.summary = device.partition(":")[2], summary
 
 
-class WarpMma(Mma):
-    """mma.sync on fragments that each warp reads from the stage."""
-
-    device = f"{_HOME}.warp_mma:WarpMma"
-    needs = Capability.WARP_MMA
-
-
-class SparseWarpMma(WarpMma):
-    """Sparse mma.sync."""
-
-    device = f"{_HOME}.sparse_warp_mma:SparseWarpMma"
-
-
-class BlockwiseWarpMma(WarpMma):
-    """mma.sync, with each stage's sum scaled in f32."""
-
-    device = f"{_HOME}.blockwise:BlockwiseWarpMma"
-
-
-class MixedInputWarpMma(WarpMma):
-    """mma.sync on fragments that are converted in registers."""
-
-    device = f"{_HOME}.mixed_input_warp_mma:MixedInputWarpMma"
-
-
-class Wgmma(Mma):
-    """wgmma with both operands in shared memory."""
-
-    device = f"{_HOME}.wgmma:Wgmma"
-    needs = Capability.WGMMA
-
-
-class SparseWgmma(Wgmma):
-    """Sparse wgmma."""
-
-    device = f"{_HOME}.sparse_wgmma:SparseWgmma"
-
-
-class BlockwiseWgmma(Wgmma):
-    """wgmma, with each stage's sum scaled in f32."""
-
-    device = f"{_HOME}.blockwise:BlockwiseWgmma"
-
-
-class MixedInputWgmma(Wgmma):
-    """wgmma on a copy of each stage, which the consumers convert in shared memory."""
-
-    device = f"{_HOME}.mixed_input_wgmma:MixedInputWgmma"
+class ConvertingMma(Mma):
+    """It reads a converted copy of each narrow operand."""
 
     def shared_memory(self, plan: Plan) -> Iterator[Buffer]:
+        per_stage, copies = self.needs == Capability.WGMMA, geometry.converted_stages(plan)
         for name in "ab":
             if tile := geometry.converted_tile(plan, name):
-                yield Buffer(f"{name}_converted", tile.bytes, SWIZZLE_ALIGNMENT, per_stage=True)
+                yield Buffer(f"{name}_converted", tile.bytes, SWIZZLE_ALIGNMENT, per_stage, copies)
 
 
-class Umma(Mma):
-    """tcgen05.mma into tensor memory."""
-
-    device = f"{_HOME}.umma:Umma"
-    needs = Capability.TCGEN05
-
-
-class SparseUmma(Umma):
-    """Sparse tcgen05.mma."""
-
-    device = f"{_HOME}.sparse_umma:SparseUmma"
-
-
-class UltraUmma(Umma):
-    """tcgen05.mma on FP4 with K = 96."""
-
-    device = f"{_HOME}.ultra_umma:UltraUmma"
-
-
-class MixedInputUmma(Umma):
-    """tcgen05.mma on a converted copy of each stage."""
-
-    device = "cutebuild.collectives.mainloop.mixed_input:ConvertedUmma"
-
-    def shared_memory(self, plan: Plan) -> Iterator[Buffer]:
-        for name in "ab":
-            if tile := geometry.converted_tile(plan, name):
-                copies = geometry.converted_stages(plan)
-                yield Buffer(f"{name}_converted", tile.bytes, SWIZZLE_ALIGNMENT, count=copies)
+_WARP, _GROUP, _TMEM = Capability.WARP_MMA, Capability.WGMMA, Capability.TCGEN05
+_SCALED, _COPY = "with each stage's sum scaled in f32.", "on a converted copy of each stage."
+WARP = {
+    "plain": Mma(_WARP, "mma.warp_mma:WarpMma", "mma.sync on fragments that each warp reads from the stage."),
+    "sparse": Mma(_WARP, "mma.sparse_warp_mma:SparseWarpMma", "Sparse mma.sync."),
+    "blockwise": Mma(_WARP, "mma.blockwise:BlockwiseWarpMma", f"mma.sync, {_SCALED}"),
+    "weight_only": Mma(
+        _WARP, "mma.mixed_input_warp_mma:MixedInputWarpMma", "mma.sync on fragments converted in registers."
+    ),
+}
+WGMMA = {
+    "plain": Mma(_GROUP, "mma.wgmma:Wgmma", "wgmma with both operands in shared memory."),
+    "sparse": Mma(_GROUP, "mma.sparse_wgmma:SparseWgmma", "Sparse wgmma."),
+    "blockwise": Mma(_GROUP, "mma.blockwise:BlockwiseWgmma", f"wgmma, {_SCALED}"),
+    "weight_only": ConvertingMma(_GROUP, "mma.mixed_input_wgmma:MixedInputWgmma", f"wgmma {_COPY}"),
+}
+TCGEN05 = {
+    **dict.fromkeys(("plain", "blockwise"), Mma(_TMEM, "mma.umma:Umma", "tcgen05.mma into tensor memory.")),
+    "sparse": Mma(_TMEM, "mma.sparse_umma:SparseUmma", "Sparse tcgen05.mma."),
+    "k96": Mma(_TMEM, "mma.ultra_umma:UltraUmma", "tcgen05.mma on FP4 with K = 96."),
+    "weight_only": ConvertingMma(_TMEM, "mainloop.mixed_input:MixedInputUmma", f"tcgen05.mma {_COPY}"),
+}
+FAMILIES = {"warp": WARP, "wgmma": WGMMA, "tcgen05": TCGEN05}

@@ -73,8 +73,7 @@ class StoredPart(Part):
     def device_class(self) -> Any:
         raise ValueError(
             f"the {self.kind} is {self.name}, whose code a saved plan does not hold: build from a request "
-            "with "
-            "the part itself, or load an export"
+            "with the part itself, or load an export"
         )
 
     def __repr__(self) -> str:
