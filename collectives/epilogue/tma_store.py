@@ -162,7 +162,11 @@ def encoded(plan: Plan, subtile: Subtile) -> list[list[Int32]]:
 
 def stage_matrices(ctx: Context, squares: list[list[Int32]], staging: Int32) -> None:
     """stmatrix takes up to four squares, and from each lane the address of one line of one."""
-    lane, swizzle_bytes, trans = ctx.lane, _swizzle_bytes(ctx.plan), ".trans" * (ctx.plan.layout_d == "col")
+    lane, swizzle_bytes, trans = (
+        ctx.lane,
+        _swizzle_bytes(ctx.plan),
+        (".trans" if ctx.plan.layout_d == "col" else ""),
+    )
     down, across = min(2, len(squares)), min(2, len(squares[0]))
     right, lower = ptx.divide(lane >> 3 & down * across - 1, down)
     for i in range(0, len(squares), down):

@@ -52,11 +52,11 @@ class Tuned:
 def describe(plan: Plan) -> str:
     words = ["×".join(map(str, plan.tile)), f"c{plan.cluster[0]}×{plan.cluster[1]}", f"s{plan.stages}"]
     words += (
-        ["pingpong"] * (plan.consumer_groups > 1)
-        + ["swapped"] * plan.swap_ab
-        + [f"k/{plan.split_k}"] * (plan.split_k > 1)
+        (["pingpong"] if plan.consumer_groups > 1 else [])
+        + (["swapped"] if plan.swap_ab else [])
+        + ([f"k/{plan.split_k}"] if plan.split_k > 1 else [])
     )
-    return " ".join(words + [plan.scheduler] * (plan.scheduler != "persistent"))
+    return " ".join(words + ([plan.scheduler] if plan.scheduler != "persistent" else []))
 
 
 @overload
