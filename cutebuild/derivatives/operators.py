@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.utils import fill_defaults
-from torch.autograd import forward_ad
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.utils._pytree import tree_map
 
@@ -48,10 +48,14 @@ def define(
     operator = getattr(torch.ops.cutebuild, name).default
 
     def run(*arguments: Any) -> Any:
-        if not _may_need_a_derivative(arguments):
+        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        torch._C._set_grad_enabled(False)  # as `untracked` does, at a tenth of its cost
+        torch._C._set_fwd_grad_enabled(False)
+        try:
             return kernel(*arguments)
-        with untracked():
-            return kernel(*arguments)
+        finally:
+            torch._C._set_grad_enabled(reverse)
+            torch._C._set_fwd_grad_enabled(forward)
 
     def differentiate(keys: Any, *given: Any) -> Any:
         if not _may_need_a_derivative(given):
@@ -79,14 +83,20 @@ _is_transformed = torch._C._are_functorch_transforms_active
 
 def _may_need_a_derivative(arguments: Sequence[Any]) -> bool:
     """Most calls, such as a compiled graph's, need none, and autograd's work would triple their host time."""
-    if forward_ad._current_level >= 0 or _is_transformed():
+    if _is_transformed() or _len_torch_dispatch_stack() or _is_tracing() or torch.compiler.is_compiling():
         return True
-    return torch.is_grad_enabled() and _requires_grad(arguments)
+    return _any_is_followed(arguments, torch.is_grad_enabled())
 
 
-def _requires_grad(values: Sequence[Any]) -> bool:
+def _any_is_followed(values: Sequence[Any], in_reverse: bool) -> bool:
+    """Each tensor is asked for its tangent: a graph enters a dual level without telling `forward_ad`."""
     for x in values:
-        if x.requires_grad if isinstance(x, Tensor) else isinstance(x, (list, tuple)) and _requires_grad(x):
+        if isinstance(x, Tensor):
+            if type(x) not in (Tensor, torch.nn.Parameter) or (in_reverse and x.requires_grad):
+                return True
+            if torch._unpack_dual(x, 0)[1] is not None:
+                return True
+        elif isinstance(x, (list, tuple)) and _any_is_followed(x, in_reverse):
             return True
     return False
 

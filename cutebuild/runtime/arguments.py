@@ -43,7 +43,7 @@ from cutebuild.spec.parts.base import Number
 from cutebuild.spec.plan import Plan
 
 _MATRICES = {"a": "a", "b": "b", "out": "d"}  # the call's keywords, and the request's
-_EMPTY_K = 128  # K = 0 runs on zeros of this depth, which every format can load
+_EMPTY_K = 128  # K = 0 runs on zeros with this K, which every format can load
 
 
 class Interface:

@@ -31,10 +31,10 @@ class Problem:
         if not a or not b:
             raise unfit(": each needs at least one dimension")
         *a_batch, m, k = a if len(a) > 1 else (1, *a)
-        *b_batch, depth, n = b if len(b) > 1 else (*b, 1)
-        if k != depth:
+        *b_batch, b_k, n = b if len(b) > 1 else (*b, 1)
+        if k != b_k:
             hint = ": for a weight stored as [N, K], pass its .T" if n == k else ""
-            raise unfit(f", so K is both {k} and {depth}{hint}")
+            raise unfit(f", so K is both {k} and {b_k}{hint}")
         if gated and n % 2:
             raise unfit(f": a gated activation pairs b's columns, so N = {n} must be even")
         if group_by and (len(a), len(b), b_batch) != ((2, 3, [groups]) if group_by == "m" else (2, 2, [])):
