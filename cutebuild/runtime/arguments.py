@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -189,7 +190,8 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     if "fault_word" in positions:
         call.fault_word = faults.word(device)
         known["fault_word"] = call.fault_word.data_ptr()
-    known |= {f"{name}_length": x.numel() for name, x in flat.items()}
+    for name in extras.keys() & flat:
+        known[f"{name}_length"] = flat[name].numel()
     known["up_scale_row"] = round_up(problem.columns, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     call.short_tensors = backing.needs(plan, problem, batching, flat, positions)
@@ -220,7 +222,7 @@ def _fill_in(
         size = batching.m, problem.n, batching.kernel.size
         call.exchange_bytes = exchange.half_bytes(plan, *size)
         values["signature"] = peers.signature(plan, *size)
-    call.arguments = [values.get(name, 0) for name in positions]
+    call.arguments = list(map(values.get, positions, itertools.repeat(0)))
     if batching.loops:
         call.later_launches = [[(positions[x], by) for x, by in at.items()] for at in batching.offsets()]
 

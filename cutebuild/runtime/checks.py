@@ -84,7 +84,7 @@ def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, t
 
 def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
     gpu_of = machine.current().gpu_of
-    gpu = gpu_of(flat["a"])
+    gpu, plain = gpu_of(flat["a"]), torch.Tensor.__torch_dispatch__
     for name, tensor in flat.items():
         other = gpu_of(tensor)
         if other is None or gpu is None:
@@ -93,7 +93,7 @@ def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:
             raise ValueError(
                 f"a is on cuda:{gpu.index} and {name} is on cuda:{other.index}: move them to one GPU"
             )
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if type(tensor).__torch_dispatch__ is not plain:
             raise TypeError(f"{name} is a {type(tensor).__name__}: pass the plain tensor that it wraps")
     assert gpu is not None
     if not gpu.runs(plan.target):

@@ -29,8 +29,10 @@ class Gpu:
 
     def runs(self, target: str) -> bool:
         """An "a" target is for one chip; an "f" target also for the later chips of its family."""
+        if target[3:-1] == self.arch[2:]:
+            return True
         built, own = int(target[3:-1]), int(self.arch[2:])
-        return built == own or (target[-1] == "f" and built // 10 == own // 10 and built < own)
+        return target[-1] == "f" and built // 10 == own // 10 and built < own
 
 
 class Machine(Protocol):

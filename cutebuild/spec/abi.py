@@ -36,7 +36,7 @@ from cutebuild.spec import exchange, geometry, operands
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import ceil_div
 from cutebuild.spec.parts.base import Argument, Part, Vector
-from cutebuild.spec.parts.choose import parts_of
+from cutebuild.spec.parts.choose import parts_of, scheduler_of
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
@@ -116,7 +116,7 @@ def tile_order(
     if plan.group_by in ("m", "list"):
         raster_group = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly less
     pieces = _tiles(plan, m, n, batches, others) * (plan.split_k if plan.reduction == "global" else 1)
-    scheduler = parts_of(plan).scheduler
+    scheduler = scheduler_of(plan)
     clusters = min(pieces * scheduler.pieces, resident_clusters) if scheduler.persistent else pieces
     return {"clusters": clusters, "band": min(plan.swizzle, lines) if plan.swizzle else raster_group}
 
@@ -136,7 +136,7 @@ def workspace(
     """What a reduction through global memory needs. Stream-K splits only the tiles of its last wave."""
     tiles = _tiles(plan, m, n, batches, others)
     slots = tiles * plan.split_k
-    if parts_of(plan).scheduler.pieces > 1:
+    if scheduler_of(plan).pieces > 1:
         tiles = min(tiles, clusters)
         slots = tiles + clusters
     warps = plan.cluster[0] * plan.cluster[1] * geometry.consumer_group_warps(plan)

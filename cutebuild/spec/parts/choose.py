@@ -69,6 +69,11 @@ def parts_of(plan: Plan) -> Parts:
     return built_in(plan)._replace(**own) if own else built_in(plan)
 
 
+def scheduler_of(plan: Plan) -> Scheduler:
+    """`parts_of(plan).scheduler` without choosing the other parts: each new shape of a call asks for it."""
+    return parts_of(plan).scheduler if plan.own_parts else SCHEDULERS[plan.scheduler]
+
+
 def roles_of(plan: Plan) -> list[Warps]:
     """From warp 0 up. The first are those that run the epilogue."""
     parts, run = parts_of(plan), as_run(plan)
