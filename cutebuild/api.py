@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from cutebuild.runtime import machine
 from cutebuild.runtime.gemm import Gemm, build, load
-from cutebuild.schedules.select import check_plan, select
-from cutebuild.schedules.standalone import select_alone
+from cutebuild.schedules.select import check_plan, select, select_alone
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.request import RequestKeywords, takes_request
 

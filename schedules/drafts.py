@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutebuild.schedules import epilogues, features
+from cutebuild.rules.hardware import INSTRUCTION_K_BITS
+from cutebuild.schedules import epilogues, features, kinds, mixed_input, operands
 from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.builders.scheduler import check_scheduling, with_scheduling
-from cutebuild.schedules.operands import draft_plan
+from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.report import Report
-from cutebuild.schedules.request import Request
+from cutebuild.schedules.request import AUTO, Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec import swap
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.errors import Violation
+from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan, amend
 
 _TWINS = {"a": "b", "align_a": "align_b", "layout_a": "layout_b"}
@@ -30,14 +34,108 @@ class Draft(NamedTuple):
     violations: list[Violation]
 
 
+def _untiled_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
+    """A plan with everything settled that does not depend on the tile, and the reason for its instruction."""
+    chip, wanted = CHIPS[arch], traits(request.schedule)
+    a, b = operands.formats_of(request, report)
+    given_b, converts = b, mixed_input.applies(request, a, b, chip)
+    if converts:
+        operands.check_layouts(request, a, b, chip, converts, report)
+        kind, reason = "f16", f"no MMA takes {a.name} x {b.name}, so the mainloop converts them to 16 bits"
+    else:
+        kinds.check_chip(a, b, chip, report)
+        operands.check_layouts(request, a, b, chip, converts, report)
+        if not kinds.check_pair(a, b, chip, report):
+            a = b = FORMATS["bf16"] if a.element == "s4" else a
+        kind, reason = kinds.choose_kind(request, a, b, chip, report)
+    align_a = operands.alignment(request, "align_a", a, kind, report)
+    align_b = operands.alignment(request, "align_b", given_b, kind if b is given_b else "mxf4", report)
+    _check_promotion(request, a, report)
+    packed = kind.startswith("mxf4")
+    bits = 4 if packed else 16 if converts else max(a.bits, 8)
+    step = INSTRUCTION_K_BITS // bits * (2 if request.sparse else 1)
+    ultra = (
+        packed
+        and not request.sparse
+        and (wanted.ultra or (request.schedule is AUTO and _suits_ultra(request, arch)))
+    )
+    if ultra:
+        reason = (
+            f"packed FP4 with one {a.scale} scale for {a.block} elements, and half as much K again as SM100's"
+        )
+    plan = Plan(
+        schedule=str(request.schedule),
+        epilogue_schedule=str(request.epilogue_schedule),
+        arch=arch,
+        a=a.name,
+        b=b.name,
+        c=operands.addend("c", request.c, report),
+        d=operands.output(request, b if converts and b.bits == 16 else a, chip, report),
+        acc=operands.accumulator(request, kind, a, converts, report),
+        fast_accum=bool(request.fast_accum or wanted.fast_accum),
+        layout_a=request.layout_a,
+        layout_b=request.layout_b,
+        layout_c=request.layout_c or request.layout_d,
+        layout_d=request.layout_d,
+        align_a=align_a,
+        align_b=align_b,
+        align_c=0,
+        align_d=0,
+        tile=(0, 0, 0),
+        cluster=(1, 1, 1),
+        stages=0,
+        mma=request.mma or chip.mmas[0],
+        bias=operands.addend("bias", request.bias, report),
+        epilogue=request.epilogue,
+        problem=request.problem,
+        target=chip.target,
+        mainloop="",
+        instruction="",
+        kind=kind,
+        instruction_k=ULTRA_K if ultra else step,
+        sparse=bool(request.sparse),
+        metadata="smem" if request.sparse else None,
+        warp_grid=(4, 1),
+        store="direct",
+    )
+    return plan, reason
+
+
+def _suits_ultra(request: Request, arch: str) -> bool:
+    """Whether to take the MMA with K = 96. Only a problem with a small N or K is better without it."""
+    if not CHIPS[arch].has(Capability.FP4_K96):
+        return False
+    if request.tile:
+        return request.tile[2] == ULTRA_TILE_K
+    n, k = request.problem[1:3] if request.problem else (ULTRA_TILE_N[0], ULTRA_TILE_K)
+    return n >= ULTRA_TILE_N[0] and k >= ULTRA_TILE_K
+
+
+def _check_promotion(request: Request, a: Format, report: Report) -> None:
+    wanted = traits(request.schedule)
+    if wanted.fast_accum and request.fast_accum is False:
+        message = f"fast_accum=False, but {request.schedule} never promotes its partial sums"
+        report.refuse("fast_accum", message, {"fast_accum": True}, {"schedule": None})
+    if a.is_blockwise and (request.fast_accum or wanted.fast_accum):
+        message = f"{a.name} is scaled as its partial sums are promoted, which fast_accum would skip"
+        report.refuse("fast_accum", message, {"fast_accum": False}, {"fast_accum": False, "schedule": None})
+    if a.is_blockwise and request.sparse:
+        report.refuse(
+            "no_kernel",
+            f"there is no kernel yet for sparse {a.name}",
+            {"sparse": False},
+            operands.both("e4m3"),
+        )
+
+
 def draft(request: Request, arch: str) -> Draft:
     report = Report()
     request = epilogues.check_epilogue(features.check_mma(request, arch, report), arch, report)
     before = len(report.violations)
     if request.swap_ab:
-        a = request.a or traits(request.schedule).format or "bf16"
-        request = replace(request, **swap.exchanged(replace(request, a=a, b=request.b or a)))
-    plan, reason = draft_plan(request, arch, report)
+        a, b = operands.names_of(request)
+        request = replace(request, **swap.exchanged(replace(request, a=a, b=b)))
+    plan, reason = _untiled_plan(request, arch, report)
     report.violations[before:] = as_asked(request, report.violations[before:])
     plan = amend(plan, mma=BUILDERS[plan.mma].family_for(request, plan))
     BUILDERS[plan.mma].check_types(plan, report)

@@ -21,17 +21,8 @@ _SUB_BYTE = ("e2m1", "e2m3", "e3m2")
 _AXES = {"load": ("", "m", "n", "mn"), "store": ("mn",), "amax": ("", "m")}
 _TAKEN = (
     *("a", "b", "c", "d", "m", "n", "k", "out", "alpha", "beta", "offs", "valid_rows", "max_sms"),
-    *(
-        "partials",
-        "counters",
-        "batches",
-        "clusters",
-        "band",
-        "self",
-        "zero_rest",
-        "up_scale_row",
-        "fault_word",
-    ),
+    *("partials", "counters", "batches", "clusters", "band"),
+    *("self", "zero_rest", "up_scale_row", "fault_word"),
     *("peers", "rank", "signature", "half_bytes", "timeout", "status", "multicast"),
     *(f"peer_{rank}" for rank in range(MAX_RANKS)),
     *(
@@ -123,12 +114,11 @@ def _faults(expression: Expr, arch: str, has_bias: bool) -> list[Fault]:
 
 def check_epilogue(request: Request, arch: str, report: Report) -> Request:
     """The request, less an expression that cannot be computed."""
-    if isinstance(request.epilogue, Expr) and (faults := _faults(request.epilogue, arch, bool(request.bias))):
+    if isinstance(request.epilogue, Expr):
+        faults = _faults(request.epilogue, arch, bool(request.bias))
         for rule, message in faults:
             report.refuse(rule, f"epilogue: {message}", {"epilogue": None})
-        return replace(request, epilogue=None)
-    if isinstance(request.epilogue, Expr):
-        request = replace(request, epilogue=request.epilogue.as_of_now())
+        request = replace(request, epilogue=None if faults else request.epilogue.as_of_now())
     if request.swap_ab and gating(request.epilogue):
         message = "swap_ab=True puts gate and up in different rows of the MMA, which different threads hold"
         report.refuse("swap_ab", message, {"swap_ab": False}, {"epilogue": None})

@@ -1,4 +1,4 @@
-"""The first step of a selection: the chip, and whether the tags and options have a kernel on it."""
+"""The chip, and whether the tags and options have a kernel on it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from cutebuild.schedules.builders import BUILDERS
-from cutebuild.schedules.catalog import Tag
+from cutebuild.schedules.catalog import TAGS, Tag
 from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
-from cutebuild.schedules.traits import counterpart, plain_counterpart, store_of, traits
+from cutebuild.schedules.traits import counterpart, traits
 from cutebuild.spec import local
 from cutebuild.spec.arch import CHIPS, Capability, suggested_chips
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.parts.choose import GROUPS
 
 
 def choose_arch(request: Request, report: Report) -> str:
@@ -40,7 +41,7 @@ def choose_arch(request: Request, report: Report) -> str:
     return chips[0]
 
 
-def check_tags(request: Request, arch: str, report: Report) -> Request:
+def check_schedule(request: Request, arch: str, report: Report) -> Request:
     """The request, with the automatic tag in place of one that cannot be built."""
     schedule, wanted = request.schedule, traits(request.schedule)
     same_types = {"a": wanted.format} if wanted.format and not request.a else {}
@@ -62,7 +63,9 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
         report.refuse("schedule_kind", message, automatic)
     elif wanted.lacks:
         message = f"{schedule} is a CUTLASS schedule, but there is no kernel yet for {wanted.lacks}"
-        report.refuse("no_kernel", message, {**automatic, "schedule": plain_counterpart(schedule)}, automatic)
+        plain = schedule.__name__.replace("PtrArray", "").replace("Sparse", "")  # for one dense problem
+        twin = plain if plain in TAGS and plain != schedule.__name__ else None
+        report.refuse("no_kernel", message, {**automatic, "schedule": twin}, automatic)
     if not CHIPS[arch].has(wanted.needs):
         missing = wanted.needs & ~CHIPS[arch].capabilities
         if wanted.ultra:
@@ -80,17 +83,14 @@ def check_tags(request: Request, arch: str, report: Report) -> Request:
         request = replace(
             request, schedule=AUTO, a=request.a or wanted.format, grouped=grouped, sparse=sparse
         )
-    return (
-        request
-        if _epilogue_tag_fits(request, arch, report)
-        else replace(request, epilogue_schedule=EPILOGUE_AUTO)
-    )
+    return request
 
 
-def _epilogue_tag_fits(request: Request, arch: str, report: Report) -> bool:
+def check_epilogue_tag(request: Request, arch: str, report: Report) -> Request:
+    """The same for the epilogue's tag."""
     tag, wanted = request.epilogue_schedule, traits(request.epilogue_schedule)
     ctas = traits(request.schedule).ctas
-    base = "NoSmemWarpSpecialized" if store_of(tag) == "direct" else "TmaWarpSpecialized"
+    base = "NoSmemWarpSpecialized" if wanted.store == "direct" else "TmaWarpSpecialized"
     base, chip = f"PtrArray{base}" if wanted.grouped else base, CHIPS[arch]
     suffixes = [f"{x}Sm" for x in ((ctas,) if ctas else (2, 1))] if chip.has(Capability.TCGEN05) else [""]
     repairs = [{"epilogue_schedule": name} for name in (*(base + suffix for suffix in suffixes), None)]
@@ -109,8 +109,8 @@ def _epilogue_tag_fits(request: Request, arch: str, report: Report) -> bool:
         message = f"{tag} reads a {wanted.ctas}SM accumulator, but {request.schedule} makes a {ctas}SM one"
         report.refuse("epilogue_schedule", message, *repairs)
     else:
-        return True
-    return False
+        return request
+    return replace(request, epilogue_schedule=EPILOGUE_AUTO)
 
 
 def check_mma(request: Request, arch: str, report: Report) -> Request:
@@ -141,7 +141,7 @@ def _has_form(request: Request, key: str, form: str, implying: dict[str, object]
 
 
 def check_form(request: Request, report: Report) -> Request:
-    """The request, with `sparse` and `grouped` as its tags imply."""
+    """The request, with `sparse` and `grouped` as its tags imply, and with its `group_by`."""
     wanted = traits(request.schedule)
     tags = {"schedule": request.schedule, "epilogue_schedule": request.epilogue_schedule}
     implying: dict[str, object] = {key: tag for key, tag in tags.items() if traits(tag).grouped}
@@ -160,6 +160,8 @@ def check_form(request: Request, report: Report) -> Request:
         message = f"{request.schedule} has no sparse form: the sparse FP4 MMA has K = 128"
         report.refuse("schedule_form", message, _without(request, ["schedule"]), {"sparse": False})
         request = replace(request, schedule=AUTO, a=request.a or wanted.format)
+    if grouped and not request.group_by:  # rows where the layouts allow that
+        request = replace(request, group_by="list" if GROUPS["m"].misplaced(request) else "m")
     return replace(request, grouped=grouped, sparse=sparse) if grouped or sparse else request
 
 

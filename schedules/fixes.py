@@ -21,12 +21,6 @@ _KEPT = ("a", "b", "sparse", "grouped")  # a fix changes these only by saying so
 _ATTEMPTS = 40  # for each way to mend the first violation
 
 
-def _state(request: Mapping[str, Any], fix: Fix) -> frozenset[tuple[str, str]]:
-    """What a fix changes. Values are compared as text, since a caller's can be of any type."""
-    changes = ((key, repr(value)) for key, value in fix.items())
-    return frozenset((key, text) for key, text in changes if text != _shown(request.get(key)))
-
-
 def _shown(value: object) -> str:
     if isinstance(value, Expr):
         return "an expression"  # no fix offers one, and one past the limits may be too large to print
@@ -45,15 +39,17 @@ def _keeping_form(request: Mapping[str, Any], fix: Fix) -> Fix:
     }
 
 
-def _complete(request: Mapping[str, Any], first: Fix, seen: set[frozenset]) -> tuple[Fix, Plan] | None:
+def _complete(request: Mapping[str, Any], first: Fix) -> tuple[Fix, Plan] | None:
     """A fix that begins with one repair, found depth first by mending the first rule still broken."""
-    pending, attempts = [first], 0
-    while pending and attempts < _ATTEMPTS:
+    pending = [first]
+    seen: set[frozenset[tuple[str, str]]] = {frozenset()}
+    while pending and len(seen) <= _ATTEMPTS:
         fix = _keeping_form(request, pending.pop())
-        if (state := _state(request, fix)) in seen:
+        # Values are compared as text, since a caller's can be of any type.
+        changes = frozenset((key, repr(x)) for key, x in fix.items() if repr(x) != _shown(request.get(key)))
+        if changes in seen:
             continue
-        seen.add(state)
-        attempts += 1
+        seen.add(changes)
         outcome = resolve({**request, **fix})
         if isinstance(outcome, Plan):
             return fix, outcome
@@ -94,8 +90,7 @@ def nearest_fixes(request: Mapping[str, Any], violations: Sequence[Violation]) -
     """At least one set of changes that makes the request legal, the nearest first."""
     fixes: list[Fix] = []
     for repair in violations[0].repairs:
-        found = _complete(request, dict(repair), {frozenset()})
-        if found:
+        if found := _complete(request, dict(repair)):
             fix = _tidy(request, *found)
             # A part of an earlier fix only drops what that one corrects; a superset of one is noise.
             if not any(fix.items() <= known.items() or known.items() <= fix.items() for known in fixes):

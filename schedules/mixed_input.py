@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from cutebuild.schedules.loads import K_MAJOR
-from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.arch import Capability, Chip
@@ -32,16 +30,6 @@ def applies(request: Request, a: Format, b: Format, chip: Chip) -> bool:
     if wanted.scaled is False and not wanted.grouped:
         return False
     return "F8f6f4" not in request.schedule.__name__ and is_pair(a, b, chip)
-
-
-def check_layouts(request: Request, report: Report) -> None:
-    for key, wanted in K_MAJOR.items():
-        if getattr(request, key) != wanted:
-            message = (
-                f"{key}={getattr(request, key)!r}: weights are converted in runs along K, so both operands "
-                f"must be contiguous along it ({wanted!r})"
-            )
-            report.refuse("operand_layout", message, {key: wanted})
 
 
 def stage_ks(a: Format, b: Format, most: int) -> list[int]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from cutebuild.schedules.builders import BUILDERS
-from cutebuild.schedules.builders.scheduler import note_parts
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec import geometry, memory, sparsity, swap
 from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.parts.base import Part
 from cutebuild.spec.plan import Decision, Plan, amend
 
 _READING_ORDER = (
@@ -26,14 +26,28 @@ _READING_ORDER = (
 )
 
 
-def _variant(plan: Plan) -> str:
-    """The end of the mainloop's name."""
-    words = ["_block_scaled"] if plan.multiplied("a").mma_scale else []
-    if plan.operands != "plain":
-        words.append(f"_{plan.operands}")
-    if plan.instruction_k == geometry.ULTRA_K:
-        words.append("_k96")
-    return "".join(words)
+def _note_parts(request: Request, plan: Plan, estimate: str, report: Report) -> None:
+    """Note what each part does. The mainloop, the MMA and our stores have their own lines."""
+
+    def said(part: Part) -> str:
+        text = part.summary.removesuffix(".")
+        return text[:1].lower() + text[1:] if text[1:2].islower() or text[1:2] == " " else text or ASKED
+
+    parts = plan.parts
+    report.note("loader", parts.loader.name, said(parts.loader))
+    report.note("scheduler", plan.scheduler, said(parts.scheduler))
+    for part in plan.own_parts:
+        if part.kind in ("mainloop", "store"):
+            report.note(part.kind, part.name, said(part))
+    if plan.split_k > 1 and parts.reduction:
+        report.note(
+            "split_k", plan.split_k, f"{ASKED if request.split_k else estimate}; {said(parts.reduction)}"
+        )
+    if plan.all_reduce:
+        route = "multimem" if plan.multimem else "peer pointers"
+        report.note("all_reduce", plan.all_reduce, f"over {plan.ranks} ranks, tile by tile, through {route}")
+    if plan.group_by:
+        report.note("group_by", plan.group_by, said(parts.order))
 
 
 def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision]) -> Plan:
@@ -46,7 +60,9 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     named, builder = traits(request.schedule).concrete, BUILDERS[plan.mma]
     schedule = plan.schedule if named else builder.schedule(plan)
     (mainloop, mainloop_reason), instruction = builder.mainloop(plan), builder.instruction(plan)
-    mainloop += _variant(plan)
+    mainloop += "_block_scaled" if plan.multiplied("a").mma_scale else ""
+    mainloop += f"_{plan.operands}" if plan.operands != "plain" else ""
+    mainloop += "_k96" if plan.instruction_k == geometry.ULTRA_K else ""
     estimate = f"the best estimate for {by_x(asked.problem)}" if asked.problem and all(asked.problem) else ""
     chosen = estimate or "the first legal choice for a large problem"
     if geometry.promotion_columns(plan) and plan.operands != "blockwise":
@@ -72,7 +88,7 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
         report.note("converted", f"to {plan.widened}", builder.conversion)
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
-    note_parts(request, plan, chosen, report)
+    _note_parts(request, plan, chosen, report)
     capacity = f"of {CHIPS[plan.arch].smem_bytes:,}"
     if plan.tmem_columns and (used := memory.smem_map(plan).used) < plan.smem_bytes:
         capacity += f"; {used:,} are used, and the rest keep out CTAs that would find no tensor memory"

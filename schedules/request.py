@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from cutebuild.rules.elements import bare
-from cutebuild.rules.tags import Tag, as_tag
-from cutebuild.schedules.catalog import TAGS
+from cutebuild.rules.tags import as_tag
+from cutebuild.schedules.catalog import TAGS, Tag
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.type_names import VOID, format_name
 from cutebuild.spec.arch import CHIPS
@@ -110,13 +111,6 @@ def _cluster(value: Any) -> tuple[int, ...]:
     return (*map(_integer, extents), 1)[:3]
 
 
-def _boolean(value: Any) -> bool:
-    return (
-        _choice("a boolean", "true", "false", yes="true", no="false", **{"1": "true", "0": "false"})(value)
-        == "true"
-    )
-
-
 def _choice(what: str, *names: str, **synonyms: str) -> Callable[[Any], str]:
     """A reader of one of `names` that ignores letter case, `_`, `-` and C++ namespaces."""
     known = {name.replace("_", ""): name for name in names} | synonyms
@@ -133,11 +127,8 @@ def _choice(what: str, *names: str, **synonyms: str) -> Callable[[Any], str]:
 _row_or_column = _choice(
     "a layout", "row", "col", rowmajor="row", column="col", columnmajor="col", colmajor="col"
 )
+_truth = _choice("a boolean", "true", "false", yes="true", no="false", **{"1": "true", "0": "false"})
 _activation = _choice("an activation", *ACTIVATIONS, *GATED_ACTIVATIONS, swish="silu")
-
-
-def _layout(value: Any) -> str:
-    return _row_or_column(str(value).removesuffix("*"))
 
 
 def _arch(value: Any) -> str:
@@ -173,8 +164,8 @@ _BY_KIND: dict[str, Callable[[Any], Any]] = {
     "format": _format,
     "operand format": _format,
     "addend format": lambda value: _format(value, optional=True),
-    "flag": _boolean,
-    "layout": _layout,
+    "flag": lambda value: _truth(value) == "true",
+    "layout": lambda value: _row_or_column(str(value).removesuffix("*")),
     "count": _integer,
     "count or zero": lambda value: _integer(value, least=0),  # CUTLASS writes 0 beside a void C
     "tile": lambda value: tuple(map(_integer, _extents(value, "(M, N, K)"))),
@@ -201,13 +192,6 @@ _READERS = {
     for name, keyword in TABLE.items()
     if keyword.kind != "part"
 }
-
-
-def _refuse_value(report: Report, key: str, error: Exception) -> None:
-    rule = {NoKernel: "no_kernel", UnknownName: "unknown_name"}.get(type(error), "bad_value")
-    match = getattr(error, "match", None)
-    nearest: Sequence[dict[str, Any]] = [{key: match}] if match else []
-    report.refuse(rule, f"{key}: {error}", *nearest, {key: None})
 
 
 def _refuse_keywords(report: Report, strays: Mapping[str, Any]) -> None:
@@ -259,9 +243,12 @@ def parse(keywords: Mapping[str, Any], report: Report) -> Request:
             else:
                 values[key] = read(value)
         except (ValueError, TypeError, RecursionError) as error:
-            _refuse_value(report, key, error)
-            if match := getattr(error, "match", None):
-                values |= _stand_in(key, match)
+            rule = {NoKernel: "no_kernel", UnknownName: "unknown_name"}.get(type(error), "bad_value")
+            match = getattr(error, "match", None)
+            report.refuse(rule, f"{key}: {error}", *([{key: match}] if match else []), {key: None})
+            if match:
+                with suppress(ValueError):  # a match for one part of a block-scaled type's name is no format
+                    values[key] = read(match)
     if any(str(keywords.get(key)).endswith("*") for key in values if key.startswith("layout")):
         values.setdefault("grouped", True)  # CUTLASS's pointer layouts
     if values.get("scheduler") == GROUP_SCHEDULER:
@@ -269,10 +256,3 @@ def parse(keywords: Mapping[str, Any], report: Report) -> Request:
     if values.get("align_d") == 128 // 6 and values.get("d") and FORMATS[values["d"]].bits == 6:
         del values["align_d"]  # CUTLASS's `128 / sizeof_bits` for 16 bytes, which leaves a remainder for FP6
     return Request(**values)
-
-
-def _stand_in(key: str, match: str) -> dict[str, Any]:
-    try:
-        return {key: _READERS[key](match)}
-    except ValueError:  # a match for one part of a block-scaled type's name is no format
-        return {}

@@ -9,7 +9,7 @@ from typing import Any
 from cutebuild.schedules import drafts, features, own_parts, tiles
 from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.builders.epilogue import with_store_and_stages
-from cutebuild.schedules.builders.scheduler import check_scheduling, choose_groups, default_reduction
+from cutebuild.schedules.builders.scheduler import check_scheduling, default_reduction
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics import ranking
 from cutebuild.schedules.heuristics.candidates import Tiling
@@ -43,7 +43,9 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
         check_scheduling(request, plan, report)
     builder = BUILDERS[plan.mma]
     builder.check_tile_mn(plan, report)
-    tiles.check_tile(plan, report)
+    tiles.check_k(plan, report)
+    for operand in "ab":
+        tiles.check_lines(plan, operand, report)
     if report.violations and not request.tile:
         return plan, report
     has_shape = not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations)
@@ -87,8 +89,8 @@ def begin(keywords: Mapping[str, Any]) -> tuple[Request, Draft, Report]:
     report = Report()
     request = parse(keywords, report)
     arch = features.choose_arch(request, report)
-    request = features.check_form(features.check_tags(request, arch, report), report)
-    request = choose_groups(request)
+    request = features.check_epilogue_tag(features.check_schedule(request, arch, report), arch, report)
+    request = features.check_form(request, report)
     return request, drafts.draft(request, arch), report
 
 

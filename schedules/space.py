@@ -13,7 +13,7 @@ from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
 from cutebuild.schedules.resolve import ranked
-from cutebuild.schedules.traits import store_of, traits
+from cutebuild.schedules.traits import traits
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan, amend
@@ -53,7 +53,7 @@ def _in_each_cluster(plan: Plan) -> Iterator[Plan]:
 def _with_each_store(keywords: Mapping[str, Any], request: Request) -> Iterator[Plan]:
     plans = list(ranked(keywords, _grid))
     yield from plans
-    if store_of(request.epilogue_schedule) is None:
+    if traits(request.epilogue_schedule).store is None:
         for name in dict.fromkeys(
             BUILDERS[plan.mma].epilogue_schedule(plan, "direct") for plan in plans if plan.store == "tma"
         ):

@@ -1,4 +1,4 @@
-"""The third step of a selection: whether the hardware can run a tile and a cluster."""
+"""Whether the hardware can run a tile and a cluster."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def multiples(step: int, most: int) -> range:
     return range(step, most + 1, step)
 
 
-def _check_k(plan: Plan, report: Report) -> None:
+def check_k(plan: Plan, report: Report) -> None:
     operand, step = FORMATS[plan.a], plan.instruction_k
     if step == geometry.ULTRA_K:
         reason = "that is where MMAs of K = 96 and 128-byte swizzles end together"
@@ -82,7 +82,7 @@ def _check_k(plan: Plan, report: Report) -> None:
     require(plan, 2, legal, reason, report)
 
 
-def _check_lines(plan: Plan, operand: str, report: Report) -> None:
+def check_lines(plan: Plan, operand: str, report: Report) -> None:
     """What TMA and the swizzles demand of the contiguous extent of one operand's tile."""
     format, tile, ctas = FORMATS[getattr(plan, operand)], geometry.operand_tile(plan, operand), plan.cta_group
     axis = "ab".index(operand)
@@ -109,13 +109,6 @@ def _check_lines(plan: Plan, operand: str, report: Report) -> None:
             )
             legal = multiples(line_bytes * 8 // tile.smem_bits * ctas, 256)
             require(plan, axis, legal, reason, report, k_major, rule="tile_transposed")
-
-
-def check_tile(plan: Plan, report: Report) -> None:
-    """The rules on a tile that hold for every MMA."""
-    _check_k(plan, report)
-    for operand in "ab":
-        _check_lines(plan, operand, report)
 
 
 def gating_misfit(plan: Plan) -> str | None:

@@ -6,7 +6,7 @@ import re
 
 from cutebuild import rules
 from cutebuild.rules.elements import bare
-from cutebuild.rules.tags import Tag
+from cutebuild.schedules.catalog import Tag
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 

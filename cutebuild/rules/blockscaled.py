@@ -42,11 +42,11 @@ _MXF8F6F4 = _instruction_families("Mxf8f6f4")
 _MXNVF4 = _instruction_families("MxNvf4")
 _DENSE = ("KernelScheduleBlockScaledGemmSm100", "KernelScheduleBlockScaledGemmSm120")
 _SPARSE = ("KernelScheduleBlockScaledSparseGemmSm100", "KernelScheduleBlockScaledSparseGemmSm120")
-_TEAMS = ("KernelTmaWarpSpecializedPingpong", "KernelTmaWarpSpecializedCooperative")
-_ARRAY_TEAMS = ("KernelPtrArrayTmaWarpSpecializedPingpong", "KernelPtrArrayTmaWarpSpecializedCooperative")
+_GROUPS = ("KernelTmaWarpSpecializedPingpong", "KernelTmaWarpSpecializedCooperative")
+_ARRAY_GROUPS = ("KernelPtrArrayTmaWarpSpecializedPingpong", "KernelPtrArrayTmaWarpSpecializedCooperative")
 _AUTO = "KernelScheduleAuto"
 _LEAVE_INSTRUCTION_OPEN = frozenset(
-    (_AUTO, *_DENSE, *_SPARSE, *_TEAMS, *_ARRAY_TEAMS, "KernelSchedulePtrArrayBlockScaledGemmSm100")
+    (_AUTO, *_DENSE, *_SPARSE, *_GROUPS, *_ARRAY_GROUPS, "KernelSchedulePtrArrayBlockScaledGemmSm100")
 ) | {
     f"Kernel{feed}WarpSpecialized{ctas}SmBlockScaledSm100"
     for feed in ("Tma", "PtrArrayTma", "SparseTma", "MixedTmaCpAsync")
@@ -154,7 +154,7 @@ def _check_scales(tag: Tag, a: BlockScaledType, b: BlockScaledType) -> None:
 def _check_mixed(tag: Tag, a: BlockScaledType, b: BlockScaledType) -> None:
     _require_ue8m0("mixed_sf_type", a)
     _require_float_pair("mixed_ab_types", a, b)
-    _require_mxf8f6f4_vector("mixed_sf_size", tag, a.SfVectorSize, tag.__name__ in _TEAMS + _ARRAY_TEAMS)
+    _require_mxf8f6f4_vector("mixed_sf_size", tag, a.SfVectorSize, tag.__name__ in _GROUPS + _ARRAY_GROUPS)
     if not (tag.derives_from(*_MXF8F6F4) or tag.__name__ in _LEAVE_INSTRUCTION_OPEN):
         raise StaticAssertError(
             "mixed_schedule",
@@ -214,11 +214,11 @@ def select_instr(
     if widest > 8:
         return None
     if narrowest > 4:
-        _require_mxf8f6f4_vector("f8f6_sf_size", tag, size, tag.derives_from(*_TEAMS, *_ARRAY_TEAMS))
+        _require_mxf8f6f4_vector("f8f6_sf_size", tag, size, tag.derives_from(*_GROUPS, *_ARRAY_GROUPS))
     elif widest == 4:
         if (Major(major_a), Major(major_b)) == (Major.K, Major.K):
             return BlockScaledInstr.MXF4_NVF4
-        _require_mxf8f6f4_vector("f4_non_tn_sf_size", tag, size, tag.derives_from(*_TEAMS))
+        _require_mxf8f6f4_vector("f4_non_tn_sf_size", tag, size, tag.derives_from(*_GROUPS))
         _require_ue8m0("f4_non_tn_types", type_a)
         _require_float_pair("f4_non_tn_types", type_a, type_b)
     return BlockScaledInstr.MXF4F6F8

@@ -8,16 +8,6 @@ from functools import lru_cache
 from cutebuild.rules.trail import recorded
 from cutebuild.spec.spelling import UnknownName
 
-_UNPACKED = {
-    name: name.removesuffix("_t") + "_unpacksmem_t"
-    for name in (
-        "float_e2m1_t",
-        "float_e2m3_t",
-        "float_e3m2_t",
-        "type_erased_dynamic_float4_t",
-        "type_erased_dynamic_float6_t",
-    )
-}
 _NAMES_BY_WIDTH = {
     64: "double",
     32: "float tfloat32_t int32_t",
@@ -27,6 +17,11 @@ _NAMES_BY_WIDTH = {
     4: "float_e2m1_t int4b_t uint4b_t type_erased_dynamic_float4_t",
 }
 _BITS = {name: bits for bits, names in _NAMES_BY_WIDTH.items() for name in names.split()}
+_UNPACKED = {
+    name: name.removesuffix("_t") + "_unpacksmem_t"
+    for name, bits in _BITS.items()
+    if bits < 8 and "float" in name
+}
 _BITS |= {unpacked: _BITS[name] for name, unpacked in _UNPACKED.items()}
 
 RUNTIME_TYPES = frozenset(f"type_erased_dynamic_float{bits}_t" for bits in (4, 6, 8))

@@ -18,13 +18,6 @@ def unscaled_kind(operand: Format) -> str | None:
     return _KINDS.get(operand.element, "f8f6f4" if operand.bits <= 8 and operand.element != "s4" else None)
 
 
-def accumulators(kind: str, operand: Format) -> tuple[str, ...]:
-    """The types that an MMA can accumulate in, the default first."""
-    if kind == "i8":
-        return ("s32",)
-    return ("f32", "f16") if kind == "f8f6f4" or operand.element == "f16" else ("f32",)
-
-
 @recorded
 def tcgen05_m(kind: str, cta_group: int, sparse: bool = False) -> Sequence[int]:
     """The M of one tcgen05.mma, over both CTAs of a pair. Metadata and scales come in atoms of 128 rows."""
@@ -43,8 +36,3 @@ def tcgen05_n(kind: str, cta_group: int, sparse: bool = False) -> Sequence[int]:
 
 def wgmma_n(kind: str) -> Sequence[int]:
     return (8, 16, 24, *range(32, 257, 16)) if kind == "i8" else range(8, 257, 8)
-
-
-def sm100_dense_is_2sm(tile: Sequence[int], cluster: Sequence[int]) -> bool:
-    """CUTLASS's unscaled builder, unlike `is_2sm`, also pairs CTAs for a tile M of 128."""
-    return cluster[0] % 2 == 0 and tile[0] % 128 == 0

@@ -7,8 +7,6 @@ import re
 from cutebuild.schedules.catalog import TAGS, Kind, Tag
 from cutebuild.spec.spelling import UnknownName
 
-__all__ = ["Tag", "TagLike", "as_tag", "is_base_of"]
-
 TagLike = Tag | str
 
 _BY_FOLDED_NAME = {name.lower(): tag for name, tag in TAGS.items()}

@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from functools import wraps
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Consulted(NamedTuple):
-    rule: str
-    inputs: tuple[object, ...]
-    answer: object
+Consulted = tuple[str, tuple[object, ...], object]  # a rule's name, its inputs and its answer
 
 
 _trail: ContextVar[list[Consulted] | None] = ContextVar("trail", default=None)
-
-
-@contextmanager
-def _recording_into(trail: list[Consulted] | None) -> Iterator[None]:
-    token = _trail.set(trail)
-    try:
-        yield
-    finally:
-        _trail.reset(token)
 
 
 def recorded(rule: Callable[P, R]) -> Callable[P, R]:
@@ -36,9 +23,10 @@ def recorded(rule: Callable[P, R]) -> Callable[P, R]:
         trail = _trail.get()
         if trail is None:
             return rule(*args, **kwargs)
-        with _recording_into(None):  # what one rule asks of another is its own affair
-            answer = rule(*args, **kwargs)
-        trail.append(Consulted(rule.__name__, args, answer))
+        unrecorded = copy_context()  # what one rule asks of another is its own affair
+        unrecorded.run(_trail.set, None)
+        answer = unrecorded.run(rule, *args, **kwargs)
+        trail.append((rule.__name__, args, answer))
         return answer
 
     return consult
@@ -47,6 +35,7 @@ def recorded(rule: Callable[P, R]) -> Callable[P, R]:
 def trail_of(selection: Callable[[], object]) -> list[Consulted]:
     """Each distinct call of a rule that the function makes, in order."""
     trail: list[Consulted] = []
-    with _recording_into(trail):
-        selection()
+    recording = copy_context()
+    recording.run(_trail.set, trail)
+    recording.run(selection)
     return list(dict.fromkeys(trail))

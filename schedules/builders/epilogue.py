@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from math import lcm
-
 from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.operands import elements_in
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.stages import MIN_STAGES, most_stages
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
-from cutebuild.schedules.traits import store_of
+from cutebuild.schedules.traits import traits
 from cutebuild.spec import geometry, memory
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
 
 SECTOR_BITS = 256  # a shorter line of a subtile wastes part of each write to L2
-
-
-def elements_in(bits: int, name: str) -> int:
-    """The fewest elements that fill a whole number of units of `bits`."""
-    return lcm(bits, FORMATS[name].bits) // FORMATS[name].bits
 
 
 def _direct_store(plan: Plan) -> dict[str, str]:
@@ -79,7 +73,8 @@ def _refuse_subtiles(plan: Plan, report: Report) -> None:
 def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> tuple[Plan, str]:
     """The plan with its leanest store and its most stages, and the reason for that store."""
     # CUTLASS has one epilogue tag for SM120's sparse kernels, and uses it where no TMA store can work too.
-    asked = None if "Sparse" in request.epilogue_schedule.__name__ else store_of(request.epilogue_schedule)
+    tag = request.epilogue_schedule
+    asked = None if "Sparse" in tag.__name__ else traits(tag).store
     if (own := plan.parts.store) in plan.own_parts:
         asked = "tma" if own.staged else "direct"
     tma_alignment, reason = elements_in(128, plan.d), ASKED
@@ -89,8 +84,7 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
             f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 "
             f"bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
         )
-        direct = _direct_store(plan)
-        report.refuse("align_d", message, direct, {"align_d": tma_alignment})
+        report.refuse("align_d", message, _direct_store(plan), {"align_d": tma_alignment})
     elif (request.align_d or 8) % elements_in(8, plan.d):
         message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
         report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
@@ -155,11 +149,8 @@ def with_store_and_stages(request: Request, plan: Plan, enough: int | None, repo
     staging = (
         f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.store == "tma" else "no shared memory"
     )
-    name = (
-        plan.epilogue_schedule
-        if store_of(request.epilogue_schedule) == plan.store
-        else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
-    )
+    is_named = traits(request.epilogue_schedule).store == plan.store
+    name = plan.epilogue_schedule if is_named else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
     report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
     layout = memory.smem_map(plan)
     each = f"{layout.stage_bytes:,} bytes each"

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cutebuild.schedules import own_parts
-from cutebuild.schedules.report import ASKED, Report
+from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import CHIP_SCHEDULER, Request
 from cutebuild.schedules.traits import traits
 from cutebuild.spec.arch import CHIPS, Capability
-from cutebuild.spec.parts.base import Part
-from cutebuild.spec.parts.choose import GROUPS, built_in
+from cutebuild.spec.parts.choose import built_in
 from cutebuild.spec.parts.reductions import NO_ALL_REDUCE
 from cutebuild.spec.plan import Plan, amend
-
-
-def choose_groups(request: Request) -> Request:
-    """The request with its `group_by`: rows where the layouts allow that, and else a list."""
-    if request.grouped and not request.group_by:
-        return replace(request, group_by="list" if GROUPS["m"].misplaced(request) else "m")
-    return request
 
 
 def default_reduction(split_k: int, scheduler: str, asked: str | None) -> str | None:
@@ -65,27 +55,3 @@ def check_scheduling(request: Request, plan: Plan, report: Report) -> None:
         message = f"ranks={plan.ranks} and multimem={plan.multimem} need an all_reduce"
         repair = {"all_reduce": "two_shot", "ranks": max(plan.ranks, 2)}
         report.refuse("all_reduce", message, repair, NO_ALL_REDUCE)
-
-
-def note_parts(request: Request, plan: Plan, estimate: str, report: Report) -> None:
-    """Note what each part does. The mainloop, the MMA and our stores have their own lines."""
-
-    def said(part: Part) -> str:
-        text = part.summary.removesuffix(".")
-        return text[:1].lower() + text[1:] if text[1:2].islower() or text[1:2] == " " else text or ASKED
-
-    parts = plan.parts
-    report.note("loader", parts.loader.name, said(parts.loader))
-    report.note("scheduler", plan.scheduler, said(parts.scheduler))
-    for part in plan.own_parts:
-        if part.kind in ("mainloop", "store"):
-            report.note(part.kind, part.name, said(part))
-    if plan.split_k > 1 and parts.reduction:
-        report.note(
-            "split_k", plan.split_k, f"{ASKED if request.split_k else estimate}; {said(parts.reduction)}"
-        )
-    if plan.all_reduce:
-        route = "multimem" if plan.multimem else "peer pointers"
-        report.note("all_reduce", plan.all_reduce, f"over {plan.ranks} ranks, tile by tile, through {route}")
-    if plan.group_by:
-        report.note("group_by", plan.group_by, said(parts.order))

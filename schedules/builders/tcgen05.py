@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cutebuild import rules
-from cutebuild.rules.hardware import sm100_dense_is_2sm, tcgen05_m, tcgen05_n
+from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
 from cutebuild.schedules.builders.base import Builder, ptx_scaling, tag_scaling, tag_stem
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.heuristics.candidates import FEW_ROWS, Candidate, Tiling
@@ -54,7 +54,8 @@ class Tcgen05Builder(Builder):
             return (1,) if request.cluster and request.cluster[0] % 2 else (2, 1)
         cluster = request.cluster or (2 if tile[0] > 128 else 1, 1, 1)
         if not draft.multiplied("a").mma_scale:
-            pair = sm100_dense_is_2sm(tile, cluster)
+            # CUTLASS's unscaled builder, unlike `is_2sm`, also pairs CTAs for a tile M of 128.
+            pair = cluster[0] % 2 == 0 and tile[0] % 128 == 0
         else:
             pair = tile[0] in (128, 256) and rules.is_2sm(tile, cluster, request.schedule)
         return (2, 1) if pair or tile[0] > 128 else (1, 2)
@@ -87,8 +88,15 @@ class Tcgen05Builder(Builder):
                 f"and {PROMOTED_REGISTERS} fit without spilling"
             )
             report.refuse("registers", message, *smaller_tiles(plan, (1,)))
-        if shape_is_legal:
-            _check_gating(plan, report)
+        misfit = shape_is_legal and gating_misfit(plan)
+        if geometry.in_halves(plan, "b") and plan.multiplied("b").mma_scale and plan.tile[1] != 256:
+            misfit = (
+                "gate and up in halves each need a whole atom of 128 of B's scales, so tile N must be 256"
+            )
+        if shape_is_legal and misfit:
+            widths = [min(256, geometry.round_up(plan.tile[1], step)) for step in (32, 128, 256)]
+            wider = [with_extent(plan, 1, width) for width in widths]
+            report.refuse("tile_gated", f"tile {by_x(plan.tile)}: {misfit}", *wider, {"tile": None})
         return amend(plan, tmem_columns=rules.tmem_allocation(used))
 
     def instruction(self, plan: Plan) -> str:
@@ -148,12 +156,3 @@ class Tcgen05Builder(Builder):
 
     def overlaps_epilogue(self, tiling: Tiling) -> bool:
         return True
-
-
-def _check_gating(plan: Plan, report: Report) -> None:
-    misfit = gating_misfit(plan)
-    if geometry.in_halves(plan, "b") and plan.multiplied("b").mma_scale and plan.tile[1] != 256:
-        misfit = "gate and up in halves each need a whole atom of 128 of B's scales, so tile N must be 256"
-    if misfit:
-        wider = [with_extent(plan, 1, min(256, geometry.round_up(plan.tile[1], n))) for n in (32, 128, 256)]
-        report.refuse("tile_gated", f"tile {by_x(plan.tile)}: {misfit}", *wider, {"tile": None})

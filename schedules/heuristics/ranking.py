@@ -85,16 +85,11 @@ def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
     space, problem = search_space(request, draft), (*(request.problem or (0, 0, 0)), 1)[:4]
     # For a given tile, the choice between one CTA and a pair is CUTLASS's.
     ranks = all(problem) and not (request.tile and space.inputs.builder.pairs_ctas)
-    first = (
-        by_cost(space, _first_choices(space, request, draft, problem), *problem)
-        if ranks and not request.tile
-        else []
-    )
-    yield from first[:1]
+    first = []
+    if ranks and not request.tile:
+        first = by_cost(space, _first_choices(space, request, draft, problem), *problem)[:1]
+    yield from first
     for tile_k in space.tile_ks[: 1 if request.tile else None]:
         found = all_tilings(space, tile_k)
-        yield from (
-            x
-            for x in (by_cost(space, found, *problem) if ranks and found[1:] else found)
-            if x not in first[:1]
-        )
+        ordered = by_cost(space, found, *problem) if ranks and found[1:] else found
+        yield from (x for x in ordered if x not in first)

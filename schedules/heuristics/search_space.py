@@ -21,9 +21,8 @@ from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.plan import Plan
 
 Extents = tuple[int, int, int]
-_WORTH_A_WORKSPACE = (
-    1.1  # the speed-up that a split through global memory must promise, for its f32 copies of D
-)
+# The speed-up that a split through global memory must promise, for its f32 copies of D.
+_WORTH_A_WORKSPACE = 1.1
 
 
 class SearchSpace(NamedTuple):
