@@ -42,7 +42,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 
 def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer an option for each keyword of a request, in the place of the command's `**request`."""
-    options = []
+    annotations: dict[str, Any] = {"file": RequestFile}
     for keyword, entry in TABLE.items():
         if entry.kind == "part":
             continue
@@ -50,14 +50,14 @@ def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
         names = f"--{flag}/--no-{flag}" if entry.kind == "flag" else f"--{flag}"
         option = typer.Option(names, help=entry.help, show_default=False)
         kind: Any = bool | None if entry.kind == "flag" else str | None
-        command.__annotations__[keyword] = annotation = Annotated[kind, option]
-        options.append(
-            inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        )
-    own = list(inspect.signature(command).parameters.values())[:-1]
-    command.__annotations__["file"] = RequestFile
-    file = inspect.Parameter("file", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=RequestFile)
-    command.__signature__ = inspect.Signature([*own, file, *options])  # type: ignore[attr-defined]
+        annotations[keyword] = Annotated[kind, option]
+    *own, _ = inspect.signature(command).parameters.values()
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
+    ]
+    command.__annotations__ |= annotations
+    command.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
 
     @functools.wraps(command)
     def with_file(file: Path | None, **given: Any) -> None:

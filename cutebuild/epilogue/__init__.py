@@ -7,7 +7,6 @@
 The kernel takes each named input and output as a keyword of its call. All arithmetic is in f32.
 """
 
-from cutebuild.epilogue.custom import function
 from cutebuild.epilogue.nodes import (
     acc,
     amax,
@@ -16,6 +15,7 @@ from cutebuild.epilogue.nodes import (
     column_vector,
     device_scalar,
     exp,
+    function,
     gate_and_up,
     gelu,
     gelu_tanh,

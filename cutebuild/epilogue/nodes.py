@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.expression import ACC, Expr, as_expression, call, sides
+from cutebuild.spec.fingerprint import name_of
 
 Value = Expr | float
 
@@ -112,4 +116,19 @@ def store(x: Value, name: str, dtype: object) -> Expr:
 
 def amax(x: Value, name: str, *, per_row: bool = False) -> Expr:
     """x, whose largest magnitude an f32 tensor is raised to. Zero that tensor to start afresh."""
-    return call("amax", x, name=_name(name), dtype="f32", axes="m" * per_row)
+    return call("amax", x, name=_name(name), dtype="f32", axes="m" if per_row else "")
+
+
+def function(device: Callable[..., Any], reference: Callable[..., Any] | None = None) -> Callable[..., Expr]:
+    """Make a CuTe DSL function of `Float32` values usable in expressions. Also works as a decorator.
+
+    `reference` is the same function on torch tensors, for `evaluate`. Plain arithmetic needs none. What the
+    function refers to is read when a request is made of the expression.
+    """
+
+    def use(*args: Expr | float) -> Expr:
+        if not args:
+            raise TypeError("a function in an epilogue takes at least one value")
+        return call("function", *args, name=name_of(device), function=device, reference=reference or device)
+
+    return use

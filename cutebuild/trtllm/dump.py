@@ -1,4 +1,4 @@
-"""The text that `dumpOptions` prints -> the options' values."""
+"""The text that `dumpOptions` prints, or an entry of a generated header -> the options' values."""
 
 from __future__ import annotations
 
@@ -12,6 +12,16 @@ Values = dict[str, int | str]  # an enumeration's value is its name
 _NAMES = {name.lower(): FORMER_NAMES.get(name, name) for name in (*OPTIONS, *FORMER_NAMES)}
 _BATCHED = {name.lower() for name in BATCHED_NAMES}
 _INTEGERS = {"true": "1", "false": "0"}
+# {data, size, shared memory, "name", threads, "hash", ..., { /* mAllReduceAlgo */ ... }, chip}
+_ENTRY = re.compile(
+    r"""
+    (?:\{[\w\s,]*+ "(?P<kernel>\w*+)" [\w\s,"]*+)?
+    \{ (?P<options>\s*+ /\* (?:[^{}]++ | \{[^{}]*+\})*+) \}
+    (?:\s*+,\s*+ (?:\w++::)++ (?P<chip>Sm[0-9]++))?
+    """,
+    re.VERBOSE,
+)
+_OPTION = re.compile(r"\b(m\w++)\s*+(?:=|\*/)", re.IGNORECASE)
 
 
 def _enumerator(type: str, text: str) -> str:
@@ -43,12 +53,12 @@ def _value(name: str, text: str) -> int | str:
     return int(text)
 
 
-def parse(text: str, first_line: int = 1) -> Values:
+def _options(text: str, first_line: int) -> Values:
     """The options that the text gives, as `name=value` or, as in generated headers, `/* name */ value`."""
     values: Values = {}
     shuffles_a = False
     for number, line in enumerate(text.lstrip("\ufeff").splitlines(), first_line):
-        line = re.sub(r"/\* ?(\w+) ?\*/", r"\1=", " ".join(line.partition("//")[0].split()))
+        line = re.sub(r"/\* ?(\w+) ?\*/", r"\1=", " ".join(line.split()))
         for item in filter(None, (each.strip() for each in line.split(","))):
             given, equals, value = (part.strip() for part in item.partition("="))
             try:
@@ -73,3 +83,27 @@ def parse(text: str, first_line: int = 1) -> Values:
     if shuffles_a and not values.get("mTransposeMmaOutput"):
         raise ValueError("mUseShuffledMatrixA=1 needs mTransposeMmaOutput=1: only a weight is shuffled")
     return values
+
+
+def parse(text: str, kernel: str | None) -> tuple[Values, str | None]:
+    """The options and the chip of that kernel's entry, or the only one's. A dump has no entries or chip."""
+    text = "\n".join(line.partition("//")[0] for line in text.splitlines())
+    found = list(_ENTRY.finditer(text))
+    if found and (stray := _OPTION.search(_ENTRY.sub(" ", text))):
+        raise ValueError(f"{stray[1]:.60} is in no whole entry: move it into one, or remove it")
+    if kernel is not None:
+        names = [each["kernel"] for each in found if each["kernel"]]
+        if not names:
+            raise ValueError(f"it names no kernels: leave out kernel={kernel!r:.200}")
+        if kernel not in names:
+            raise UnknownName("one of its kernels", kernel, names)
+        found = [each for each in found if each["kernel"] == kernel]
+    if not found:
+        return _options(text, first_line=1), None
+    first = found[0]
+    if any(each["options"] != first["options"] for each in found):
+        remedy = "keep only one entry"
+        if first["kernel"] and kernel is None:
+            remedy += f", or pass read_gemm_options a name, such as kernel={first['kernel']!r}"
+        raise ValueError(f"it lists {len(found):,} kernels: {remedy}")
+    return _options(first["options"], 1 + text.count("\n", 0, first.start("options"))), first["chip"]

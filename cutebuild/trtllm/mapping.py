@@ -38,13 +38,9 @@ def completed(given: Values) -> Values:
     A size that is not given is None, and so is a valid size that cuts nothing off.
     """
     o: Values = {name: option.default for name, option in OPTIONS.items()} | given
-    for name, source in (
-        ("DtypeB", "DtypeA"),
-        ("DtypeC", "DtypeA"),
-        ("DtypeMmaA", "DtypeA"),
-        ("DtypeMmaB", "DtypeB"),
-    ):
-        o[f"m{name}"] = o[f"m{source}"] if o[f"m{name}"] == "Void" else o[f"m{name}"]
+    for name, source in (("B", "A"), ("C", "A"), ("MmaA", "A"), ("MmaB", "B")):
+        if o[f"mDtype{name}"] == "Void":
+            o[f"mDtype{name}"] = o[f"mDtype{source}"]
     for axis in "MNK":
         size, valid = given.get(f"m{axis}"), o[f"mValid{axis}"]
         cuts = valid >= 0 and (size is None or valid < size)
@@ -167,15 +163,12 @@ def _result(o: Values) -> Request:
     return request
 
 
-def _casts(o: Values) -> bool:
-    return any(o[f"mDtypeMma{x}"] not in (o[f"mDtype{x}"], f"Mx{o[f'mDtype{x}']}") for x in "AB")
-
-
-def _schedule(o: Values, arch: str, ctas: int) -> str | None:
-    if not CHIPS[arch].has(Capability.TCGEN05) or _casts(o) or o["mUseDeepSeekFp8"]:
+def _schedule(o: Values, ctas: int, is_k96: bool) -> str | None:
+    casts = any(o[f"mDtypeMma{x}"] not in (o[f"mDtype{x}"], f"Mx{o[f'mDtype{x}']}") for x in "AB")
+    if casts or o["mUseDeepSeekFp8"]:
         return None
     stem = f"Kernel{'Sparse' if o['mSparsityA'] != 'Dense' else ''}TmaWarpSpecialized{ctas}Sm"
-    if o["mMmaK"] == 96 and CHIPS[arch].has(Capability.FP4_K96):
+    if is_k96:
         return f"{stem}BlockScaledMxNvf4UltraVs{16 if o['mDtypeA'] == 'E2m1' else 32}Sm103"
     unpacked = o["mMmaKind"] == "MxFp8Fp6Fp4" or (o["mSparsityA"], o["mDtypeA"]) == ("Any_2_4", "MxE2m1")
     scaled = FORMATS[formats(o)["A"]].mma_scale
@@ -187,14 +180,12 @@ def _tuning(o: Values, arch: str) -> Request:
     ctas = 2 if tcgen05 and o["mMmaM"] == 256 else 1
     order, slices = o["mCtaSwizzleType"], o["mNumSlicesForSplitK"]
     dynamic = "clc" if CHIPS[arch].has(Capability.CLUSTER_LAUNCH_CONTROL) else "persistent"
+    is_k96 = o["mMmaK"] == 96 and CHIPS[arch].has(Capability.FP4_K96)
+    direct = f"NoSmemWarpSpecialized{ctas}Sm" if tcgen05 else "NoSmemWarpSpecialized"
     request = {
-        "schedule": _schedule(o, arch, ctas),
-        "epilogue_schedule": None if o["mUseTmaStore"] else "NoSmemWarpSpecialized" + f"{ctas}Sm" * tcgen05,
-        "tile": (
-            o["mTileM"] * ctas,
-            o["mTileN"],
-            768 if o["mMmaK"] == 96 and CHIPS[arch].has(Capability.FP4_K96) else o["mTileK"],
-        ),
+        "schedule": _schedule(o, ctas, is_k96) if tcgen05 else None,
+        "epilogue_schedule": None if o["mUseTmaStore"] else direct,
+        "tile": (o["mTileM"] * ctas, o["mTileN"], 768 if is_k96 else o["mTileK"]),
         "cluster": (o["mClusterDimX"], o["mClusterDimY"], 1),
         "stages": min(filter(None, (o["mNumStagesA"], o["mNumStagesB"])), default=None),
         "scheduler": {"Static": "data_parallel", "Persistent": dynamic}.get(
@@ -227,9 +218,8 @@ def _made_legal(request: Request) -> tuple[Request, list[str]]:
     return request | fix, [*map(str, answer.violations), f"So the request has {describe_fix(fix)}."]
 
 
-def to_request(given: Values, arch: str | None) -> tuple[Request, list[str]]:
+def to_request(o: Values, arch: str | None) -> tuple[Request, list[str]]:
     """The request, and notes on whatever tuning had to change."""
-    o = completed(given)
     if violations := _refusals(o):
         raise IllegalConfig(violations)
     arch = select(arch=arch or ("sm103" if o["mMmaK"] == 96 else "sm100")).arch

@@ -55,64 +55,60 @@ class Option:
     meaning: str  # what it becomes, or why it is ignored or refused
 
 
-def _each(names: str, type: str, default: int | str, fate: Fate, meaning: str) -> dict[str, Option]:
+def _each(
+    names: str, type: str, default: int | str, meaning: str, fate: Fate = "mapped"
+) -> dict[str, Option]:
     return {f"m{name}": Option(type, default, fate, meaning) for name in names.split()}
 
 
-def _mapped(names: str, type: str, default: int | str, meaning: str) -> dict[str, Option]:
-    return _each(names, type, default, "mapped", meaning)
-
-
 def _hints(names: str, reason: str) -> dict[str, Option]:
-    return _each(names, "any", "", "ignored", reason)
+    return _each(names, "any", "", reason, "ignored")
 
 
 OPTIONS = {
-    **_mapped("DtypeA", "Dtype", "Fp16", "`a` and `b`; `E2m1` is `nvfp4`, `MxInt4` is `int4_32`"),
-    **_mapped("DtypeB", "Dtype", "Void", "`a` and `b`; `E2m1` is `nvfp4`, `MxInt4` is `int4_32`"),
-    **_mapped("DtypeMmaA DtypeMmaB", "Dtype", "Void", "a weight-only pair, or unit scales for plain FP8"),
-    **_mapped("DtypeAcc", "Dtype", "Fp32", "`acc`"),
-    **_mapped(
-        "DtypeC DtypeSfC", "Dtype", "Void", "`d`; with `Fp32` or `Bfloat16` scales, one like `fp4_1x16`"
-    ),
-    **_mapped("SfBlockSizeA SfBlockSizeB SfBlockSizeC", "int", -1, "the format, such as `nvfp4_32`"),
-    **_mapped("UseDeepSeekFp8", "bool", 0, "`fp8_1x128` and `fp8_128x128`"),
-    **_mapped("SparsityA", "Sparsity", "Dense", "`sparse`"),
-    **_mapped("MmaKind", "MmaKind", "Auto", "`schedule`, where FP4 has two instructions"),
-    **_mapped(
+    **_each("DtypeA", "Dtype", "Fp16", "`a` and `b`; `E2m1` is `nvfp4`, `MxInt4` is `int4_32`"),
+    **_each("DtypeB", "Dtype", "Void", "`a` and `b`; `E2m1` is `nvfp4`, `MxInt4` is `int4_32`"),
+    **_each("DtypeMmaA DtypeMmaB", "Dtype", "Void", "a weight-only pair, or unit scales for plain FP8"),
+    **_each("DtypeAcc", "Dtype", "Fp32", "`acc`"),
+    **_each("DtypeC DtypeSfC", "Dtype", "Void", "`d`; with `Fp32` or `Bfloat16` scales, one like `fp4_1x16`"),
+    **_each("SfBlockSizeA SfBlockSizeB SfBlockSizeC", "int", -1, "the format, such as `nvfp4_32`"),
+    **_each("UseDeepSeekFp8", "bool", 0, "`fp8_1x128` and `fp8_128x128`"),
+    **_each("SparsityA", "Sparsity", "Dense", "`sparse`"),
+    **_each("MmaKind", "MmaKind", "Auto", "`schedule`, where FP4 has two instructions"),
+    **_each(
         "LayoutA LayoutB", "MatrixLayout", "MajorK", "`layout_a`, `layout_b`; `arguments` undoes BlockMajorK"
     ),
-    **_mapped("BlockK", "int", -1, "the blocks that `arguments` undoes"),
-    **_mapped("UseShuffledMatrix", "bool", 0, "`arguments` puts the weight's rows back in order"),
-    **_mapped("EpilogueTileM", "int", 128, "the length of the shuffle: 32 rows, or 16"),
-    **_mapped("SliceK", "bool", 0, "the length of the shuffle: 32 rows, or 16"),
-    **_mapped("FusedBiasShuffleMode", "FusedBiasShuffleMode", "None", "whether the bias comes shuffled too"),
-    **_mapped("SfLayoutA SfLayoutB SfLayoutC", "SfLayout", "R128c4", "`scale_layout`, and `scales_as` for C"),
-    **_mapped("TransposeMmaOutput", "bool", 0, "`swap_ab`: their A is the weight, and so our `b`"),
-    **_mapped("M N K", "int", 256, "`problem`"),
-    **_mapped("ValidM ValidN ValidK", "int", -1, "`problem`; `arguments` takes views of this size"),
-    **_mapped("EnablesEarlyExit EnablesDelayedEarlyExit", "bool", 0, "`valid_rows`"),
-    **_mapped("BiasType", "BiasType", "None", "the epilogue's `bias`"),
-    **_mapped("BiasDtype", "Dtype", "Fp32", "the epilogue's `bias`"),
-    **_mapped("EltwiseActType", "EltwiseActType", "None", "the epilogue's activation; `Gelu` is `gelu_tanh`"),
-    **_mapped("UsePerTokenSfA UsePerTokenSfB", "bool", 0, "the epilogue's `token_scales`, `channel_scales`"),
-    **_mapped("PerTokenSfDtype", "Dtype", "Void", "the epilogue's `token_scales`, `channel_scales`"),
-    **_mapped("TileM", "int", 128, "`tile`"),
-    **_mapped("TileN", "int", 32, "`tile`"),
-    **_mapped("TileK", "int", 16, "`tile`"),
-    **_mapped("MmaM", "int", 64, "`schedule`: 256 is 2SM"),
-    **_mapped("MmaK", "int", 16, "`schedule`: 96 is SM103's. SM107's doubled K is refused"),
-    **_mapped("ClusterDimX ClusterDimY", "int", 1, "`cluster`"),
-    **_mapped("UseFlexibleClusterDims", "bool", 0, "`fallback_cluster`"),
-    **_mapped("FallbackClusterDimX FallbackClusterDimY", "int", 1, "`fallback_cluster`"),
-    **_mapped("NumStagesA NumStagesB", "int", 0, "`stages`: the fewer of the two"),
-    **_mapped("UseTmaStore", "bool", 1, "`epilogue_schedule`"),
-    **_mapped("TileScheduler", "TileScheduler", "Static", "`scheduler`: data-parallel, CLC or persistent"),
-    **_mapped("CtaSwizzleType", "CtaSwizzleType", "RasterizeAlongM", "`raster` and `swizzle`"),
-    **_mapped("NumSlicesForSplitK ClusterDimZ", "int", 1, "`split_k` and `reduction`"),
-    **_mapped("SplitK", "SplitK", "None", "`split_k` and `reduction`"),
-    **_mapped("AllReduceAlgo", "AllReduceAlgo", "None", "`all_reduce` and `ranks`"),
-    **_mapped("WorldSize", "int", 1, "`all_reduce` and `ranks`"),
+    **_each("BlockK", "int", -1, "the blocks that `arguments` undoes"),
+    **_each("UseShuffledMatrix", "bool", 0, "`arguments` puts the weight's rows back in order"),
+    **_each("EpilogueTileM", "int", 128, "the length of the shuffle: 32 rows, or 16"),
+    **_each("SliceK", "bool", 0, "the length of the shuffle: 32 rows, or 16"),
+    **_each("FusedBiasShuffleMode", "FusedBiasShuffleMode", "None", "whether the bias comes shuffled too"),
+    **_each("SfLayoutA SfLayoutB SfLayoutC", "SfLayout", "R128c4", "`scale_layout`, and `scales_as` for C"),
+    **_each("TransposeMmaOutput", "bool", 0, "`swap_ab`: their A is the weight, and so our `b`"),
+    **_each("M N K", "int", 256, "`problem`"),
+    **_each("ValidM ValidN ValidK", "int", -1, "`problem`; `arguments` takes views of this size"),
+    **_each("EnablesEarlyExit EnablesDelayedEarlyExit", "bool", 0, "`valid_rows`"),
+    **_each("BiasType", "BiasType", "None", "the epilogue's `bias`"),
+    **_each("BiasDtype", "Dtype", "Fp32", "the epilogue's `bias`"),
+    **_each("EltwiseActType", "EltwiseActType", "None", "the epilogue's activation; `Gelu` is `gelu_tanh`"),
+    **_each("UsePerTokenSfA UsePerTokenSfB", "bool", 0, "the epilogue's `token_scales`, `channel_scales`"),
+    **_each("PerTokenSfDtype", "Dtype", "Void", "the epilogue's `token_scales`, `channel_scales`"),
+    **_each("TileM", "int", 128, "`tile`"),
+    **_each("TileN", "int", 32, "`tile`"),
+    **_each("TileK", "int", 16, "`tile`"),
+    **_each("MmaM", "int", 64, "`schedule`: 256 is 2SM"),
+    **_each("MmaK", "int", 16, "`schedule`: 96 is SM103's. SM107's doubled K is refused"),
+    **_each("ClusterDimX ClusterDimY", "int", 1, "`cluster`"),
+    **_each("UseFlexibleClusterDims", "bool", 0, "`fallback_cluster`"),
+    **_each("FallbackClusterDimX FallbackClusterDimY", "int", 1, "`fallback_cluster`"),
+    **_each("NumStagesA NumStagesB", "int", 0, "`stages`: the fewer of the two"),
+    **_each("UseTmaStore", "bool", 1, "`epilogue_schedule`"),
+    **_each("TileScheduler", "TileScheduler", "Static", "`scheduler`: data-parallel, CLC or persistent"),
+    **_each("CtaSwizzleType", "CtaSwizzleType", "RasterizeAlongM", "`raster` and `swizzle`"),
+    **_each("NumSlicesForSplitK ClusterDimZ", "int", 1, "`split_k` and `reduction`"),
+    **_each("SplitK", "SplitK", "None", "`split_k` and `reduction`"),
+    **_each("AllReduceAlgo", "AllReduceAlgo", "None", "`all_reduce` and `ranks`"),
+    **_each("WorldSize", "int", 1, "`all_reduce` and `ranks`"),
     **_hints(
         "MmaN MmaTileK UseCustomizedMma3xNvFp4 FallbackClusterDimZ NumSlicesForSliceK KernelTraits",
         "follows from other options",
@@ -145,13 +141,13 @@ OPTIONS = {
         "GridWaitForPrimaryEarlyExit",
         "every kernel here waits for the one before it, and lets the next one start",
     ),
-    **_each("MockAllReduce OutputDebugTensors", "bool", 0, "refused", "a debugging aid"),
+    **_each("MockAllReduce OutputDebugTensors", "bool", 0, "a debugging aid", "refused"),
     **_each(
         "FineGrainedConsumerA FineGrainedConsumerB FineGrainedForceValid FineGrainedProducer",
         "bool",
         0,
-        "refused",
         "a hook into TensorRT-LLM's own runtime",
+        "refused",
     ),
 }
 FORMER_NAMES = {"mNumStages": "mNumStagesA", "mUseShuffledMatrixA": "mUseShuffledMatrix"}

@@ -10,7 +10,7 @@ from typing import Any
 from cutebuild.schedules.files import MOST_BYTES, read_text
 from cutebuild.spec.errors import describe_fix
 from cutebuild.spec.formats import FORMATS
-from cutebuild.trtllm import dump, header, mapping
+from cutebuild.trtllm import dump, mapping
 from cutebuild.trtllm.options import OPTIONS
 
 
@@ -72,13 +72,13 @@ class GemmOptions:
 
 def from_text(text: str, source: object, arch: Any = None, kernel: str | None = None) -> GemmOptions:
     try:
-        entry = header.entry(text, kernel)
-        given = dump.parse(entry.options, entry.first_line)
+        given, chip = dump.parse(text, kernel)
     except ValueError as error:
         raise ValueError(f"{source} is not a dump of GemmOptions: {error}") from None
-    request, notes = mapping.to_request(given, arch or entry.chip)
+    values = mapping.completed(given)
+    request, notes = mapping.to_request(values, arch or chip)
     ignored = {name: OPTIONS[name].meaning for name in given if OPTIONS[name].fate == "ignored"}
-    return GemmOptions(request, ignored, notes, mapping.completed(given))
+    return GemmOptions(request, ignored, notes, values)
 
 
 def read_gemm_options(

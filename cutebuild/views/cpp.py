@@ -35,12 +35,10 @@ def _operand(name: str) -> str:
 
 
 def _tensor(plan: Plan, name: str, element: str) -> str:
-    layout = f"cutlass::layout::{CPP_LAYOUTS[getattr(plan, f'layout_{name}')]}{'*' if plan.grouped else ''}"
+    pointer = "*" if plan.grouped else ""
+    layout = f"cutlass::layout::{CPP_LAYOUTS[getattr(plan, f'layout_{name}')]}{pointer}"
     if name in "ab" and plan.operands == "blockwise":
-        layout = (
-            f"cute::tuple<{layout}, "
-            f"decltype(Scales::deduce_layoutSF{name.upper()}()){'*' if plan.grouped else ''}>"
-        )
+        layout = f"cute::tuple<{layout}, decltype(Scales::deduce_layoutSF{name.upper()}()){pointer}>"
     return f"{element}, {layout}, {getattr(plan, f'align_{name}') or plan.align_d}"
 
 
@@ -48,16 +46,6 @@ def _generation(plan: Plan) -> str:
     """CUTLASS's architecture tag for the chip's builders."""
     chip = CHIPS[plan.arch]
     return "Sm100" if chip.has(Capability.TCGEN05) else "Sm90" if chip.has(Capability.WGMMA) else "Sm120"
-
-
-def _schedules(plan: Plan) -> tuple[str, str]:
-    """CUTLASS's SM120 builders take only their own epilogue, and its SM90 one has a tag for each schedule."""
-    epilogue = plan.epilogue_schedule
-    if _generation(plan) == "Sm120":
-        epilogue = (
-            "SparseTmaWarpSpecializedCooperativeSm120" if plan.sparse else "collective::EpilogueScheduleAuto"
-        )
-    return f"cutlass::gemm::{plan.schedule}", f"cutlass::epilogue::{epilogue}"
 
 
 def _fusion(plan: Plan) -> str | None:
@@ -103,7 +91,11 @@ def declaration(asked: Plan) -> str:
     epilogue_class = (
         "OpClassTensorOp" if chip == "Sm90" or (chip == "Sm120" and not a.mma_scale) else op_class
     )
-    schedule, epilogue = _schedules(plan)
+    epilogue = plan.epilogue_schedule
+    if chip == "Sm120":  # CUTLASS's SM120 builders take only their own epilogue
+        epilogue = (
+            "SparseTmaWarpSpecializedCooperativeSm120" if plan.sparse else "collective::EpilogueScheduleAuto"
+        )
     operands = [
         f"cute::tuple<{_element(x.name)}, cutlass::{CPP_NAMES[str(x.scale)]}>" if ultra else _operand(x.name)
         for x in (a, b)
@@ -130,13 +122,13 @@ def declaration(asked: Plan) -> str:
         f"    cutlass::epilogue::collective::EpilogueTileAuto, {acc}, {compute},",
         f"    {_tensor(plan, 'c', _element(plan.c))},",
         f"    {_tensor(plan, 'd', _element(plan.d))},",
-        f"    {epilogue}" + (f",\n    {fusion}" if fusion else "") + ">::CollectiveOp;",
+        f"    cutlass::epilogue::{epilogue}" + (f",\n    {fusion}" if fusion else "") + ">::CollectiveOp;",
         "using Mainloop = cutlass::gemm::collective::CollectiveBuilder<",
         f"    cutlass::arch::{chip}, cutlass::arch::{op_class},",
         *(f"    {_tensor(plan, name, element)}," for name, element in zip("ab", operands, strict=True)),
         f"    {acc}, Tile, Cluster,",
         "    cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(Epilogue::SharedStorage))>,",
-        f"    {schedule}>::CollectiveOp;",
+        f"    cutlass::gemm::{plan.schedule}>::CollectiveOp;",
         "using Kernel = cutlass::gemm::kernel::GemmUniversal<",
         f"    {shape}, Mainloop, Epilogue, {scheduler}>;",
     ]
