@@ -14,7 +14,7 @@ from cutebuild.bench import check, timing, trial
 from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.ops.functional import matmul
 from cutebuild.ops.kernel_cache import KernelQuery
-from cutebuild.ops.tuning_keys import TuningKey
+from cutebuild.ops.tuning_results import TuningKey
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.program import GemmProgram

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.utils import fill_defaults
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map
 
 # Each takes the operator's arguments. A gradient is also given the result's gradient and which arguments
@@ -58,12 +59,13 @@ def define(
             torch._C._set_fwd_grad_enabled(forward)
 
     def differentiate(keys: Any, *given: Any) -> Any:
-        if not _may_need_a_derivative(given):
+        # Most calls, such as a compiled graph's, need no derivative, which would triple their host time.
+        if not (is_traced() or _any_is_followed(given, torch.is_grad_enabled())):
             with torch._C._AutoDispatchBelowAutograd():
                 return operator.redispatch(keys & torch._C._after_autograd_keyset, *given)
         call = _Call(operator, keys, given, refusal, gradient, tangent)
         # Under torch.func this kernel is entered once for each transform, so the function is for one level.
-        with enable_single_level_autograd_function() if _is_transformed() else nullcontext():
+        with enable_single_level_autograd_function() if _are_functorch_transforms_active() else nullcontext():
             result = _Derivative.apply(call, *call.take_tensors())  # type: ignore[attr-defined]
         return list(result) if isinstance(result, tuple) else result
 
@@ -78,14 +80,13 @@ def define(
     return operator
 
 
-_is_transformed = torch._C._are_functorch_transforms_active
-
-
-def _may_need_a_derivative(arguments: Sequence[Any]) -> bool:
-    """Most calls, such as a compiled graph's, need none, and autograd's work would triple their host time."""
-    if _is_transformed() or _len_torch_dispatch_stack() or _is_tracing() or torch.compiler.is_compiling():
-        return True
-    return _any_is_followed(arguments, torch.is_grad_enabled())
+def is_traced() -> bool:
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
 
 
 def _any_is_followed(values: Sequence[Any], in_reverse: bool) -> bool:

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cutebuild.derivatives import operators
+from cutebuild.derivatives.operators import is_traced
 
 
 class _Leaf:
@@ -35,15 +36,6 @@ ROUNDING = (
     "needs one: detach that tensor or make it under torch.no_grad(), or give the step a derivative of your "
     "own, such as a straight-through one, in a torch.autograd.Function"
 )
-
-
-def is_traced() -> bool:
-    return (
-        is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-    )
 
 
 def constant_in_a_trace(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The operators under `torch.autocast`, for lists and for scripted or exported programs, which call them."""
+"""`torch.autocast`. The operators apply it too, for lists and for scripted or exported programs."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
-from torch.utils._pytree import tree_map_only
 
-ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
+_ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 
 _library = torch.library.Library("cutebuild", "FRAGMENT")
 
@@ -23,14 +22,21 @@ def register(operator: Any) -> None:
         )
 
 
-def _cast_and_call(operator: Any, device: str, key: DispatchKey, *arguments: Any) -> Any:
-    def cast(x: Tensor) -> Tensor:
-        return x.to(torch.get_autocast_dtype(device)) if x.dtype in ELIGIBLE else x
+def cast_operands(given: dict[str, Any], device: str) -> dict[str, Any]:
+    """The same arguments, with the plain tensors of a, b and bias in autocast's type."""
+    dtype = torch.get_autocast_dtype(device)
+    return {name: _cast(x, dtype) if name in ("a", "b", "bias") else x for name, x in given.items()}
 
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    if isinstance(x, (list, tuple)):
+        return [_cast(each, dtype) for each in x]
+    return x.to(dtype) if isinstance(x, Tensor) and x.dtype in _ELIGIBLE else x
+
+
+def _cast_and_call(operator: Any, device: str, key: DispatchKey, *arguments: Any) -> Any:
     given = {each.name: x for each, x in zip(operator._schema.arguments, arguments, strict=False)}
     if not given.get("as_f16"):
-        given |= {
-            name: tree_map_only(Tensor, cast, given[name]) for name in given.keys() & {"a", "b", "bias"}
-        }
+        given = cast_operands(given, device)
     with _ExcludeDispatchKeyGuard(DispatchKeySet(key)):
         return operator(*given.values())

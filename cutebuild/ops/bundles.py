@@ -10,7 +10,7 @@ from typing import Any
 
 from cutebuild.collectives.quantize.job import ARGUMENTS, SCALE_ARGUMENTS, Job
 from cutebuild.ops import kernel_cache
-from cutebuild.ops.tuning_keys import TuningKey, from_format_1
+from cutebuild.ops.tuning_results import TuningKey, from_format_1
 from cutebuild.runtime import files, gemm, quantizer
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import QuantizeProgram

@@ -23,8 +23,8 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from cutebuild.derivatives.operators import untracked
-from cutebuild.derivatives.origins import constant_in_a_trace, is_traced
+from cutebuild.derivatives.operators import is_traced, untracked
+from cutebuild.derivatives.origins import constant_in_a_trace
 from cutebuild.ops import autocast, fused, library, narrow, row_parallel
 from cutebuild.ops.expressions import Activation, Fused, gating_of
 from cutebuild.ops.product import Caller, product
@@ -57,7 +57,9 @@ def run(
             raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
         out_dtype = out.dtype
     if _is_any_autocast_enabled():
-        given = _autocast(given)
+        device = given["a"].device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            given = autocast.cast_operands(given, device)
     options = options_of(activation, out_dtype, fast_accum, batch_invariant, zero_rest)
     if options.d == "s32":
         _refuse_global_scales(keywords)
@@ -210,19 +212,6 @@ def _refuse_global_scales(keywords: dict[str, Any]) -> None:
                 f"{name} has a global scale, which an s32 result cannot hold: ask for a float out_dtype, or "
                 "quantise with global_scale=1"
             )
-
-
-def _autocast(given: dict[str, Any]) -> dict[str, Any]:
-    device = given["a"].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return given
-    dtype = torch.get_autocast_dtype(device)
-    floats = [
-        x
-        for x in ("a", "b", "bias")
-        if isinstance(given.get(x), Tensor) and given[x].dtype in autocast.ELIGIBLE
-    ]
-    return given | {name: given[name].to(dtype) for name in floats}
 
 
 def format_of(dtype: Any) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from cutebuild.derivatives.origins import is_traced
+from cutebuild.derivatives.operators import is_traced
 from cutebuild.ops import library, narrow
 from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
 from cutebuild.ops.expressions import bind
@@ -17,7 +17,7 @@ from cutebuild.ops.kernel_cache import routes
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import quantize as quantizer
+from cutebuild.runtime import quantizer
 from cutebuild.runtime.launch import PLAIN, repeat
 from cutebuild.runtime.tensors import Operand
 from cutebuild.spec.expression import Expr
@@ -187,19 +187,11 @@ def grouped_matmul(
         return grouped_matmul(
             b.mT, a.mT, offs, out_dtype=out_dtype, fast_accum=fast_accum, zero_rest=zero_rest
         ).mT
+    keywords = {"a": a, "b": b, "offs": offs, **given}
     if _is_quantised_afterwards(out_dtype, out_global_scale):
-        given = {"a": a, "b": b, "offs": offs, **given, "out_global_scale": None}  # type: ignore[dict-item]
-        wide = run(given, last, "f32", fast_accum, False, scalars=scalars)
+        wide = run(keywords | {"out_global_scale": None}, last, "f32", fast_accum, False, scalars=scalars)
         return quantize(wide, out_dtype, global_scale=out_global_scale)
-    return run(
-        {"a": a, "b": b, "offs": offs, **given},
-        last,
-        out_dtype,
-        fast_accum,
-        False,
-        zero_rest,
-        scalars=scalars,
-    )
+    return run(keywords, last, out_dtype, fast_accum, False, zero_rest, scalars=scalars)
 
 
 def quantize(

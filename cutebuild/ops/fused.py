@@ -51,23 +51,21 @@ def _matmul(
     batch_invariant: bool,
     zero_rest: bool,
 ) -> list[Tensor]:
-    fused, given = (
-        from_text(epilogue),
-        narrow.given_of(a, a_format, a_facts, b, b_format, b_facts, others),
-    )
-    given |= zip((*fused.inputs, *fused.outputs), tensors, strict=True)
+    fused, given = _call_of(a, a_format, a_facts, b, b_format, b_facts, others, epilogue, tensors)
     for name in fused.outputs:
         before, given[name] = given[name], given[name].new_empty(given[name].shape)
         if not _is_overwritten(fused, name, given):
             given[name].copy_(before)
-    outputs, options = (
-        [given[name] for name in fused.outputs],
-        Options(fused, d, fast_accum, batch_invariant, zero_rest),
-    )
-    return [
-        *outputs,
-        *narrow.tensors_of(product(given, options, None, dict(zip(fused.scalars, scalars, strict=True)))),
-    ]
+    outputs = [given[name] for name in fused.outputs]
+    options = Options(fused, d, fast_accum, batch_invariant, zero_rest)
+    result = product(given, options, None, dict(zip(fused.scalars, scalars, strict=True)))
+    return [*outputs, *narrow.tensors_of(result)]
+
+
+def _call_of(*arguments: Any) -> tuple[Fused, dict[str, Any]]:
+    """The epilogue, and every operand and tensor by name."""
+    fused, given = from_text(arguments[_TEXT]), narrow.given_of(*arguments)
+    return fused, given | dict(zip((*fused.inputs, *fused.outputs), arguments[_TENSORS], strict=True))
 
 
 def _is_overwritten(fused: Fused, name: str, given: Mapping[str, Any]) -> bool:
@@ -75,21 +73,17 @@ def _is_overwritten(fused: Fused, name: str, given: Mapping[str, Any]) -> bool:
 
 
 def _fake_matmul(*arguments: Any) -> list[Tensor]:
-    fused, given = from_text(arguments[_TEXT]), narrow.given_of(*arguments[:_TEXT])
-    outputs = [x.new_empty(x.shape) for x in arguments[_TENSORS][len(fused.inputs) :]]
-    shape = problem_of(given["a"], given["b"], fused, given.get("offs")).result
-    return [*outputs, *narrow.tensors_of(narrow.blank(arguments[_D], shape, given["a"].device))]
+    fused, given = _call_of(*arguments)
+    outputs = [given[name].new_empty(given[name].shape) for name in fused.outputs]
+    return [*outputs, *narrow.fake_result(given, fused, arguments[_D])]
 
 
 def _refusal(given: Mapping[str, Any], fused: Fused, d: str) -> str | None:
     a, b = given["a"], given["b"]
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and d in ("bf16", "f16", "f32")):
         return NO_DERIVATIVE
-    return (
-        _ROUNDS
-        if fused.rounds
-        else autograd.refusal(a, b, STORAGE[d], given.get("scale_a"), given.get("scale_b"))
-    )
+    scales = given.get("scale_a"), given.get("scale_b")
+    return _ROUNDS if fused.rounds else autograd.refusal(a, b, STORAGE[d], *scales)
 
 
 def _has_derivative(fused: Fused, name: str, given: Mapping[str, Any]) -> bool:
@@ -101,9 +95,8 @@ class _InTorch:
 
     def __init__(self, arguments: list[Any]) -> None:
         self.expression = parse(arguments[_TEXT])
-        self.fused = fused = from_text(arguments[_TEXT])
-        self.given = narrow.given_of(*arguments[:_TEXT])
-        self.given |= zip((*fused.inputs, *fused.outputs), arguments[_TENSORS], strict=True)
+        fused, self.given = _call_of(*arguments)
+        self.fused = fused
         self.scalars = dict(zip(fused.scalars, arguments[_SCALARS], strict=True))
         self.places = {"a": (_A, 0), "b": (_B, 0), "bias": (_OTHERS, 0)}
         self.places |= {name: (_TENSORS, i) for i, name in enumerate(fused.inputs)}

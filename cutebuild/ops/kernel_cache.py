@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from cutebuild.ops import tuning_results
-from cutebuild.ops.tuning_keys import Size, TuningKey
+from cutebuild.ops.tuning_results import Size, TuningKey
 from cutebuild.runtime.cache import cache_folder
 from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build

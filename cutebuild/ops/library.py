@@ -26,14 +26,6 @@ def options_of(activation: str | None, dtype: torch.dtype | None, *flags: bool) 
     return Options(activation, None if dtype is None else FORMAT_OF[dtype], *flags)
 
 
-def blank(given: dict[str, Any], options: Options) -> Tensor:
-    """A plain result, uninitialised."""
-    a = given["a"]
-    shape = problem_of(a, given["b"], options.activation, given.get("offs")).result
-    format = result_format(given, options)
-    return torch.empty(shape, dtype=STORAGE[format], device=a.device)
-
-
 def flops(a: Any, b: Any, offs: Tensor | None = None) -> int:
     """Every row counts, since only the device knows where groups end. So do a sparse operand's zeros."""
     problem = problem_of(a, b, None, offs)
@@ -86,10 +78,12 @@ def fake_matmul(
     scale_b: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     *rest: Any,
+    offs: Tensor | None = None,
 ) -> Tensor:
-    return blank(
-        present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b), options_of(activation, out_dtype)
-    )
+    given = present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
+    shape = problem_of(a, b, activation, offs).result
+    format = result_format(given, options_of(activation, out_dtype))
+    return torch.empty(shape, dtype=STORAGE[format], device=a.device)
 
 
 def matmul_refusal(arguments: list[Any]) -> str | None:
@@ -158,27 +152,10 @@ def _grouped_matmul(
     return _product_as_f16(given, options) if as_f16 else product(given, options)
 
 
-def _fake_grouped_matmul(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    *flags: bool,
-) -> Tensor:
-    return blank(
-        present(a=a, b=b, offs=offs, bias=bias, scale_a=scale_a, scale_b=scale_b),
-        options_of(activation, out_dtype),
-    )
-
-
 grouped_matmul = define(
     "grouped_matmul",
     _grouped_matmul,
-    _fake_grouped_matmul,
+    lambda a, b, offs, *rest: fake_matmul(a, b, *rest, offs=offs),
     lambda arguments: matmul_refusal(arguments[:2] + arguments[3:]),
     autograd.of_grouped_matmul,
     autograd.along_grouped_matmul,
@@ -191,16 +168,10 @@ def _list_matmul(
     return list_product(a, b, options_of(None, out_dtype))
 
 
-def _fake_list_matmul(
-    a: Sequence[Tensor], b: Sequence[Tensor], out_dtype: torch.dtype | None = None
-) -> list[Tensor]:
-    return [blank({"a": x, "b": y}, options_of(None, out_dtype)) for x, y in zip(a, b, strict=True)]
-
-
 list_matmul = define(
     "list_matmul",
     _list_matmul,
-    _fake_list_matmul,
+    lambda a, b, dtype=None: [fake_matmul(x, y, out_dtype=dtype) for x, y in zip(a, b, strict=True)],
     lambda arguments: autograd.refusal(arguments[0][0], arguments[1][0], arguments[2]),
     autograd.of_list_matmul,
     autograd.along_list_matmul,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cutebuild.derivatives import origins
 from cutebuild.derivatives.operators import define
-from cutebuild.ops.expressions import gating_of
+from cutebuild.ops.expressions import Activation, gating_of
 from cutebuild.ops.library import count_flops, flops, present
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options, problem_of, result_format
@@ -21,8 +21,7 @@ from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import allocate, guards
-from cutebuild.runtime import quantize as quantizer
+from cutebuild.runtime import allocate, guards, quantizer
 from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
 
@@ -99,8 +98,7 @@ def given_of(*arguments: Any) -> dict[str, Any]:
     return given | present(**dict(zip(_NAMES, arguments[6], strict=False)))
 
 
-def _fake_matmul(*arguments: Any) -> list[Tensor]:
-    given, (activation, d) = given_of(*arguments), arguments[7:9]
+def fake_result(given: dict[str, Any], activation: Activation, d: str) -> list[Tensor]:
     shape = problem_of(given["a"], given["b"], activation, given.get("offs")).result
     return tensors_of(blank(d, shape, given["a"].device))
 
@@ -110,7 +108,9 @@ def flops_of(*arguments: Any) -> int:
     return flops(given["a"], given["b"], given.get("offs"))
 
 
-_matmul_operator = define("quantized_matmul", _matmul, _fake_matmul, lambda _: guards.NO_DERIVATIVE)
+_matmul_operator = define(
+    "quantized_matmul", _matmul, lambda *x: fake_result(given_of(*x), *x[7:9]), lambda _: guards.NO_DERIVATIVE
+)
 count_flops(_matmul_operator, flops_of)
 
 

@@ -134,10 +134,7 @@ def list_product(
 ) -> list[torch.Tensor]:
     """Matrices of different sizes. The largest decides the layouts, and those in others are copied."""
     pairs: list[dict[str, Any]] = [{"a": x, "b": y} for x, y in zip(a, b, strict=True)]
-    problems = [
-        replace(problem_of(x, y, options.activation, None), group_by="list")
-        for x, y in zip(a, b, strict=True)
-    ]
+    problems = [replace(problem_of(x["a"], x["b"], None, None), group_by="list") for x in pairs]
     pair, largest = max(zip(pairs, problems, strict=True), key=lambda each: each[1].m * each[1].n * each[1].k)
     gpu = gpu_of(a[0])
     if a[0].dtype == torch.float32:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils import _pytree as pytree
 
 from cutebuild.derivatives import origins as history
+from cutebuild.derivatives.operators import is_traced
 
 VERSION = 1
 
@@ -24,6 +25,7 @@ class StoredOperand:
     pattern: Any
     origins: Any
     requires_grad: Any
+    T: Any
 
     def _flatten(self) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """The children of its pytree node, by attribute, and all else as constants that JSON can hold."""
@@ -33,6 +35,13 @@ class StoredOperand:
     def _unflatten(cls, children: dict[str, Any], *constants: Any) -> Any:
         """The children may be anything, such as the dynamic shapes of an export."""
         raise NotImplementedError
+
+    @property
+    def mT(self) -> Self:
+        return self.T
+
+    def t(self) -> Self:
+        return self.T
 
     @property
     def origin(self) -> torch.Tensor:
@@ -65,7 +74,7 @@ def with_history(children: dict[str, Any], origins: tuple[history.Origin, ...]) 
 
     That is the last of floats, which is the smallest. Bytes alone get an `origin` as one more leaf.
     """
-    sources = [x for x in history.alive(origins) if history.is_traced() or history.is_tracked(x)]
+    sources = [x for x in history.alive(origins) if is_traced() or history.is_tracked(x)]
     if not sources:
         return children
     floats = [name for name, x in children.items() if isinstance(x, torch.Tensor) and x.is_floating_point()]

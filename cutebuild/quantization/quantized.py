@@ -229,11 +229,13 @@ class Quantized(StoredOperand):
         own = {name: getattr(self, name) for name in _FIELDS} if is_dynamo_compiling() else vars(self)
         return self._of(**own | changes)
 
+    def _parts(self) -> dict[str, torch.Tensor]:
+        parts = {name: getattr(self, name) for name in QUANTIZED_FIELDS}
+        return {name: x for name, x in parts.items() if x is not None}
+
     def _flatten(self) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """The shape is not a constant, so that an export's may be dynamic: it follows from the data's."""
-        parts = {name: getattr(self, name) for name in QUANTIZED_FIELDS}
-        children = {name: x for name, x in parts.items() if x is not None}
-        axis, bits = self.packed_axis, FORMATS[self.format].bits
+        children, axis, bits = self._parts(), self.packed_axis, FORMATS[self.format].bits
         if isinstance(self.data, torch.Tensor):
             spare = int(self.data.shape[axis] * 8 // bits - self.shape[axis])
         else:
@@ -265,8 +267,7 @@ class Quantized(StoredOperand):
 
     def _tracked_parts(self) -> list[torch.Tensor]:
         """A part has a history of its own only if it was given one afterwards."""
-        parts = [getattr(self, name) for name in QUANTIZED_FIELDS]
-        return [x for x in parts if x is not None and (x.requires_grad or history.is_dual(x))]
+        return [x for x in self._parts().values() if x.requires_grad or history.is_dual(x)]
 
     def _sources(self) -> list[torch.Tensor]:
         """The tensors that a derivative through this one would reach."""
@@ -285,10 +286,7 @@ class Quantized(StoredOperand):
 
     def detach(self) -> Quantized:
         """The same values in the same memory, as a constant."""
-        parts = {name: getattr(self, name) for name in QUANTIZED_FIELDS}
-        return self._with(
-            origins=(), is_view=True, **{name: x.detach() for name, x in parts.items() if x is not None}
-        )
+        return self._with(origins=(), is_view=True, **{name: x.detach() for name, x in self._parts().items()})
 
     @property
     def scale_layout(self) -> str:
@@ -316,27 +314,15 @@ class Quantized(StoredOperand):
             is_view=True,
         )
 
-    @property
-    def mT(self) -> Quantized:
-        return self.T
-
-    def t(self) -> Quantized:
-        return self.T
-
     def to(self, device: torch.device | str | int) -> Quantized:
         if isinstance(device, torch.dtype):
             raise TypeError(f"Quantized.to takes a device: for {device}, call dequantize({device})")
-        data = self.data.to(device)
-        if data is self.data:
+        parts = {name: x.to(device) for name, x in self._parts().items()}
+        if (data := parts["data"]) is self.data:
             return self
         if data.stride() != self.data.stride():
-            data = padded(data) if data.stride(-1) == 1 else padded(data.mT).mT
-        return self._with(
-            data=data,
-            scales=None if self.scales is None else self.scales.to(device),
-            global_scale=None if self.global_scale is None else self.global_scale.to(device),
-            is_view=False,
-        )
+            parts["data"] = padded(data) if data.stride(-1) == 1 else padded(data.mT).mT
+        return self._with(is_view=False, **parts)
 
     def contiguous(self) -> Quantized:
         """A copy whose last axis is the contiguous one, in rows that the kernels can load."""

@@ -62,13 +62,6 @@ class Compressed(StoredOperand):
         """A view with the last two axes swapped."""
         return replace(self, transposed=not self.transposed)
 
-    @property
-    def mT(self) -> Compressed:
-        return self.T
-
-    def t(self) -> Compressed:
-        return self.T
-
     # The rest of what the kernels' callers read of a `Quantized`.
 
     @property
@@ -160,11 +153,8 @@ def prune(w: Dense, pattern: str | None = None) -> Dense:
         narrow = _zeros(w, w.shape, w.format)
         for tile in parts:
             part = w._elements(tile)
-            _put(
-                narrow,
-                tile,
-                _with_codes(part, part._codes().masked_fill(_dropped(part, pattern), 0), w.format),
-            )
+            codes = part._codes().masked_fill(_dropped(part, pattern), 0)
+            _put(narrow, tile, _with_codes(part, codes, w.format))
         return narrow
     if w.itemsize == 1:  # torch fills only their bytes
         result = w.detach().clone()
@@ -220,7 +210,7 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     for tile in tiles.tiles(w.shape, w.device):
         part = _part(w, tile)
         depth = round_up(part.shape[-1], unit)
-        nibbles = _choices(_occupied(part, pattern, depth))
+        nibbles = _choices(part, pattern, depth)
         if not nibbles.all():
             raise _not_sparse(w, pattern, patterns)
         kept = _slots(part, pattern, 4, depth).gather(-1, _indices(nibbles))
@@ -354,28 +344,19 @@ def _rebuilt(like: Dense, slots: torch.Tensor, pattern: str, format: str, depth:
 def _with_codes(like: Quantized, codes: torch.Tensor, format: str) -> Quantized:
     bits, by_columns = FORMATS[format].bits, is_column_major(like.data)
     data = padded(elements.pack(codes.mT if by_columns else codes, bits)).view(like.data.dtype)
-    facts = {
-        "format": format,
-        "shape": codes.shape,
-        "block_axis": -1,
-        "packed_axis": -2 if by_columns else -1,
-    }
-    return like._with(data=data.mT if by_columns else data, **facts)
+    data, axis = (data.mT, -2) if by_columns else (data, -1)
+    return like._with(data=data, format=format, shape=codes.shape, block_axis=-1, packed_axis=axis)
 
 
 def _laid_like(like: Any, x: torch.Tensor) -> torch.Tensor:
     return padded(x.mT).mT if is_column_major(like) else padded(x)
 
 
-def _occupied(w: Dense, pattern: str, depth: int | None = None) -> torch.Tensor:
-    """For each group, a bit for each of its slots that is not zero."""
+def _choices(w: Dense, pattern: str, depth: int | None = None) -> torch.Tensor:
+    """For each group, the metadata that keeps all its slots that are not zero, or 0 if more than two are."""
     groups = _grouped((_magnitudes(w) != 0).to(torch.uint8), sparsity.GROUPS[pattern], depth)
     slots = groups.repeat_interleave(2, -1) if pattern == "1:2" else groups.unflatten(-1, (4, -1)).amax(-1)
-    return slots[..., 0] | slots[..., 1] << 1 | slots[..., 2] << 2 | slots[..., 3] << 3
-
-
-def _choices(occupied: torch.Tensor) -> torch.Tensor:
-    """The metadata that keeps all of a group's occupied slots, or 0 if there are more than two."""
+    occupied = slots[..., 0] | slots[..., 1] << 1 | slots[..., 2] << 2 | slots[..., 3] << 3
     masks = {nibble: 1 << (nibble & 3) | 1 << (nibble >> 2) for nibble in _KEPT_SLOTS}
     table = [next((nibble for nibble, mask in masks.items() if not bits & ~mask), 0) for bits in range(16)]
     return torch.tensor(table, dtype=torch.uint8, device=occupied.device)[occupied.int()]
@@ -385,7 +366,7 @@ def _first_dense_group(w: Dense, pattern: str) -> tuple[int, ...] | None:
     """The row of the first group that is not sparse, and its number in that row."""
     found = []
     for tile in tiles.tiles(w.shape, w.device):
-        dense = _choices(_occupied(_part(w, tile), pattern)) == 0
+        dense = _choices(_part(w, tile), pattern) == 0
         if dense.any():
             place = torch.unravel_index(dense.flatten().byte().argmax(), dense.shape)
             corner = tiles.scaled(tile, 1, sparsity.GROUPS[pattern])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from cutebuild.derivatives.origins import is_traced
+from cutebuild.derivatives.operators import is_traced
 
 Tile = tuple[slice, ...]  # one for each axis; the last along an axis has no stop
 

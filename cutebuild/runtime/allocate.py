@@ -52,17 +52,11 @@ def allocator(
             f"a {format.name} result needs matrices: unsqueeze the operand that has one dimension"
         )
 
-    make_scales: Callable[[], torch.Tensor | None] = lambda: None  # noqa: E731
-    if format.scale:
-        blocked = shape if spec.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
-        make_scales = empty_scales(blocked, format, device, zero_padding=True)
-    facts: dict[str, Any] = {
-        "format": format.name,
-        "shape": torch.Size(extents),
-        "global_scale": None,
-    }
+    blocked = shape if spec.block_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
+    make_scales = empty_scales(blocked, format, device, zero_padding=True) if format.scale else lambda: None
+    facts: dict[str, Any] = {"format": format.name, "shape": torch.Size(extents)}
     facts |= {"block_axis": spec.block_axis, "packed_axis": inner}
-    return lambda: Quantized._of(data=make_data(), scales=make_scales(), **facts)
+    return lambda: Quantized._of(data=make_data(), scales=make_scales(), global_scale=None, **facts)
 
 
 def like(sample: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.quantization.sparse import Compressed
+from cutebuild.quantization.sparse import Compressed, compress
 from cutebuild.runtime import (
     allocate,
     aux_tensors,
@@ -26,7 +26,6 @@ from cutebuild.runtime import (
     machine,
     overlap,
     peers,
-    sparse,
     tensors,
     workspace,
 )
@@ -35,7 +34,7 @@ from cutebuild.runtime.launch import Repeat
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Operand, TensorSpec, View
-from cutebuild.spec import abi, exchange
+from cutebuild.spec import abi, exchange, sparsity
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.fusion import fusion
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
@@ -100,7 +99,7 @@ class Call:
     device: torch.device
     needs_grad: bool
     allocate: Callable[[], Operand] | None  # None: the caller gave `out`
-    zero_operands: Callable[[], tuple[Operand, ...]] | None = None  # for K = 0
+    zero_operands: Mapping[str, Callable[[], Operand]] | None = None  # for K = 0
     arguments: list[int | float] = field(default_factory=list)  # empty: nothing to launch
     names: list[str] = field(default_factory=list)  # of each tensor, as the kernel knows it
     pointers: list[tuple[int, ...]] = field(default_factory=list)  # as in a `Repeat`
@@ -122,13 +121,10 @@ class Call:
         position, type_name = self.interface.scalars["alpha"]
         arguments[position] = alpha if type_name == "f32" else number("alpha", alpha, type_name)
 
-    def new_workspace(self, size: abi.Workspace) -> list[torch.Tensor]:
-        return workspace.allocate(size, self.machine, self.gpu, self.device)
-
     def add_workspace(self, tensors: list[torch.Tensor], arguments: list[Any]) -> None:
         assert self.workspace
         positions = self.interface.positions
-        tensors += self.new_workspace(self.workspace)
+        tensors += workspace.allocate(self.workspace, self.machine, self.gpu, self.device)
         arguments[positions["partials"]] = tensors[-2].data_ptr()
         arguments[positions["counters"]] = tensors[-1].data_ptr()
 
@@ -137,13 +133,15 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     """The `Call` for operands of this form. Raises ValueError or TypeError if the kernel cannot take them."""
     plan, positions, extras, writes = interface.plan, interface.positions, interface.aux, interface.writes
     flat = checks.flatten(given, extras)
-    sparse.check(plan, given)
+    checks.compressed(plan, given)
     gpu = checks.common_gpu(plan, flat)
     formats, operands, needs_grad = {}, {}, False
     for name, x in given.items():
         formats[name] = tensors.format_of(name, x, interface.formats[name])
-        operands[name] = tensors.as_quantized(x, formats[name])
         needs_grad |= x.requires_grad
+        if formats[name].bits < 8 and isinstance(x, torch.Tensor):
+            x = Quantized(x, None, formats[name].name)  # packed FP4 has a logical shape of its own
+        operands[name] = x
     for name, part in (("a", "a_global_scale"), ("b", "b_global_scale")):
         if part in flat and part not in given:
             flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
@@ -162,17 +160,17 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     if 0 in (problem.m, problem.columns, *problem.batch):
         return call
     if problem.k == 0:
-        call.zero_operands = _zero_operands(plan, operands, formats, device)
+        call.zero_operands = {
+            x: partial(_zeros, plan, x, formats[x], operands[x].shape, device) for x in "ab"
+        }
         return call
 
     if "up_scale_row" in positions and problem.columns % SCALE_ATOM_ROWS:
         spread, b = partial(halves.spread_scales, problem.columns), operands["b"]
         assert isinstance(b, Quantized)
         flat["b_scales"] = spread(flat["b_scales"])
-        operands["b"], call.spread_scales = (
-            b._with(scales=flat["b_scales"]),
-            ([*flat].index("b_scales"), spread),
-        )
+        operands["b"] = b._with(scales=flat["b_scales"])
+        call.spread_scales = [*flat].index("b_scales"), spread
     views = _operand_views(interface, operands, problem)
     for name, aux in extras.items():
         if name in flat:
@@ -195,22 +193,16 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     known["up_scale_row"] = round_up(problem.columns, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     call.short_tensors = backing.needs(plan, problem, batching, flat, positions)
-    _fill_in(call, plan, problem, batching, positions, known)
+    _fill_in(call, problem, batching, known)
     call.is_repeatable = (call.allocate is not None and isinstance(operands["out"], torch.Tensor)) and not (
         call.needs_grad or call.later_launches or call.hazards or call.short_tensors or call.spread_scales
     )
     return call
 
 
-def _fill_in(
-    call: Call,
-    plan: Plan,
-    problem: Problem,
-    batching: batches.Batching,
-    positions: Mapping[str, int],
-    known: Mapping[str, int],
-) -> None:
+def _fill_in(call: Call, problem: Problem, batching: batches.Batching, known: Mapping[str, int]) -> None:
     """The sizes and pitches of every launch."""
+    plan, positions = call.interface.plan, call.interface.positions
     values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
     values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
     for name, view in batching.views.items():
@@ -227,13 +219,14 @@ def _fill_in(
         call.later_launches = [[(positions[x], by) for x, by in at.items()] for at in batching.offsets()]
 
 
-def _zero_operands(
-    plan: Plan, operands: Mapping[str, Operand], formats: Mapping[str, Format], device: torch.device
-) -> Callable[[], tuple[Operand, ...]]:
-    a, b = (tuple(operands[name].shape) for name in "ab")
-    shapes = {"a": (*a[:-1], _EMPTY_K), "b": (*b[:-2], _EMPTY_K, *b[1:][-1:])}
-    specs = {name: replace(TensorSpec.of(plan, name), format=formats[name]) for name in "ab"}
-    return lambda: tuple(sparse.as_taken(plan, x, allocate.zeros(specs[x], shapes[x], device)) for x in "ab")
+def _zeros(plan: Plan, name: str, format: Format, shape: tuple[int, ...], device: torch.device) -> Any:
+    """What stands for an a or b of that shape, whose K is 0."""
+    shape = (*shape[:-1], _EMPTY_K) if name == "a" else (*shape[:-2], _EMPTY_K, *shape[1:][-1:])
+    zeros = allocate.zeros(replace(TensorSpec.of(plan, name), format=format), shape, device)
+    if name != sparsity.operand(plan):
+        return zeros
+    pattern = sparsity.pattern_of(plan.kind)
+    return compress(zeros.mT, pattern=pattern).T if name == "b" else compress(zeros, pattern=pattern)
 
 
 def _operand_views(interface: Interface, operands: Mapping[str, Any], problem: Problem) -> dict[str, View]:

@@ -51,9 +51,9 @@ def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
     tensor = as_read(aux, tensor, problem)
     if aux.axes == "mn":
         return tensors.matrix_view(spec_of(aux), tensor, (problem.m, columns_of(aux, problem)), problem.batch)
-    found = tensors.vector_view(tensor, aux.axes.upper(), problem.batch)
-    found.varies_with_m |= aux.name in COUNTS
-    return found
+    pitch = tensor.stride(-1) * tensor.itemsize if tensor.ndim and tensor.shape[-1] > 1 else 0
+    steps = tensors.batch_steps(tensor, 1, problem.batch)
+    return View(tensor.itemsize, pitch, steps, aux.axes.upper(), aux.axes == "m" or aux.name in COUNTS)
 
 
 def columns_of(aux: AuxTensor, problem: Problem) -> int:

@@ -7,10 +7,12 @@ from collections.abc import Collection, Mapping
 import torch
 
 from cutebuild.quantization.operand import StoredOperand
+from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import machine, overlap
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Operand, TensorSpec
+from cutebuild.spec import sparsity
 from cutebuild.spec.fusion import gating
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
 from cutebuild.spec.plan import Plan
@@ -80,6 +82,25 @@ def flatten(given: Mapping[str, Operand], loads: Collection[str]) -> dict[str, t
                 )
             flat[part] = tensor
     return flat
+
+
+def compressed(plan: Plan, given: Mapping[str, object]) -> None:
+    wanted = sparsity.operand(plan)
+    for name, x in given.items():
+        if name != wanted and isinstance(x, Compressed):
+            fix = {"a": "sparse=True", "b": "sparse=True and swap_ab=True"}.get(name)
+            rebuild = f", or build with {fix}" if fix else ""
+            raise TypeError(f"{name} is compressed, and this kernel takes it dense: decompress it{rebuild}")
+    if wanted is None:
+        return
+    x, pattern, turn = given[wanted], sparsity.pattern_of(plan.kind), ".T" if wanted == "b" else ""
+    fix = f"pass cutebuild.compress(w, pattern={pattern!r}){turn}, where w is [rows, K]"
+    if not isinstance(x, Compressed):
+        raise TypeError(f"{wanted} is not compressed, and this kernel is sparse: {fix}")
+    if x.transposed != (wanted == "b"):
+        raise ValueError(f"{wanted} is sparse along {'MN'[wanted == 'b']}, and must be along K: {fix}")
+    if x.pattern != pattern:
+        raise ValueError(f"{wanted} is {x.pattern} sparse, and the {plan.kind} MMA takes {pattern}: {fix}")
 
 
 def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:

@@ -213,7 +213,7 @@ class Gemm:
             raise ValueError(f"beta is {scalars['beta']} and there is no c: pass c, or leave beta at 0")
         call, tensors = known or self._call_for(given, max_sms)
         if call.zero_operands:
-            given["a"], given["b"] = call.zero_operands()
+            given |= {name: zeros() for name, zeros in call.zero_operands.items()}
             return self._bind(given if result is None else given | {"out": result}, scalars, max_sms)
         if call.allocate:
             result = call.allocate()

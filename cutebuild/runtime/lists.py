@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cutebuild.runtime import grid, overlap
+from cutebuild.runtime import grid, overlap, workspace
 from cutebuild.runtime.arguments import Call
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.spec import abi
@@ -51,7 +51,7 @@ def launch(plan: Plan, kernel: Kernel, names: Sequence[str], problems: Sequence[
         order, needed = grid.size(plan, [(p.values["m"], p.values["n"]) for p in some], 1, call.resident)
         shared = some[0].values | order | {"batches": len(some)}
         if needed:
-            tensors += call.new_workspace(needed)
+            tensors += workspace.allocate(needed, call.machine, call.gpu, call.device)
             shared |= {"partials": tensors[-2].data_ptr(), "counters": tensors[-1].data_ptr()}
         places = (name.partition(".") for name in names)
         arguments = [some[int(i) % len(some)].values[name] if i else shared[name] for name, _, i in places]

@@ -19,6 +19,7 @@ from cutebuild.collectives.quantize.job import (
     WARPS_DOWN,
     Job,
 )
+from cutebuild.quantization import reference
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.runtime import faults, guards, machine
@@ -50,6 +51,26 @@ class _Form(NamedTuple):
     scales: Callable[[], torch.Tensor] | None
     one_scale: Callable[[], torch.Tensor]
     row_scales: Callable[[], torch.Tensor]
+
+
+def run(x: torch.Tensor, recipe: Recipe) -> Quantized:
+    """Quantise by our kernels on a GPU, and in torch anywhere else."""
+    kind, building_ahead = recipe.kind, isinstance(machine.current(), machine.Absent)
+    if (
+        (x.is_cuda or building_ahead)
+        and x.numel()
+        and kind.block_rows == 1
+        and kind.element != "s4"  # these two are for weights, which are quantised once
+        and (gpu := machine.current().gpu_of(x))
+    ):
+        result = quantize(x, recipe, gpu)
+        if not building_ahead:
+            return result
+    if building_ahead:  # x or its scale may be the result of a launch that did nothing
+        x, given = x.nan_to_num(0.0, 0.0, 0.0), recipe.global_scale
+        if isinstance(given, torch.Tensor):
+            recipe = recipe._replace(global_scale=given.where(given.isfinite() & (given > 1e-30), 1.0))
+    return reference.quantize(x, recipe)
 
 
 def quantize(x: torch.Tensor, recipe: Recipe, gpu: Gpu) -> Quantized:

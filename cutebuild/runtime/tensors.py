@@ -99,13 +99,6 @@ def format_of(label: str, operand: Operand, declared: Format) -> Format:
     raise TypeError(f"{label} is {found}, and this kernel was built for {declared.name}: {fix}{rebuild}")
 
 
-def as_quantized(operand: Operand, format: Format) -> Operand:
-    """Packed FP4 in a plain tensor has a logical shape of its own."""
-    if isinstance(operand, torch.Tensor) and format.bits < 8:
-        return Quantized(operand, None, format.name)
-    return operand
-
-
 def batch_steps(tensor: torch.Tensor, own_axes: int, batch: tuple[int, ...]) -> tuple[int, ...]:
     """The steps between matrices or vectors, 0 where the tensor is broadcast."""
     if not batch:
@@ -137,11 +130,6 @@ def matrix_view(
         if step >= MAX_PITCH:
             raise ValueError(f"{label} has a stride of {step} bytes, and the limit is 2**40: make a copy")
     return View(spec.alignment, pitch, steps, spec.axes[outer], "M" in spec.axes)
-
-
-def vector_view(tensor: torch.Tensor, axis: str, batch: tuple[int, ...]) -> View:
-    pitch = tensor.stride(-1) * tensor.itemsize if tensor.ndim and tensor.shape[-1] > 1 else 0
-    return View(tensor.itemsize, pitch, batch_steps(tensor, 1, batch), axis, axis == "M")
 
 
 def part_view(

@@ -16,7 +16,7 @@ from exact import small
 
 import cutebuild as cb
 from cutebuild.ops import kernel_cache
-from cutebuild.ops.tuning_keys import TuningKey
+from cutebuild.ops.tuning_results import TuningKey
 from cutebuild.runtime import cache
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime.program import GemmProgram

@@ -13,7 +13,7 @@ from exact import product, small
 
 import cutebuild as cb
 from cutebuild import epilogue as e
-from cutebuild.ops import kernel_cache, tuning_keys
+from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.runtime import machine
 from cutebuild.runtime.program import GemmProgram
 
@@ -45,10 +45,12 @@ def test_f02_a_kernel_of_format_1_serves_the_request_that_it_was_built_for(empty
         with kernel_cache.watched(lambda query, gemm, _: asked.append((query, gemm.plan))):
             for keywords in ALIKE:
                 cb.linear(X8, W8, **keywords)
-    old = [query.tuning_key._replace(request=tuning_keys.format_1_text(query.request)) for query, _ in asked]
+    old = [
+        query.tuning_key._replace(request=tuning_results.format_1_text(query.request)) for query, _ in asked
+    ]
     assert len(set(old)) < len(old)
     for key, (query, plan) in zip(old, asked, strict=True):
-        assert tuning_keys.from_format_1(key, plan) == query.tuning_key
+        assert tuning_results.from_format_1(key, plan) == query.tuning_key
 
 
 def key(expression):
