@@ -217,15 +217,16 @@ def bench(
         list[str] | None, typer.Option(help="A case, such as bf16; repeatable. Default: all.")
     ] = None,
     group: Annotated[
-        list[str] | None, typer.Option(help="A group of shapes, such as square; repeatable. Default: all.")
+        list[str] | None,
+        typer.Option(help="A group of shapes, such as square; repeatable. Default: each case's."),
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, M,N,K; repeatable.")] = None,
-    draw: Annotated[int | None, typer.Option(metavar="SEED", help="30 random shapes.")] = None,
+    draw: Annotated[int | None, typer.Option(metavar="SEED", help="20 random shapes for each case.")] = None,
     tune: Annotated[int, typer.Option(min=0, metavar="CANDIDATES", help="Tune each product first.")] = 0,
     build_only: BuildOnly = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check and time kernels beside their peers in torch, on the local GPU."""
+    """Check and time kernels beside the strongest rivals that are installed, on the local GPU."""
     from cutebuild.bench import report, run
 
     choice = run.Choice.of(case or [], group or [], shape or [], tune, draw)

@@ -13,13 +13,13 @@ from typing import Any
 import nvMatmulHeuristics as nvidia
 
 import cutebuild as cb
-from cutebuild.bench.cases import GROUPS
+from cutebuild.bench.shapes import DENSE, GROUPS
 from cutebuild.schedules.heuristics.cost import estimate
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
 BOARDS = {"B200": "sm100", "RTX_5090": "sm120"}
-SHAPES = [shape for group, shapes in GROUPS.items() if group != "experts" for shape in shapes]
+SHAPES = [shape for group in DENSE for shape in GROUPS[group]]
 BF16 = "TST"
 LAYOUTS = nvidia.NvMatmulHeuristicsMatmulLayout
 

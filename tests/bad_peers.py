@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from cutebuild.bench import timing
+from cutebuild.bench import rivals, timing
 from cutebuild.bench.cases import CASES
 from cutebuild.runtime import machine
 
@@ -13,7 +13,7 @@ from cutebuild.runtime import machine
 def reads_the_device(x, w):
     """As torch's grouped GEMM does on SM120. It is right, and no graph can hold it."""
     x[0, 0].item()
-    return x @ w.T
+    return x @ w
 
 
 def dies(x, w):
@@ -21,12 +21,12 @@ def dies(x, w):
 
 
 def spoils_the_context(x, w):
-    return (x @ w.T)[torch.tensor([len(x)], device=x.device)]
+    return (x @ w)[torch.tensor([len(x)], device=x.device)]
 
 
 def case(peer=None):
     bf16 = CASES["bf16"]
-    return replace(bf16, peer=peer or bf16.peer)
+    return replace(bf16, rivals=(rivals.CUBLAS, rivals.of_torch("bad", peer or torch.mm)))
 
 
 def case_without_a_gpu(**functions):
@@ -36,7 +36,7 @@ def case_without_a_gpu(**functions):
     from cutebuild.runtime import compile as compiler
 
     def device_us(contenders, inputs):
-        if "peer" in contenders and functions.get("peer") is reads_the_device:
+        if "bad" in contenders and functions.get("peer") is reads_the_device:
             raise RuntimeError("operation not permitted when stream is capturing\nand advice")
         return dict.fromkeys(contenders, 10.0)
 

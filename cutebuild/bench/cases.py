@@ -1,50 +1,26 @@
-"""What the benchmark measures: its shapes, and one record for each case."""
+"""What the benchmark measures: one record for each case."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from cutebuild.ops.functional import grouped_matmul, linear, quantize
+from cutebuild.bench import rivals
+from cutebuild.bench.rivals import Rival, Run, of_torch
+from cutebuild.bench.shapes import DENSE, GROUPS, Shape
+from cutebuild.ops.functional import grouped_matmul, linear, matmul, quantize
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import compress, prune
 from cutebuild.spec.arch import Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
 
-Shape = tuple[int, ...]  # M, N, K; for experts, their number and then all their tokens, N and K
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-
-GROUPS: dict[str, list[Shape]] = {
-    "square": [(size, size, size) for size in (1024, 2048, 4096, 8192)],
-    "prefill": [(4096, 28672, 4096), (4096, 4096, 14336), (2048, 6144, 4096)],
-    "mid": [(512, 7168, 2048), (256, 4096, 7168), (128, 4096, 7168)],
-    "decode": [(64, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096), (1, 28672, 4096)],
-    "ragged": [(1000, 2992, 2000), (3000, 5008, 1040)],
-    "experts": [
-        (8, 8192, 14336, 4096),
-        (32, 4096, 4096, 7168),
-        (128, 32768, 1536, 2048),
-        (128, 512, 1536, 2048),
-    ],
-}
-
-
-def drawn_shapes(seed: int, count: int = 30) -> list[Shape]:
-    """Log-uniform. M is up to 128 in a quarter of them, and N and K are multiples of only 8 in half."""
-    generator = random.Random(seed)
-
-    def extent(least: int, most: int, *steps: int) -> int:
-        step = generator.choice(steps)
-        return step * max(1, round(least * (most / least) ** generator.random() / step))
-
-    rows = [extent(*((128, 8192) if i % 4 else (1, 128)), 1, 16) for i in range(count)]
-    return [(m, extent(1024, 16384, 8, 128), extent(1024, 16384, 8, 128)) for m in rows]
 
 
 @dataclass(frozen=True)
@@ -53,7 +29,6 @@ class Source:
 
     device: str
     blank: bool = False
-    for_peer: bool = True  # False: run none of the peer's code
 
     def normal(self, *shape: int, dtype: torch.dtype = BF16, scale: float = 1.0) -> torch.Tensor:
         if self.blank:
@@ -67,91 +42,111 @@ class Source:
         if self.blank:
             quantize(self.normal(1, k), format, global_scale=1)
             return Quantized._empty(FORMATS[format], torch.Size((rows, k)), torch.device(self.device))
-        return quantize(self.normal(rows, k), format, global_scale=1)._with(global_scale=None)  # as the peer
+        return quantize(self.normal(rows, k), format, global_scale=1)._with(
+            global_scale=None
+        )  # as the rivals
 
 
 @dataclass(frozen=True)
 class Case:
     operands: Callable[..., tuple[Any, ...]]  # of a source and a shape's numbers
-    ours: Callable[..., Any]  # this and `peer` take the operands
-    peer_name: str
-    peer: Callable[..., torch.Tensor]
-    takes: Callable[[Shape], bool] = lambda shape: len(shape) == 3
+    ours: Callable[..., Any]  # takes the operands
+    rivals: tuple[Rival, ...]
+    groups: tuple[str, ...] = DENSE  # of its listed shapes
     needs: Capability = Capability.TMA
 
-
-def _dense(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
-    return make.normal(m, k), make.normal(n, k, scale=k**-0.5)
-
-
-def _with_bias(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
-    return *_dense(make, m, n, k), make.normal(n)
+    def takes(self, shape: Shape) -> bool:
+        return len(shape) == len(GROUPS[self.groups[0]][0])
 
 
-def _swiglu(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    gate, up = F.linear(x, w).chunk(2, -1)
-    return F.silu(gate) * up
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    setting = torch.backends.cuda.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
+
+
+def _layer(make: Source, m: int, n: int, k: int, dtype: torch.dtype = BF16) -> tuple[Any, ...]:
+    return make.normal(m, k, dtype=dtype), make.normal(n, k, dtype=dtype, scale=k**-0.5)
+
+
+def _forward(make: Source, m: int, n: int, k: int, dtype: torch.dtype = BF16) -> tuple[Any, ...]:
+    x, w = _layer(make, m, n, k, dtype)
+    return x, w.T
+
+
+def _input_gradient(make: Source, m: int, n: int, k: int, dtype: torch.dtype = BF16) -> tuple[Any, ...]:
+    """g @ w."""
+    return make.normal(m, n, dtype=dtype), _layer(make, 0, n, k, dtype)[1]
+
+
+def _weight_gradient(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+    """g.T @ x."""
+    return make.normal(m, n).T, make.normal(m, k, scale=m**-0.5)
+
+
+def _dense(operands: Callable[..., tuple[Any, ...]]) -> Case:
+    return Case(operands, matmul, (rivals.CUBLAS, rivals.DEEP_GEMM, rivals.QUACK), (*DENSE, "awkward"))
+
+
+def _tf32(operands: Callable[..., tuple[Any, ...]]) -> Case:
+    return Case(partial(operands, dtype=torch.float32), matmul, (rivals.CUBLAS,), ("square", "prefill"))
 
 
 def _fp8(by_row: bool) -> Case:
     def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
         scales = (make.scales(m, 1), make.scales(1, n)) if by_row else (make.scales(), make.scales())
-        return make.normal(m, k, dtype=E4M3), make.normal(n, k, dtype=E4M3), *scales
+        return make.normal(m, k, dtype=E4M3), make.normal(n, k, dtype=E4M3).T, *scales
 
     return Case(
         operands,
-        lambda x, w, of_x, of_w: linear(x, w, scale_a=of_x, scale_b=of_w, fast_accum=False),
-        "torch._scaled_mm",
-        lambda x, w, of_x, of_w: torch._scaled_mm(x, w.T, of_x, of_w, out_dtype=BF16, use_fast_accum=False),
+        lambda a, b, of_a, of_b: matmul(a, b, scale_a=of_a, scale_b=of_b, fast_accum=False),
+        (of_torch("torch._scaled_mm", partial(torch._scaled_mm, out_dtype=BF16, use_fast_accum=False)),),
     )
 
 
 def _block_scaled(format: str) -> Case:
-    def peer(x: Any, w: Any) -> torch.Tensor:
+    def theirs(x: Any, w: Any) -> torch.Tensor:
         a, b = (each.data.view(torch.float4_e2m1fn_x2) if "fp4" in format else each.data for each in (x, w))
         return torch._scaled_mm(a, b.T, x.scales.flatten(), w.scales.flatten(), out_dtype=BF16)
 
     def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
         return make.quantized(m, k, format), make.quantized(n, k, format)
 
-    return Case(operands, linear, "torch._scaled_mm", peer, needs=Capability.BLOCK_SCALING)
+    return Case(operands, linear, (of_torch("torch._scaled_mm", theirs),), needs=Capability.BLOCK_SCALING)
 
 
 def _blockwise(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
-    x, w = make.quantized(m, k, "fp8_1x128"), make.quantized(n, k, "fp8_128x128")
-    assert x.scales is not None
-    return x, w, x.scales.T.contiguous().T  # as the peer wants them
+    return make.quantized(m, k, "fp8_1x128"), make.quantized(n, k, "fp8_128x128").T
+
+
+def _torchs_blockwise(a: Any, b: Any) -> Run:
+    return partial(torch._scaled_mm, a.data, b.data, a.scales.T.contiguous().T, b.scales.T, out_dtype=BF16)
 
 
 def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
-    if make.blank:  # pruning a whole weight would take longer than compiling
-        few = compress(make.normal(128, k).zero_())
-        metadata = few.metadata.new_empty(len(few.metadata), round_up(n, 128), few.metadata.shape[-1])
-        return (
-            make.normal(m, k),
-            replace(few, values=make.normal(n, few.values.shape[-1]), metadata=metadata),
-            None,
-        )
-    w: Any = prune(make.normal(n, k, scale=k**-0.5))
-    try:
-        theirs = torch._cslt_compress(w) if make.for_peer else None
-    except RuntimeError:  # the peer then refuses the shape, and is reported as doing so
-        theirs = w[:0]
-    return make.normal(m, k), compress(w), theirs
+    if not make.blank:
+        return make.normal(m, k), compress(prune(make.normal(n, k, scale=k**-0.5)))
+    few = compress(make.normal(128, k).zero_())  # pruning a whole weight would take longer than compiling
+    metadata = few.metadata.new_empty(len(few.metadata), round_up(n, 128), few.metadata.shape[-1])
+    return make.normal(m, k), replace(few, values=make.normal(n, few.values.shape[-1]), metadata=metadata)
 
 
-def _weight_only(format: str) -> Case:
-    def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
-        w = make.quantized(n, k, format)
-        return make.normal(m, k), w, None if make.blank else w.dequantize(BF16)
-
+def _narrow_weights(format: str, ours: Callable[..., Any], *others: Rival) -> Case:
     return Case(
-        operands,
-        lambda x, w, _: linear(x, w),
-        "torch.mm in bf16",
-        lambda x, _, w: torch.mm(x, w.T),
-        lambda shape: len(shape) == 3 and shape[0] <= 16,
+        lambda make, m, n, k: (make.normal(m, k), make.quantized(n, k, format)), ours, others, ("weights",)
     )
+
+
+_BF16_WEIGHTS = Rival(
+    "cuBLAS in bf16", lambda x, w: partial(torch.mm, x, w.dequantize(BF16).T), like_for_like=False
+)
+_OUR_INT4 = Rival(
+    "our int4", lambda x, w: partial(linear, x, quantize(w.dequantize(BF16), "int4")), like_for_like=False
+)
 
 
 def _experts(make: Source, experts: int, tokens: int, n: int, k: int) -> tuple[Any, ...]:
@@ -160,34 +155,52 @@ def _experts(make: Source, experts: int, tokens: int, n: int, k: int) -> tuple[A
     return make.normal(tokens, k), make.normal(experts, n, k, scale=k**-0.5).mT, offs
 
 
+def _even_blockwise_experts(make: Source, experts: int, tokens: int, n: int, k: int) -> tuple[Any, ...]:
+    offs = (torch.arange(1, experts + 1, device=make.device) * tokens // experts).int()
+    weights = Quantized._empty(FORMATS["fp8_128x128"], torch.Size((experts, n, k)), offs.device)
+    if not make.blank:
+        weights = Quantized.stack([make.quantized(n, k, "fp8_128x128") for _ in range(experts)])
+    return make.quantized(tokens, k, "fp8_1x128"), weights.mT, offs
+
+
 CASES = {
-    "bf16": Case(_dense, linear, "torch.mm", lambda x, w: torch.mm(x, w.T)),
+    "bf16": _dense(_forward),
+    "bf16_dx": _dense(_input_gradient),
+    "bf16_dw": _dense(_weight_gradient),
+    "tf32": _tf32(_forward),
+    "tf32_dx": _tf32(_input_gradient),
     "gelu": Case(
-        _with_bias,
+        lambda make, m, n, k: (*_layer(make, m, n, k), make.normal(n)),
         lambda x, w, bias: linear(x, w, bias, "gelu_tanh"),  # the form that cuBLASLt fuses
-        "torch._addmm_activation",
-        lambda x, w, bias: torch._addmm_activation(bias, x, w.T, use_gelu=True),
+        (of_torch("cuBLAS", lambda x, w, bias: torch._addmm_activation(bias, x, w.T, use_gelu=True)),),
     ),
-    "swiglu": Case(_dense, lambda x, w: linear(x, w, None, "swiglu"), "F.linear, silu and mul", _swiglu),
+    "swiglu": Case(
+        _layer, lambda x, w: linear(x, w, None, "swiglu"), (of_torch("cuBLAS, silu and mul", rivals.swiglu),)
+    ),
     "fp8": _fp8(by_row=False),
     "fp8_rows": _fp8(by_row=True),
     "grouped": Case(
-        _experts, grouped_matmul, "torch._grouped_mm", torch._grouped_mm, lambda shape: len(shape) == 4
+        _experts,
+        grouped_matmul,
+        (of_torch("torch._grouped_mm", torch._grouped_mm), rivals.GROUPED_DEEP_GEMM),
+        ("experts",),
     ),
     "fp8_blocks": Case(
-        _blockwise,
-        lambda x, w, _: linear(x, w),
-        "torch._scaled_mm",
-        lambda x, w, of_x: torch._scaled_mm(x.data, w.data.T, of_x, w.scales.T, out_dtype=BF16),
+        _blockwise, matmul, (Rival("torch._scaled_mm", _torchs_blockwise), rivals.DEEP_GEMM), ("deepseek",)
     ),
-    "sparse": Case(
-        _sparse,
-        lambda x, w, _: linear(x, w),
-        "torch._cslt_sparse_mm",
-        lambda x, _, w: torch._cslt_sparse_mm(w, x.T).T,
+    "grouped_fp8_blocks": Case(
+        _even_blockwise_experts, grouped_matmul, (rivals.GROUPED_DEEP_GEMM,), ("even_experts",)
     ),
-    "int4": _weight_only("int4"),
-    "nvfp4_weights": _weight_only("nvfp4"),
+    "sparse": Case(_sparse, linear, (rivals.CUSPARSELT,)),
+    "int4": _narrow_weights("int4", linear, rivals.humming("bfloat16"), _BF16_WEIGHTS),
+    "int4_fp8": _narrow_weights(
+        "int4",
+        lambda x, w: linear(quantize(x, "e4m3", per="row"), w),
+        rivals.humming("float8e4m3"),
+        _BF16_WEIGHTS,
+    ),
+    "nvfp4_weights": _narrow_weights("nvfp4", linear, _OUR_INT4),
+    "mxfp4_weights": _narrow_weights("mxfp4", linear, _OUR_INT4),
     "nvfp4": _block_scaled("nvfp4"),
     "mxfp8": _block_scaled("mxfp8"),
 }

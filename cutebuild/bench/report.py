@@ -12,7 +12,7 @@ _COLUMNS = {
     "size": ("shape", "{}"),
     "kernel": ("kernel", "{}"),
     "us": ("µs", "{:.1f}"),
-    "peer_us": ("peer µs", "{:.1f}"),
+    "peer": ("strongest rival", "{}"),
     "ratio": ("ratio", "{:.3f}"),
     "tuned_ratio": ("tuned", "{:.3f}"),
     "tflop_per_s": ("TFLOP/s", "{:.0f}"),
@@ -20,6 +20,7 @@ _COLUMNS = {
     "share_of_ceiling": ("of ceiling", "{:.0%}"),
     "tuned_kernel": ("tuned kernel", "{}"),
 }
+_MEANS = {"Geometric means": "geometric_means", "Tuned": "tuned_geometric_means", "By rival": "rivals"}
 
 
 class Printer:
@@ -32,24 +33,25 @@ class Printer:
     def heading(self, results: dict[str, Any]) -> None:
         self._console.print(
             f"{results['gpu']}, torch {results['torch']}. A copy moves {results['ceiling_tb_per_s']:.2f} "
-            "TB/s. A ratio is the peer's time over ours."
+            "TB/s. A ratio is a rival's time over ours."
         )
+        if results["not_installed"]:
+            self._console.print(f"Left out, as not installed: {', '.join(results['not_installed'])}")
 
     def row(self, name: str, row: dict[str, Any]) -> None:
         facts = [f"{row['us']:.1f} µs"] if row["us"] else []
-        if row["ratio"]:
-            facts.append(f"ratio {row['ratio']:.3f}")
-        facts += [f"{who}: {failure}" for who, failure in _failures(row, "the peer")]
+        facts += [f"{ratio:.3f} of {rival}" for rival, ratio in row["ratios"].items()]
+        facts += [f"{who}: {failure}" for who, failure in _failures(row)]
         self._progress.print(f"{name} {_size(row['shape'])}: {', '.join(facts)}")
 
     def case(self, name: str, case: dict[str, Any]) -> None:
         show = self._console.print
-        show(f"\n{name} beside {case['peer']}; best rate seen {case['ceiling_tflop_per_s']:.0f} TFLOP/s")
+        show(f"\n{name}: best rate seen {case['ceiling_tflop_per_s']:.0f} TFLOP/s")
         show(_table([row | {"size": _size(row["shape"])} for row in case["rows"]]))
         for row in case["rows"]:
-            for who, failure in _failures(row, case["peer"]):
+            for who, failure in _failures(row):
                 show(f"Left out, {_size(row['shape'])}: {who}: {failure}")
-        for title, key in (("Geometric means", "geometric_means"), ("Tuned", "tuned_geometric_means")):
+        for title, key in _MEANS.items():
             if case[key]:
                 show(f"{title}: {', '.join(f'{group} {mean:.3f}' for group, mean in case[key].items())}")
 
@@ -70,8 +72,8 @@ class Printer:
         self._console.print(f"\nLeft out, {name}: {reason}")
 
 
-def _failures(row: dict[str, Any], peer: str) -> list[tuple[str, str]]:
-    return [(who, x) for who, x in (("cutebuild", row["failure"]), (peer, row["peer_failure"])) if x]
+def _failures(row: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(who, x) for who, x in (("cutebuild", row["failure"]), *row["left_out"].items()) if x]
 
 
 def _size(shape: list[int]) -> str:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from cutebuild.bench import extras, suite, timing
-from cutebuild.bench.cases import CASES, GROUPS, Shape, Source, case_named, drawn_shapes
+from cutebuild.bench.cases import CASES, Source, allowing_tf32, case_named
 from cutebuild.bench.report import Printer
+from cutebuild.bench.shapes import GROUPS, Shape, drawn_shapes
 from cutebuild.bench.tune import tune
 from cutebuild.bench.worker import Lost, Worker
 from cutebuild.runtime import cache, machine
@@ -22,14 +23,16 @@ from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.spelling import UnknownName
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 HOST, QUANTIZE = "host", "quantize"
 
 
 @dataclass(frozen=True)
 class Choice:
     cases: list[str]
-    shapes: list[tuple[str, Shape]]  # each with its group
+    groups: list[str] | None  # None: each case's own
+    given: list[Shape]
+    seed: int | None = None  # of drawn shapes
     candidates: int = 0  # to tune among; 0: do not tune
     named: bool = False  # the cases were asked for by name
 
@@ -43,16 +46,24 @@ class Choice:
         seed: int | None = None,
     ) -> Choice:
         chosen = _names("a case", cases, [*CASES, QUANTIZE, HOST])
-        own = [("given", _shape(text)) for text in shapes]
-        own += [("drawn", shape) for shape in drawn_shapes(seed)] if seed is not None else []
-        groups = _names("a group of shapes", groups, GROUPS) if groups or not own else []
-        listed = [(group, shape) for group in groups for shape in GROUPS[group]]
-        return cls(chosen, listed + own, candidates, bool(cases))
+        own = [_shape(text) for text in shapes]
+        listed = (
+            _names("a group of shapes", groups, GROUPS) if groups else [] if own or seed is not None else None
+        )
+        return cls(chosen, listed, own, seed, candidates, bool(cases))
+
+    def shapes(self, case: str) -> list[tuple[str, Shape]]:
+        """Each with its group. Every case draws its own."""
+        groups = {name: GROUPS[name] for name in (CASES[case].groups if self.groups is None else self.groups)}
+        groups |= {"given": self.given, "drawn": [] if self.seed is None else drawn_shapes((self.seed, case))}
+        return [
+            (name, shape) for name, shapes in groups.items() for shape in shapes if CASES[case].takes(shape)
+        ]
 
     def products(self, arch: str) -> dict[str, list[tuple[str, Shape]]]:
         """The shapes of each GEMM case that has any. Unless named, one that the chip lacks is left out."""
         found = {
-            name: [(group, shape) for group, shape in self.shapes if CASES[name].takes(shape)]
+            name: self.shapes(name)
             for name in self.cases
             if name in CASES and (self.named or CHIPS[arch].has(CASES[name].needs))
         }
@@ -74,6 +85,7 @@ def _shape(text: str) -> Shape:
     return tuple(map(int, numbers))
 
 
+@allowing_tf32()
 def build_only(choice: Choice, arch: str) -> dict[str, Any]:
     """Fill the cache with every kernel that `run` would need on that chip."""
     arch, source = select(arch=arch).arch, Source("cpu", blank=True)
@@ -104,16 +116,25 @@ def run(choice: Choice, printer: Printer) -> dict[str, Any]:
         )
     results: dict[str, Any] = {"version": REPORT_VERSION, "gpu": gpu.name, "torch": torch.__version__}
     products = choice.products(select(arch=gpu.arch).arch)
+    rivals = {rival.name: rival for name in products for rival in CASES[name].rivals}
+    results["not_installed"] = [name for name, rival in rivals.items() if not rival.is_installed]
+    if (
+        "quack" in rivals and rivals["quack"].is_installed
+    ):  # importing it changes the compiler, so ours come first
+        build_only(choice, gpu.arch)
     with closing(Worker()) as worker:
         results["ceiling_tb_per_s"] = bandwidth = worker.call(timing.copy_tb_per_s)
         printer.heading(results)
         results["cases"], results["lost"] = {}, {}
         for name, shapes in products.items():
             case, rows = partial(case_named, name), []
+            installed = [rival for rival in CASES[name].rivals if rival.is_installed]
             for group, shape in shapes:
-                rows.append(suite.measure_apart(worker, case, group, shape, gpu, choice.candidates))
+                rows.append(
+                    suite.measure_apart(worker, case, installed, group, shape, gpu, choice.candidates)
+                )
                 printer.row(name, asdict(rows[-1]))
-            results["cases"][name] = suite.summarise(worker, case, rows, bandwidth)
+            results["cases"][name] = suite.summarise(rows, bandwidth)
             printer.case(name, results["cases"][name])
         for name, key, job, show in (
             (QUANTIZE, "quantize", partial(extras.quantizer_table, bandwidth), printer.quantize),

@@ -1,24 +1,26 @@
-"""Check and time one GEMM case beside its peer."""
+"""Check and time one GEMM case beside its rivals."""
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
 from cutebuild.bench import check, timing, trial, tune
-from cutebuild.bench.cases import Case, Shape, Source
+from cutebuild.bench.cases import Case, Source, allowing_tf32
+from cutebuild.bench.rivals import Rival
+from cutebuild.bench.shapes import Shape
 from cutebuild.bench.worker import Lost, Worker
 from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.runtime.machine import Gpu
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.testing.reference import exact
 
-_CEILING_SHAPE = (4096, 4096, 4096)
+_OURS, _TUNED = "ours", "tuned"
 
 
 @dataclass
@@ -27,8 +29,10 @@ class Row:
     shape: Shape
     kernel: str = ""
     us: float | None = None
+    peer: str = ""  # the strongest rival here
     peer_us: float | None = None
-    ratio: float | None = None  # the peer's time over ours
+    ratio: float | None = None  # its time over ours
+    ratios: dict[str, float] = field(default_factory=dict)  # of each rival
     tuned_kernel: str = ""
     tuned_us: float | None = None
     tuned_ratio: float | None = None
@@ -36,22 +40,39 @@ class Row:
     tb_per_s: float | None = None
     share_of_ceiling: float | None = None
     failure: str | None = None  # ours was refused, or gave a wrong answer
-    peer_failure: str | None = None
+    left_out: dict[str, str] = field(default_factory=dict)  # rivals, each with the reason
+
+    def settle(self, rivals: Sequence[Rival]) -> None:
+        timed = [rival for rival in rivals if rival.name in self.ratios]
+        if self.us and timed:
+            self.peer = min(timed, key=lambda rival: (not rival.like_for_like, self.ratios[rival.name])).name
+            self.ratio = self.ratios[self.peer]
+            self.peer_us = self.ratio * self.us
+            self.tuned_ratio = self.tuned_us and self.peer_us / self.tuned_us
 
 
 def measure_apart(
-    worker: Worker, case: Callable[[], Case], group: str, shape: Shape, *options: Any, **keywords: Any
+    worker: Worker, case: Callable[[], Case], rivals: Sequence[Rival], group: str, shape: Shape, *options: Any
 ) -> Row:
-    """`measure` in the worker. If that fails, ours is measured again alone, to see whose fault it was."""
+    """`measure` in the worker. If that fails, ours is measured alone and then beside each rival in turn."""
+
+    def beside(*some: Rival) -> Row:
+        return worker.call(partial(_measure_made, case, group, shape, *options, only=[x.name for x in some]))
+
+    with suppress(Lost):
+        return beside(*rivals)
     try:
-        return worker.call(partial(_measure_made, case, group, shape, *options, **keywords))
-    except Lost as error:
-        with_peer = str(error)
-    try:
-        row = worker.call(partial(_measure_made, case, group, shape, *options, **keywords, with_peer=False))
+        row = beside()
     except Lost as error:
         return Row(group, shape, failure=str(error))
-    row.peer_failure = f"the run with it failed: {with_peer}"
+    for rival in rivals:
+        try:
+            pair = beside(rival)
+            row.ratios |= pair.ratios
+            row.left_out |= pair.left_out
+        except Lost as error:
+            row.left_out[rival.name] = f"the run with it failed: {error}"
+    row.settle(rivals)
     return row
 
 
@@ -59,27 +80,18 @@ def _measure_made(case: Callable[[], Case], *arguments: Any, **keywords: Any) ->
     return measure(case(), *arguments, **keywords)
 
 
-def _peer_us(made: Callable[[], Case], shape: Shape) -> float:
-    case = made()
-    return timing.device_us({"peer": lambda x: case.peer(*x)}, [case.operands(Source("cuda"), *shape)])[
-        "peer"
-    ]
-
-
-def summarise(
-    worker: Worker, case: Callable[[], Case], rows: Sequence[Row], tb_per_s: float
-) -> dict[str, Any]:
+def summarise(rows: Sequence[Row], tb_per_s: float) -> dict[str, Any]:
     """The ceiling is the lower of memory's and the best rate of arithmetic that either side reached."""
     rates = [_teraflops(row.shape, us) for row in rows for us in (row.us, row.peer_us) if us]
-    probe = next(filter(case().takes, (_CEILING_SHAPE, (1, *_CEILING_SHAPE))), None)
-    if probe and any(row.peer_us for row in rows):
-        with suppress(Lost):  # then the rows' own rates must do
-            rates.append(_teraflops(probe, worker.call(_peer_us, case, probe)))
+    names = dict.fromkeys(name for row in rows for name in row.ratios)
     for row in rows:
         if row.tflop_per_s and row.tb_per_s:
             row.share_of_ceiling = max(row.tflop_per_s / max(rates), row.tb_per_s / tb_per_s)
     return {
-        "peer": case().peer_name,
+        "rivals": {
+            name: statistics.geometric_mean(row.ratios[name] for row in rows if name in row.ratios)
+            for name in names
+        },
         "ceiling_tflop_per_s": max(rates, default=0.0),
         "rows": [asdict(row) for row in rows],
         "geometric_means": geometric_means(rows, "ratio"),
@@ -89,14 +101,13 @@ def summarise(
 
 def geometric_means(rows: Sequence[Row], figure: str) -> dict[str, float]:
     groups = {row.group: {row.group} for row in rows}
-    if {"square", "prefill"} <= groups.keys():
-        groups["square and prefill"] = {"square", "prefill"}
     groups["all"] = {row.group for row in rows}
     known = [(row.group, getattr(row, figure)) for row in rows if getattr(row, figure)]
     ratios = {name: [x for group, x in known if group in members] for name, members in groups.items()}
     return {name: statistics.geometric_mean(each) for name, each in ratios.items() if each}
 
 
+@allowing_tf32()
 def measure(
     case: Case,
     group: str,
@@ -104,10 +115,10 @@ def measure(
     gpu: Gpu,
     candidates: int,
     device: str = "cuda",
-    with_peer: bool = True,
+    only: Collection[str] | None = None,
 ) -> Row:
     """With `candidates`, it tunes first. The tuned figures are there whenever a winner is stored."""
-    row, make = Row(group, shape), partial(case.operands, Source(device, for_peer=with_peer), *shape)
+    row, make = Row(group, shape), partial(case.operands, Source(device), *shape)
     torch.manual_seed(0)
     first = make()
 
@@ -127,31 +138,39 @@ def measure(
     row.failure = check.failure(gemm, call, wanted)
     if row.failure:
         return row
-    contenders: dict[str, Callable[[Any], Any]] = {"ours": partial(ours, True)}
-    if with_peer:
+    rivals = [rival for rival in case.rivals if only is None or rival.name in only]
+    for rival in rivals:
         try:
-            row.peer_failure = check.mismatch(gemm.plan, case.peer(*first), wanted, lenient=True)
-        except (RuntimeError, ValueError) as error:
-            row.peer_failure = f"refused: {str(error).partition(chr(10))[0]}"
-        if not row.peer_failure:
-            contenders["peer"] = lambda operands: case.peer(*operands)
+            result = rival.answer(rival.bind(*first)(), *first)
+            if rival.like_for_like and (wrong := check.mismatch(gemm.plan, result, wanted, lenient=True)):
+                row.left_out[rival.name] = wrong
+        except (RuntimeError, ValueError, AssertionError) as error:
+            row.left_out[rival.name] = f"refused: {str(error).partition(chr(10))[0]}"
+    binders = {rival.name: rival.bind for rival in rivals if rival.name not in row.left_out}
+    binders = {_OURS: lambda *operands: partial(ours, True, operands)} | binders
     if candidates:
         tune.tune(case.ours, *first, candidates=candidates)
     if tuning_results.find(query.tuning_key, query.request):
         winner = kernel_cache.gemm_for(query)
         row.tuned_kernel, row.failure = tune.describe(winner.plan), check.failure(winner, call, wanted)
-        contenders["tuned"] = partial(ours, False)
+        binders[_TUNED] = lambda *operands: partial(ours, False, operands)
     read, written = trial.stored_bytes(call["a"]) + trial.stored_bytes(call["b"]), 2 * wanted.numel()
     del wanted
 
     copies = timing.copies_to_defeat(gpu.l2_bytes, read)
-    times = timing.device_us(contenders, [first, *(make() for _ in range(copies - 1))])
+    inputs = [first, *(make() for _ in range(copies - 1))]
+    runs = [{name: bind(*operands) for name, bind in binders.items()} for operands in inputs]
+    times = timing.device_us({name: partial(_run, name) for name in binders}, runs)
     kernel_cache.ignore_tuning(False)
-    row.us, row.peer_us, row.tuned_us = times["ours"], times.get("peer"), times.get("tuned")
-    row.ratio = row.peer_us and row.peer_us / row.us
-    row.tuned_ratio = row.peer_us and row.tuned_us and row.peer_us / row.tuned_us
+    row.us, row.tuned_us = (us := times.pop(_OURS)), times.pop(_TUNED, None)
+    row.ratios = {name: theirs / us for name, theirs in times.items()}
+    row.settle(rivals)
     row.tflop_per_s, row.tb_per_s = _teraflops(shape, row.us), (read + written) / row.us / 1e6
     return row
+
+
+def _run(name: str, runs: dict[str, Callable[[], Any]]) -> Any:
+    return runs[name]()
 
 
 def _teraflops(shape: Shape, us: float) -> float:

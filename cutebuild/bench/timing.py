@@ -15,6 +15,7 @@ Name = TypeVar("Name")
 _LEAST_REPLAY_US = 1000  # long enough to hide a graph's own launch
 _MOST_CALLS = 512
 _CACHES = 40
+_SPACER_VALUES = 1024
 
 
 def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
@@ -28,7 +29,13 @@ def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
 def device_us(
     contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 15
 ) -> dict[Name, float]:
-    """Each contender's median time for a call, from CUDA graphs that call it on each input in turn."""
+    """Each contender's median time for a call, from CUDA graphs that call it on each input in turn.
+
+    A small torch kernel follows each call, and is part of its time. As a norm or an activation does in a
+    model, it keeps a kernel from overlapping its set-up with the end of the last.
+    """
+    spacer = torch.zeros(_SPACER_VALUES, device="cuda")
+    contenders = {name: partial(_followed_by, spacer.neg_, run) for name, run in contenders.items()}
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -39,6 +46,11 @@ def device_us(
             graphs = [_capture(run, inputs, rounds) for run in contenders.values()]
         times = _replay_us(graphs, replays)
     return {name: us / (rounds * len(inputs)) for name, us in zip(contenders, times, strict=True)}
+
+
+def _followed_by(after: Callable[[], Any], run: Callable[[Inputs], Any], inputs: Inputs) -> None:
+    run(inputs)
+    after()
 
 
 def _capture(run: Callable[[Inputs], Any], inputs: Sequence[Inputs], rounds: int) -> torch.cuda.CUDAGraph:

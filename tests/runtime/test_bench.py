@@ -9,11 +9,11 @@ from functools import partial
 import bad_peers
 import pytest
 
-from cutebuild.bench import report, run, suite
+from cutebuild.bench import report, rivals, run, suite
 from cutebuild.bench.worker import Lost, Worker
 from cutebuild.runtime import machine
 
-SHAPE = (256, 512, 1024)
+SHAPE, RIVALS = (256, 512, 1024), bad_peers.case().rivals
 
 
 @pytest.fixture
@@ -25,16 +25,16 @@ def worker():
 def test_ours_is_measured_whatever_the_peer_does(empty_cache, worker):
     def row(**functions):
         case, gpu = partial(bad_peers.case_without_a_gpu, **functions), machine.Gpu(0, "sm90", 132, "", 1)
-        return suite.measure_apart(worker, case, "given", (40, 32, 64), gpu, 0, "cpu")
+        return suite.measure_apart(worker, case, RIVALS, "given", (40, 32, 64), gpu, 0, "cpu")
 
     for peer, reason in (
         (bad_peers.reads_the_device, "stream is capturing"),
         (bad_peers.dies, "process died"),
     ):
         found = row(peer=peer)
-        assert (found.us, found.ratio, found.failure) == (10, None, None)
-        assert found.peer_failure.endswith(reason)
-    assert row().ratio == 1
+        assert (found.us, found.ratios, found.peer, found.failure) == (10, {"cuBLAS": 1}, "cuBLAS", None)
+        assert found.left_out["bad"].endswith(reason)
+    assert row().ratios == {"cuBLAS": 1, "bad": 1}
 
 
 class Scripted:
@@ -53,6 +53,7 @@ class Scripted:
 
 
 def scripted_run(monkeypatch, error):
+    monkeypatch.setattr(run, "build_only", lambda *arguments: None)
     monkeypatch.setattr(run, "Worker", lambda: Scripted(error))
     with machine.using(machine.Absent.like("sm120")):
         return run.run(run.Choice.of(["bf16,fp8,host"], [], ["256,512,1024"], 0), report.Printer())
@@ -78,9 +79,9 @@ def test_peers_that_break_a_real_capture_or_context(chip, worker):
             return
         gpu = machine.current().local_gpu()
         for peer in (bad_peers.reads_the_device, bad_peers.spoils_the_context, bad_peers.dies, None):
-            row = suite.measure_apart(worker, partial(bad_peers.case, peer), "given", SHAPE, gpu, 0)
+            row = suite.measure_apart(worker, partial(bad_peers.case, peer), RIVALS, "given", SHAPE, gpu, 0)
             assert row.us and not row.failure
-            assert bool(row.peer_failure) == (row.ratio is None) == bool(peer)
+            assert ("bad" in row.left_out) == ("bad" not in row.ratios) == bool(peer)
         command = [
             sys.executable,
             "-m",
@@ -91,3 +92,29 @@ def test_peers_that_break_a_real_capture_or_context(chip, worker):
             "--json",
         ]
         assert json.loads(subprocess.check_output(command))["cases"]["bf16"]["rows"][0]["ratio"] > 0
+
+
+def test_the_strongest_rival_sets_the_ratio_and_a_yardstick_only_where_it_is_alone():
+    contenders = [
+        rivals.Rival(name, None, like_for_like=name != "yardstick") for name in ("slow", "fast", "yardstick")
+    ]
+    for ratios, strongest in (
+        ({"slow": 2, "fast": 0.9, "yardstick": 0.5}, "fast"),
+        ({"yardstick": 0.5}, "yardstick"),
+    ):
+        (row := suite.Row("given", SHAPE, us=10, ratios=ratios)).settle(contenders)
+        assert (row.peer, row.peer_us) == (strongest, 10 * ratios[strongest])
+
+
+def test_a_rival_that_is_not_installed_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(rivals.Rival, "is_installed", property(lambda rival: rival.package == "torch"))
+    assert scripted_run(monkeypatch, Lost("no matter"))["not_installed"] == ["DeepGEMM", "quack"]
+    assert "not installed: DeepGEMM, quack" in capsys.readouterr().out
+
+
+def test_each_case_draws_its_own_shapes_as_models_have_them():
+    drawn = run.Choice.of(["bf16,bf16_dx,bf16_dw"], [], [], 0, seed=1).products("sm90")
+    shapes = {shape for each in drawn.values() for _, shape in each}
+    assert len(shapes) == 60
+    assert all(1 <= m <= 16384 and n % 16 == k % 16 == 0 for m, n, k in shapes)
+    assert any(m % 2 for m, _, _ in shapes) and any(n % 64 for _, n, _ in shapes)
