@@ -1,7 +1,7 @@
 """FP8 with f32 scales, which no MMA applies: each stage's sum is scaled and added up in registers.
 
-A stage is one block of K. The scales come straight from global memory, one stage ahead, so they may have
-any strides and take no shared memory. Like the accumulator, they live in registers named in PTX.
+A stage is one block of K, and the scales may have any strides. wgmma finds them in the stage. The other MMAs
+fetch them straight from global memory, one stage ahead. Like the accumulator, they live in named registers.
 """
 
 from __future__ import annotations
@@ -66,13 +66,29 @@ class Scales:
             *(("b", row_of_b(ctx, work, first_column + column)) for column in self.columns),
         ]
         for i, (operand, row) in enumerate(places):
-            ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", _address(ctx, work, operand, row, block))
+            ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", scale_address(ctx, work, operand, row, block))
 
     def advance(self, work: Work, k: Int32) -> None:
         """Make those that were fetched last the present ones, and fetch the next."""
         (now, ahead), count = self.names, len(self.rows) + len(self.columns)
         ptx.asm("\n".join(f"mov.b32 {now}{i}, {ahead}{i};" for i in range(count)))
         self.fetch(work, k + 1)
+
+    def read(self, pipe_state: PipelineState) -> None:
+        """Make a stage's the present ones, where a loader has put them there."""
+        ctx, (rows, _) = self.ctx, geometry.staged_scales(self.ctx.plan)
+        start = ctx.start_of("f32_scales") + scale_slot(ctx, pipe_state) * (
+            ctx.layout.regions["f32_scales"].bytes // 2
+        )
+        of_a = start + 4 * (self.place.row + (ctx.lane >> 2))
+        first = ptx.divide(self.place.column, self.run)[0] if self.run else self.place.column
+        last = geometry.warp_tile(ctx.plan).columns - 1
+        places = [of_a + 4 * row for row in self.rows]
+        for column in self.columns:
+            index = column // self.run if self.run else ptx.minimum(column + ctx.lane, last)
+            places.append(start + 4 * (rows + first + index))
+        for i, place in enumerate(places):
+            ptx.asm(f"ld.shared.b32 {self.names[0]}{i}, [$0];", place)
 
     def add(self, acc: RegisterTile, mma_row: int, column: int, parts: Sequence[str], *inputs: Any) -> None:
         """Add scaled partial sums, which are registers or the `inputs`, to an MMA row from `column` on."""
@@ -94,7 +110,12 @@ class Scales:
         ptx.asm(text, *inputs, *([] if self.run else [2 * (self.ctx.lane & 3)]))
 
 
-def _address(ctx: Context, work: Work, operand: str, row: Int32, block: Int32) -> Int64:
+def scale_slot(ctx: Context, pipe_state: PipelineState) -> Int32:
+    """Scales in shared memory have two slots for each stage, so that the loader can run ahead."""
+    return pipe_state.stage + pipe_state.phase * ctx.plan.stages
+
+
+def scale_address(ctx: Context, work: Work, operand: str, row: Int32, block: Int32) -> Int64:
     args, name = ctx.args, f"{operand}_scales"
     row = ptx.minimum(row, rows_of(args, operand) - 1)
     line = ptx.divide(row, FORMATS[getattr(ctx.plan, operand)].block_rows)[0]
@@ -111,14 +132,10 @@ class BlockwiseWgmma(PromotingWgmma):
         plain = Wgmma.create(ctx, warp)
         return BlockwiseWgmma(**vars(plain), scales=Scales(ctx, plain.place).declare())
 
-    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
-        self.scales.fetch(work, work.k_begin)
-        return super().multiply(work, stages, pipe_state)
-
     def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:
         super().issue_piece(work, k, pipe_state, mma_row, column)
         if mma_row == column == 0:  # under the MMAs
-            self.scales.advance(work, k)
+            self.scales.read(pipe_state)
 
     def promote(self, mma_row: int, column: int) -> None:
         self.scales.add(self.acc, mma_row, column, self.partial.names(0, 0, self.partial.columns))

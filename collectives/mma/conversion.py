@@ -146,10 +146,11 @@ class Converter:
             found = _int4(word, wide)
         else:  # ptxas cannot see that this is zero, so it keeps the table in registers
             found = _fp4(word, wide, self.ctx.smem & self.ctx.lane)
-        if scale is None:
-            return found
-        factor = _scale_pair(scale, str(format.scale), wide)
-        return [_apply("mul", wide, pair, factor) for pair in found]
+        return found if scale is None else [self.scaled(pair, scale) for pair in found]
+
+    def scaled(self, pair: Int32, scale: Int32) -> Int32:
+        wide = str(self.ctx.plan.widened)
+        return _apply("mul", wide, pair, _scale_pair(scale, str(self.format.scale), wide))
 
 
 def _split(number: ptx.Int, unit: int) -> tuple[ptx.Int, ptx.Int]:

@@ -21,6 +21,7 @@ ULTRA_K = 96  # SM103's FP4 MMA
 ULTRA_STAGE_K = 256  # 128 bytes
 ULTRA_STAGES = 3  # after which MMAs of 48 bytes end with a stage again
 ULTRA_SCALE_ATOMS = 3  # likewise for scales, which these MMAs take in threes or sixes
+_CONVERTING_REGISTERS = 40  # beside the accumulator and the fragments of A
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -123,9 +124,22 @@ def operand_tile(plan: Plan, operand: str) -> OperandTile:
     return OperandTile(rows, k, k_major, bits, smem_bits, run, swizzle_bytes)
 
 
+def converted_steps(plan: Plan) -> int:
+    """Where wgmma takes a narrow A from registers, the steps of K that are converted together; else 0.
+
+    A stage has at least two such groups, as one's registers are filled while the other's MMAs read theirs.
+    """
+    if plan.mma != "wgmma" or not plan.widened or FORMATS[as_run(plan).b].bits != 16:
+        return 0
+    warp = warp_tile(plan)
+    steps = 4 if plan.tile[2] % 128 == 0 and warp.mma_rows == 1 else 2
+    taken = warp.mma_rows * (warp.columns // 2 + 2 * 4 * steps) + _CONVERTING_REGISTERS
+    return steps if taken <= (register_limits(plan)[1] if epilogue_warps(plan) > 4 else 255) else 0
+
+
 def converted_tile(plan: Plan, operand: str) -> OperandTile | None:
     """A stage's second copy of a narrow operand, for an MMA that reads 16-bit ones from shared memory."""
-    if plan.mma == "warp" or not plan.widened:
+    if plan.mma == "warp" or not plan.widened or converted_steps(plan):
         return None
     tile = operand_tile(plan, operand)
     return tile._replace(bits=16, smem_bits=16) if tile.bits < 16 else None
@@ -235,7 +249,8 @@ def register_limits(plan: Plan) -> tuple[int, int]:
     if (has_own_loader or (plan.mma == "warp" and plan.widened)) and epilogue_warps(plan) == 8:
         return 56, 224  # the loader has many boxes to a stage, or may do anything
     busy_loader = plan.group_by or plan.valid_rows or plan.reduction or plan.sparse or plan.all_reduce
-    two_groups = (24, 240) if plan.mma == "wgmma" and not busy_loader else (40, 232)
+    is_lean = plan.mma == "wgmma" and not busy_loader and plan.operands != "blockwise"
+    two_groups = (24, 240) if is_lean else (40, 232)
     return {4: (255, 255), 8: two_groups, 12: (32, 160), 16: (32, 112)}[epilogue_warps(plan)]
 
 
@@ -252,6 +267,12 @@ def columns_per_scale(plan: Plan) -> int:
     run = output_columns(plan) if in_halves(plan, "b") else warp_tile(plan).columns
     run = gcd(run, FORMATS[as_run(plan).b].block_rows)
     return run if run >= 32 else 0
+
+
+def staged_scales(plan: Plan) -> tuple[int, int]:
+    """With f32 scales, how many of A's and of B's one stage has: one a row, and one a run of columns."""
+    rows, columns = cta_tile(plan)
+    return rows, columns // (columns_per_scale(plan) or 1)
 
 
 def subtile_bytes(plan: Plan) -> int:

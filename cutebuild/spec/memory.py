@@ -19,7 +19,7 @@ _TMEM_SM_SMEM_BYTES = 228 << 10  # the shared memory of an SM that has tensor me
 _SYSTEM_SMEM_BYTES = 1024  # what each CTA takes of that beside its own
 
 
-_LABELS = {"a": "A", "b": "B", "staging": "the epilogue", "inbox": "partial sums"}
+_LABELS = {"a": "A", "b": "B", "staging": "the epilogue", "inbox": "partial sums", "f32_scales": "f32 scales"}
 
 
 def label(name: str) -> str:

@@ -10,6 +10,7 @@ from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
 
 WARP = {"arch": "sm90", "mma": "warp"}
+SWAPPED = {"arch": "sm90", "swap_ab": True}  # which makes the weights wgmma's A, in registers
 REQUESTS = [
     {**WARP, "a": "f16", "b": "int4_f16_32", "tile": (32, 96, 64), "split_k": 2, "reduction": "cluster"},
     {**WARP, "a": "bf16", "b": "mxfp4", "tile": (16, 128, 128), "grouped": True, "epilogue": "swiglu"},
@@ -22,6 +23,9 @@ REQUESTS = [
         "schedule": "KernelTmaWarpSpecializedPingpong",
         "tile": (64, 104, 128),
     },
+    {**SWAPPED, "a": "bf16", "b": "int4", "tile": (192, 64, 128), "split_k": 2, "reduction": "cluster"},
+    {**SWAPPED, "a": "f16", "b": "nvfp4", "tile": (256, 24, 64), "bias": "f16", "cluster": (2, 1)},
+    {"arch": "sm90", "a": "mxfp8", "b": "bf16", "tile": (64, 32, 128), "grouped": True},
     {"arch": "sm90", "a": "e4m3", "b": "e2m1", "tile": (128, 128, 64)},
     {
         "arch": "sm100",

@@ -61,6 +61,8 @@ REQUESTS = [
         "epilogue": cb.epilogue.amax(cb.epilogue.acc, "most"),
     },
     {**WGMMA, "tile": (64, 64, 64), "d": "f32", "layout_d": "col"},
+    {**WGMMA, "tile": (64, 32, 128), "a": "int4", "b": "bf16"},
+    {**WGMMA, "tile": (64, 32, 128), "a": "fp8_1x128", "b": "fp8_128x128"},
     *(
         {**mma, **SPARSE, **types}
         for mma in (WGMMA, WARP)

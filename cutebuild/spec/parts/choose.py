@@ -44,16 +44,19 @@ SCHEDULERS: dict[str, Scheduler] = {
 _STORES = {"tma": epilogues.TmaStore(), "direct": epilogues.DirectStore(), "late": epilogues.LateTmaStore()}
 _REDUCTIONS = {None: None, "global": reductions.GlobalReduction(), "cluster": reductions.ClusterReduction()}
 _EPILOGUE, _LOADER, _ALL_REDUCE = epilogues.Epilogue(), loaders.TmaLoader(), reductions.AllReduce()
+_BLOCKWISE_LOADER = loaders.BlockwiseLoader()
 _BATCHES, _VALID_ROWS = schedulers.Batches(), schedulers.ValidRows()
 
 
 def built_in(plan: Plan) -> Parts:
     """What the builder would choose. A draft, which has no shared memory yet, holds no stores back."""
     operands = "k96" if plan.instruction_k == geometry.ULTRA_K else plan.operands
+    if geometry.converted_steps(plan):
+        operands = "register_a"
     return Parts(
         _EPILOGUE,
         GROUPS[plan.group_by] if plan.group_by else _VALID_ROWS if plan.valid_rows else _BATCHES,
-        _LOADER,
+        _BLOCKWISE_LOADER if (plan.mma, operands) == ("wgmma", "blockwise") else _LOADER,
         mmas.FAMILIES[plan.mma][operands],
         _TMEM_MAINLOOPS.get(operands, _TMEM) if plan.mma == "tcgen05" else _REGISTER,
         _STORES["late" if plan.smem_bytes and geometry.held_subtiles(plan) else plan.store],

@@ -34,3 +34,19 @@ class TmaLoader(Loader):
     def arguments(self, plan: Plan) -> Iterator[Argument]:
         if geometry.in_halves(plan, "b") and FORMATS[plan.b].scale_bytes:
             yield Derived("up_scale_row", "i32")
+
+
+class BlockwiseLoader(TmaLoader):
+    """One warp keeps the stages full by TMA, and another copies each stage's f32 scales."""
+
+    device = "cutebuild.collectives.load.blockwise:BlockwiseLoad"
+    arrivals = 1 + 32
+
+    def shared_memory(self, plan: Plan) -> Iterator[Buffer]:
+        yield from super().shared_memory(plan)
+        slot = geometry.round_up(4 * sum(geometry.staged_scales(plan)) - 32, 128) + 32  # on different banks
+        yield Buffer("f32_scales", 2 * slot, per_stage=True)
+
+    def warps(self, plan: Plan) -> Iterator[Warps]:
+        yield from super().warps(plan)
+        yield Warps("scales", 1, "copies scales")

@@ -45,6 +45,7 @@ WGMMA = {
     "sparse": Mma(_GROUP, "mma.sparse_wgmma:SparseWgmma", "Sparse wgmma."),
     "blockwise": Mma(_GROUP, "mma.blockwise:BlockwiseWgmma", f"wgmma, {_SCALED}"),
     "weight_only": ConvertingMma(_GROUP, "mma.mixed_input_wgmma:MixedInputWgmma", f"wgmma {_COPY}"),
+    "register_a": Mma(_GROUP, "mma.register_wgmma:RegisterWgmma", "wgmma on an A converted in registers."),
 }
 TCGEN05 = {
     **dict.fromkeys(("plain", "blockwise"), Mma(_TMEM, "mma.umma:Umma", "tcgen05.mma into tensor memory.")),
