@@ -85,7 +85,11 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
             "sparse", pattern, f"{'B' if request.swap_ab else 'A'} is compressed; its metadata comes {route}"
         )
     if plan.widened:
-        report.note("converted", f"to {plan.widened}", builder.conversion)
+        report.note(
+            "converted",
+            f"to {plan.widened}",
+            "in registers" if geometry.converted_steps(plan) else builder.conversion,
+        )
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
     _note_parts(request, plan, chosen, report)

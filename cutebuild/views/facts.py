@@ -13,7 +13,7 @@ from cutebuild.spec.parts.choose import roles_of
 from cutebuild.spec.plan import Plan
 
 _KINDS = {name: name for name in ("a", "b", "scales", "metadata")}
-_KINDS |= {"converted": "d2", "staging": "d", "inbox": "shared"}
+_KINDS |= {"converted": "d2", "staging": "d", "inbox": "shared", "f32_scales": "scales"}
 
 
 class Segment(NamedTuple):

@@ -3,6 +3,6 @@
 from cutebuild.schedules.builders.base import Builder
 from cutebuild.schedules.builders.tcgen05 import Tcgen05Builder
 from cutebuild.schedules.builders.warp import WarpBuilder
-from cutebuild.schedules.builders.wgmma import WgmmaBuilder
+from cutebuild.schedules.builders.wgmma import WGMMA
 
-BUILDERS: dict[str, Builder] = {x.name: x for x in (Tcgen05Builder(), WgmmaBuilder(), WarpBuilder())}
+BUILDERS: dict[str, Builder] = {x.name: x for x in (Tcgen05Builder(), WGMMA, WarpBuilder())}

@@ -94,6 +94,13 @@ class Builder(ABC):
 
     # Candidates.
 
+    def for_operands(self, converts: tuple[float, float]) -> Builder:
+        """The builder whose candidates and costs hold, given which of A and B are converted."""
+        return self
+
+    def candidates_for(self, space: SearchSpace) -> Sequence[Candidate]:
+        return self.mixed_input_candidates if any(space.inputs.converts) else self.candidates
+
     @abstractmethod
     def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
         """The rows, columns and members of the few tiles that serve every large M."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cutebuild import rules
 from cutebuild.rules.hardware import wgmma_n
-from cutebuild.schedules.builders.base import tag_stem
+from cutebuild.schedules.builders.base import Builder, tag_stem
 from cutebuild.schedules.builders.registers import RegisterBuilder, ptx_types, tag_consumers
 from cutebuild.schedules.builders.warp import MIXED_INPUT_TILES
 from cutebuild.schedules.heuristics.candidates import FEW_ROWS, Candidate, Tiling
@@ -30,6 +30,18 @@ WIDEST_OF_THREE_WARPGROUPS = 192
 _ROOMY_STAGE = 56 << 10  # a larger one is halved, to leave room for four
 _TWO_MMA_ROWS = 1.35  # fitted: a sparse MMA's time in a warpgroup with 128 rows, and twice the metadata
 _ALONG_M, _ALONG_N = (2, 1), (1, 2)
+_WARP_MMA = tuple(x._replace(split_k=k, mma="warp") for x in MIXED_INPUT_TILES[1:] for k in (1, 2, 4))
+_REGISTER_A = (  # with the weights as A
+    *(Candidate(128, n) for n in (256, 208, 160)),
+    *(Candidate(128, 256, split_k=k) for k in (2, 3)),
+    *(Candidate(m, n) for m in (192, 256) for n in (128, 96)),
+    *(Candidate(m, n, split_k=k) for m in (192, 128, 64) for n in (128, 64, 32, 16) for k in (1, 2, 3, 4)),
+    *(Candidate(256, n, split_k=k) for n in (64, 32, 16) for k in (1, 2)),
+)
+# Fitted to int4 runs: the time to convert in registers, against the count of instructions.
+_STRETCH, _STAGE_START = 1.3, 34  # and a stage's fixed part of it, in elements of K
+_LEAST_ROWS = 87  # one warpgroup waits for its own instructions, as if it had this many
+_COLUMN_CLOCKS = 0.0078  # each column of B holds it up
 
 
 class WgmmaBuilder(RegisterBuilder):
@@ -37,7 +49,7 @@ class WgmmaBuilder(RegisterBuilder):
     absence = "has no wgmma, which only Hopper has"
     in_warpgroups = True
     conversion = "in shared memory, by the math warps"
-    clusters = (_ALONG_M, (1, 1), _ALONG_N)
+    clusters: Sequence[tuple[int, int]] = (_ALONG_M, (1, 1), _ALONG_N)
     staging_bytes = 32 << 10
     candidates = (
         *(
@@ -61,7 +73,13 @@ class WgmmaBuilder(RegisterBuilder):
         *(Candidate(m, n, 1, _ALONG_M, 2) for m, n in ((128, 128), (128, 96), (64, 128))),
         Candidate(128, 128, 1, _ALONG_N, 2),
         *(Candidate(64, n, split_k=k, swap_ab=True) for n in FEW_ROWS for k in (2, 1, 4)),
-        *(Candidate(128, n, split_k=k, swap_ab=True) for n, k in ((96, 2), (160, 1), (160, 2))),
+        *(Candidate(128, n, split_k=2, swap_ab=True) for n in (96, 160)),
+        *(  # the caller's M in fine steps
+            Candidate(m, n, 1, cluster, swap_ab=True)
+            for m, n in (*((128, n) for n in (112, 144, 160, 176, 208, 224, 240)), (256, 96), (256, 112))
+            for cluster in ((1, 1), _ALONG_M)
+        ),
+        *(Candidate(64, n, split_k=8) for n in (64, 32)),  # for a tiny D with a long K
         *(Candidate(m, 64, split_k=k, mma="warp") for m in (16, 32) for k in (2, 1)),  # in place of a swap
     )
     mixed_input_candidates = (
@@ -69,7 +87,7 @@ class WgmmaBuilder(RegisterBuilder):
         *(Candidate(m, 128, 2) for m in (128, 64)),
         *(Candidate(64, n) for n in (128, 64)),
         *(Candidate(128, 128, split_k=k) for k in (2, 4)),
-        *(x._replace(split_k=k, mma="warp") for x in MIXED_INPUT_TILES[1:] for k in (1, 2, 4)),
+        *_WARP_MMA,
     )
 
     def family_for(self, request: Request, draft: Plan) -> str:
@@ -129,6 +147,14 @@ class WgmmaBuilder(RegisterBuilder):
             return f"{name}FP8Blockwise"
         return f"{name}FP8FastAccum" if plan.fast_accum and plan.kind == "f8f6f4" else name
 
+    def for_operands(self, converts: tuple[float, float]) -> Builder:
+        return _FROM_REGISTERS if converts[0] and not converts[1] else WGMMA
+
+    def candidates_for(self, space: SearchSpace) -> Sequence[Candidate]:
+        if space.swaps and space.inputs.variant(True, None).builder is _FROM_REGISTERS:
+            return *(x._replace(swap_ab=True) for x in _REGISTER_A), *_WARP_MMA
+        return super().candidates_for(space)
+
     def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
         if any(inputs.converts):
             return (256, 128, 1), (128, 192, 1), (128, 128, 1)
@@ -164,3 +190,31 @@ class WgmmaBuilder(RegisterBuilder):
     def smem_reads(self, a_bytes: float, b_bytes: float, rows: int) -> float:
         """Each 64 rows read all of B."""
         return a_bytes + b_bytes * rows / 64
+
+
+class RegisterAWgmmaBuilder(WgmmaBuilder):
+    """The candidates and costs of the mainloop that converts a narrow A in registers."""
+
+    converts_in_smem = False
+    clusters = ((1, 1),)
+    mixed_input_candidates = (*_REGISTER_A, *_WARP_MMA)
+
+    def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
+        return (128, 256, 1), (128, 208, 1), (192, 128, 1), (128, 128, 1)
+
+    def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:
+        """The deepest stage of which enough fit: each one has a fixed cost."""
+        rows, columns, least = tiling.tile
+        stages = 3 if tiling.split_k == 1 else 4.5
+        line = rows * inputs.a_bytes + columns * inputs.b_bytes
+        deepest = 256 if columns <= 32 else 128
+        return next((k for k in (deepest, 128) if stages * k * line < inputs.smem - (16 << 10)), least)
+
+    def conversion_clocks(self, inputs: CostInputs, tiling: Tiling, once: float) -> float:
+        rows, columns, k = tiling.tile
+        return (
+            once * max(1, _LEAST_ROWS / rows) * _STRETCH * (1 + _STAGE_START / k) + columns * _COLUMN_CLOCKS
+        )
+
+
+WGMMA, _FROM_REGISTERS = WgmmaBuilder(), RegisterAWgmmaBuilder()

@@ -74,6 +74,7 @@ def outline(inputs: CostInputs, tiling: Tiling) -> Outline:
     multiply = max(_multiply(inputs, tiling), inputs.conversion_clocks(tiling))
     load, rows = inputs.stage_bytes(tiling) / tile_k / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
+    load *= 1 if all(inputs.k_major) else _requests(inputs, 1, columns // tiling.ctas, 0, 0)
     resident = inputs.board.resident(down * across * split)
     return Outline(height, width, resident, (max(multiply, load) + 0.2 * load) / split**0.9)
 
@@ -98,8 +99,12 @@ def _scaling(inputs: CostInputs, tiling: Tiling) -> float:
     return (_SCALING + _SCALING_START / tiling.tile[1]) * by_run
 
 
-def _requests(pitch: float) -> float:
-    return 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
+def _requests(inputs: CostInputs, operand: int, rows: int, extent: int, k: int) -> float:
+    """For each byte of an operand. Lines along M or N are cut to the swizzle that the tile's `rows` allow."""
+    size, is_k_major = inputs.pitches[operand], inputs.k_major[operand]
+    pitch = size * (k if is_k_major else extent)
+    by_pitch = 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
+    return by_pitch if is_k_major else max(by_pitch, 128 / gcd(int(rows * size), 128))
 
 
 def _mainloop(
@@ -118,7 +123,7 @@ def _mainloop(
     shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
     crowd = ctas_at_once * (of_a + of_b) / inputs.board.l2
     crowd *= _UNSHARED if tiling.reduction == "cluster" else 1
-    asked = of_a * _requests(k * inputs.pitches[0]) + of_b * _requests(k * inputs.pitches[1])
+    asked = of_a * _requests(inputs, 0, rows, m, k) + of_b * _requests(inputs, 1, columns // ctas, n, k)
     zeros = max(0, rows - 2 * m) * a_bytes * (inputs.group_by != "m") + max(0, columns - 2 * n) * b_bytes
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
     pipeline = _LATENCY / tile_k / (tiling.stages or inputs.stages(tiling))

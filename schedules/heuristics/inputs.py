@@ -29,7 +29,8 @@ class CostInputs(NamedTuple):
     builder: Builder
     a_bytes: float  # of an element, with its share of scales and metadata
     b_bytes: float
-    pitches: tuple[float, float]  # the bytes that an element of K adds to a row of A, and of B
+    pitches: tuple[float, float]  # the bytes that an element adds to a line of A, and of B
+    k_major: tuple[bool, bool]  # whether those lines run along K
     mma_bytes: float  # of an element at the tensor core's rate
     d_bytes: float
     promotes: bool
@@ -49,13 +50,15 @@ class CostInputs(NamedTuple):
         slowdown = 1 if plan.mma == chip.mmas[0] else chip.board.slower_mma
         if plan.acc == "f32" and not plan.kind.startswith("mx"):
             slowdown *= chip.board.f32_sums
+        converts = (_CONVERT.get(a.element, 0), _CONVERT.get(b.element, 0)) if plan.widened else (0, 0)
         return CostInputs(
             chip.board,
             chip.smem_bytes,
-            BUILDERS[plan.mma],
+            BUILDERS[plan.mma].for_operands(converts),
             a_bytes * (9 / 16 if plan.sparse else 1),
             b_bytes,
             (a.bits / (16 if plan.sparse else 8), b.bits / 8),
+            (plan.layout_a == "row", plan.layout_b == "col"),
             32 / plan.instruction_k * slowdown,
             d.bits / (16 if gating(plan.epilogue) else 8),
             a.is_blockwise or BUILDERS[plan.mma].promotes(plan),
@@ -63,7 +66,7 @@ class CostInputs(NamedTuple):
             (a.block_rows, b.block_rows) if a.is_blockwise else (0, 0),
             1.5 if plan.epilogue or plan.c or d.scale else 1,
             plan.group_by,
-            (_CONVERT.get(a.element, 0), _CONVERT.get(b.element, 0)) if plan.widened else (0, 0),
+            converts,
             geometry.ULTRA_STAGE_K if plan.instruction_k == geometry.ULTRA_K else None,
         )
 
@@ -71,9 +74,11 @@ class CostInputs(NamedTuple):
     def variant(self, swap_ab: bool | None, mma: str | None) -> CostInputs:
         """The inputs for a tiling that swaps the operands, or that takes the chip's second MMA."""
         swapped = self._replace(
+            builder=self.builder.for_operands(self.converts[::-1]),
             a_bytes=self.b_bytes,
             b_bytes=self.a_bytes,
             pitches=self.pitches[::-1],
+            k_major=self.k_major[::-1],
             converts=self.converts[::-1],
             scale_runs=self.scale_runs[::-1],
         )

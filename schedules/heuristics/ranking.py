@@ -2,7 +2,7 @@
 
 A weight meets every M, and each new kernel takes a second to build. So the first choice is one of a dozen
 that M has no part in: the best tiling for each of seven values of M, and five for large problems. That takes
-no search. `shortlist` finds a better dozen, for callers that can spare the time.
+no search. `shortlist` finds a better set, for callers that can spare the time.
 """
 
 from __future__ import annotations
@@ -58,12 +58,17 @@ def _best(space: SearchSpace, m: int, n: int, k: int, batches: int) -> list[Tili
 def _large(space: SearchSpace, fixed_axis: int, extent: int, k: int) -> tuple[Tiling, ...]:
     """The tilings for a large M. CTAs pair up along the weight's axis, if that leaves few unpaired."""
     builder, found = space.inputs.builder, []
+    swapped = space.inputs.variant(True, None)
+    if swaps := space.swaps and builder.converts_in_smem and not swapped.builder.converts_in_smem:
+        builder = swapped.builder
     for shape in builder.large_tiles(space.inputs):
         tiles, aligned = -(-extent // shape[fixed_axis]), k * space.inputs.pitches[1] % 128 == 0
         pairs = len(builder.clusters) > 1 and (tiles % 2 == 0 or tiles > (32 if aligned else 4))
         if space.inputs.group_by and tiles <= 8:
             pairs = False  # few pairs to a group fall into step, and out of balance
-        candidate = Candidate(*shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1))
+        candidate = Candidate(
+            *shape, cluster=((2, 1), (1, 2))[fixed_axis] if pairs else (1, 1), swap_ab=swaps
+        )
         if space.admits(candidate):
             found.append(tiling_of(space, candidate, space.tile_ks[0]))
     return tuple(found)

@@ -111,8 +111,7 @@ def all_tilings(space: SearchSpace, tile_k: int) -> tuple[Tiling, ...]:
     if space.tile:
         found = [Candidate(0, 0, count, cluster) for count in space.counts for cluster in builder.clusters]
     else:
-        listed = builder.mixed_input_candidates if any(space.inputs.converts) else builder.candidates
-        found = [x for x in listed if space.admits(x)]
+        found = [x for x in builder.candidates_for(space) if space.admits(x)]
     return tuple(dict.fromkeys(tiling_of(space, candidate, tile_k) for candidate in found))
 
 

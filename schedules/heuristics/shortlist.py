@@ -1,6 +1,6 @@
-"""The dozen kernels that between them serve one weight best, at every M.
+"""The two dozen kernels, at most, that between them serve one weight best, at every M.
 
-The search takes some 20 ms a weight, which is nothing beside a build and too much for `select`.
+The search takes some 40 ms a weight, which is nothing beside a build and too much for `select`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings
 from cutebuild.schedules.select import select
 from cutebuild.spec.plan import Plan
 
-KERNELS = 12
+KERNELS = 24
 # Values of M, with how much each counts: decoding and whole powers of two are what models mostly run.
 _ROWS = {64 * round(2 ** (i / 4)): 1 for i in range(4, 30)} | {8 << i: 3 for i in range(11)}
 
@@ -46,6 +46,8 @@ def _shortlist(request: tuple[tuple[str, Any], ...], n: int, k: int, batches: in
     while times and len(chosen) < KERNELS:
         best = min(times, key=lambda x: sum(map(float.__mul__, map(min, so_far, times[x]), scales)))
         own = times.pop(best)
+        if all(map(float.__ge__, own, so_far)):
+            break
         if _plan(keywords, best):
             chosen.append(best)
             so_far = list(map(min, so_far, own))

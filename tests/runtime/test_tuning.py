@@ -131,8 +131,8 @@ def test_building_ahead_reads_its_arguments_as_linear_does(gpu):
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
 @pytest.mark.parametrize("weight", [(4096, 4096), (28672, 4096), (4096, 14336), (1536, 576)], ids=str)
-def test_a_sweep_of_m_takes_at_most_a_dozen_kernels(gpu, arch, weight):
-    assert len(cb.build_ahead(torch.empty(weight, dtype=torch.bfloat16, device="meta"), arch=arch)) <= 12
+def test_a_sweep_of_m_takes_at_most_two_dozen_kernels(gpu, arch, weight):
+    assert len(cb.build_ahead(torch.empty(weight, dtype=torch.bfloat16, device="meta"), arch=arch)) <= 24
 
 
 def test_a_bundle_serves_with_no_compiler_and_no_cache(gpu, tmp_path, monkeypatch):
@@ -182,17 +182,17 @@ def test_the_error_of_a_compiling_process_is_raised(empty_cache, monkeypatch):
         parallel.fill_cache([GemmProgram(plan) for plan in plans])
 
 
-@pytest.mark.parametrize("name", ["bf16", "gelu", "swiglu", "fp8", "fp8_rows", "grouped"])
+@pytest.mark.parametrize(
+    "name", ["bf16", "bf16_dx", "bf16_dw", "tf32", "gelu", "swiglu", "fp8", "fp8_rows", "grouped"]
+)
 def test_a_case_of_the_benchmark_agrees_with_its_peer(gpu, name, capsys):
     shape = (3, 40, 32, 64) if name == "grouped" else (40, 32, 64)
     case = CASES[name]
-    row = suite.measure(case, "given", shape, gpu.local_gpu(), candidates=3, device="cpu")
-    assert (row.failure, row.peer_failure, row.ratio, row.tuned_ratio) == (None, None, 1, 2)
+    torchs = [rival.name for rival in case.rivals if rival.package == "torch"]
+    row = suite.measure(case, "given", shape, gpu.local_gpu(), candidates=3, device="cpu", only=torchs)
+    assert (row.failure, row.left_out, row.ratio, row.tuned_ratio) == (None, {}, 1, 2)
     assert row.tuned_kernel != row.kernel
-    means = {
-        f"{kind}geometric_means": suite.geometric_means([row], f"{kind}ratio") for kind in ("", "tuned_")
-    }
-    table = {"peer": case.peer_name, "ceiling_tflop_per_s": 1, "rows": [vars(row)], **means}
+    table = suite.summarise([row], 3.0)
     report.Printer().case(name, json.loads(json.dumps(table)))
     assert "Tuned: given 2.000, all 2.000" in capsys.readouterr().out
 
