@@ -29,12 +29,19 @@ def host_calls(source: Source) -> dict[str, Callable[[], Any]]:
     """Each allocates its result."""
     x, w = (source.normal(_HOST_SIZE, _HOST_SIZE) for _ in range(2))
     gemm, b = build_gemm(a="bf16", problem=(_HOST_SIZE,) * 3), w.T
+    hidden, trained = (each.clone().requires_grad_() for each in (x, w))
     return {
         "gemm(a, b)": lambda: gemm(x, b),
         "matmul": lambda: matmul(x, b),
         "torch.mm": lambda: torch.mm(x, b),
         "linear": lambda: linear(x, w),
         "F.linear": lambda: torch.nn.functional.linear(x, w),
+        "linear with a gradient": lambda: linear(x, trained),
+        "F.linear with a gradient": lambda: torch.nn.functional.linear(x, trained),
+        "linear and backward": lambda: torch.autograd.grad(linear(hidden, trained), (hidden, trained), x),
+        "F.linear and backward": lambda: torch.autograd.grad(
+            torch.nn.functional.linear(hidden, trained), (hidden, trained), x
+        ),
     }
 
 

@@ -98,7 +98,8 @@ def build_only(choice: Choice, arch: str) -> dict[str, Any]:
         if QUANTIZE in choice.cases:
             extras.build_quantizers(source)
         if HOST in choice.cases:
-            extras.host_calls(source)["matmul"]()
+            for name in ("matmul", "linear and backward"):
+                extras.host_calls(source)[name]()
             extras.new_m_us(source)
     folder = cache.cache_folder()
     return {

@@ -120,16 +120,20 @@ def of_matmul(
     wanted: list[Any],
     product: Product | None = None,
     shared: Callable[[Tensor], Tensor] = lambda grad: grad,
+    times: Product | None = None,
 ) -> Sequence[Tensor | None]:
-    """For a sum over ranks, `product` is that sum, and `shared` passes its gradient to this rank."""
+    """For a sum over ranks, `product` is that sum, and `shared` passes its gradient to this rank.
+
+    `times` takes the operator's place, where the gradient has the operands' type.
+    """
     a, b, bias, activation = arguments[:4]
     was_f16 = product is None and arguments[-1]
     as_f16 = was_f16 or _needs_f16_range(a, grad)
-    grad = _before_activation(product or _matmul(was_f16), (a, b, bias), activation, grad, as_f16)
+    grad = _before_activation(product or times or _matmul(was_f16), (a, b, bias), activation, grad, as_f16)
     grad, y = (grad, b) if b.ndim > 1 else (grad.unsqueeze(-1), b.unsqueeze(-1))
     grad, x = (grad, a) if a.ndim > 1 else (grad.unsqueeze(-2), a.unsqueeze(-2))
     grad_bias = _sum_to(grad, bias) if wanted[2] else None
-    grad, times = shared(grad if as_f16 else grad.to(a.dtype)), _matmul(as_f16)
+    grad, times = shared(grad if as_f16 else grad.to(a.dtype)), times or _matmul(as_f16)
     grad_a = _sum_to(times(grad, y.mT), x).reshape(a.shape) if wanted[0] else None
     if not wanted[1]:
         return grad_a, None, grad_bias

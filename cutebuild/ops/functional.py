@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cutebuild.derivatives.operators import is_traced
-from cutebuild.ops import library, narrow
+from cutebuild.ops import library, narrow, recorded
 from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
 from cutebuild.ops.expressions import bind
 from cutebuild.ops.kernel_cache import routes
@@ -53,6 +53,9 @@ def matmul(
         flags = "matmul", activation, out_dtype, fast_accum, batch_invariant
         if (result := repeat(routes, flags, (a, b, bias, scale_a, scale_b))) is not None:
             return result
+        is_usual = None is out_dtype is scale_a is scale_b and not (fast_accum or batch_invariant)
+        if is_usual and recorded.applies(a, b, bias):
+            return recorded.Matmul.apply(matmul, a, b, bias, activation)
         caller = flags, (a, b, bias, scale_a, scale_b)
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
     last, scalars = bind(epilogue, activation, given, named)
@@ -109,6 +112,8 @@ def linear(
         if (result := repeat(routes, activation, (x, w, bias))) is not None:  # even `w.t()` would add a tenth
             return result
         check_weight(w)
+        if recorded.applies(x, w, bias):
+            return recorded.Matmul.apply(matmul, x, w.t(), bias, activation)
         caller = activation, (x, w, bias)
         return run({"a": x, "b": w.t(), "bias": bias}, activation, None, False, False, caller=caller)
     check_weight(w)
