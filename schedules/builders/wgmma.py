@@ -37,6 +37,7 @@ _REGISTER_A = (  # with the weights as A
     *(Candidate(m, n) for m in (192, 256) for n in (128, 96)),
     *(Candidate(m, n, split_k=k) for m in (192, 128, 64) for n in (128, 64, 32, 16) for k in (1, 2, 3, 4)),
     *(Candidate(256, n, split_k=k) for n in (64, 32, 16) for k in (1, 2)),
+    *(Candidate(64, n, 2) for n in (128, 64)),
 )
 # Fitted to int4 runs: the time to convert in registers, against the count of instructions.
 _STRETCH, _STAGE_START = 1.3, 34  # and a stage's fixed part of it, in elements of K

@@ -50,6 +50,8 @@ _REDUCE = 0.069  # clocks a value, for a split K
 _IN_STEP = 1.04  # with groups of rows, the time of a cluster's CTAs, which must wait for each other
 _GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the subtiles in which a group ends
 _GROUP_SPREAD = 0.3  # how many more tiles the busiest CTA has, since the groups' sizes vary
+# A round figure for each swizzle, checked against gradients' runs: the mainloop's time with MN-major tiles.
+_NARROW_SWIZZLE = {128: 1, 64: 1.2, 32: 1.5, 16: 2}
 # Fitted to sparse and to blockwise runs, with the constants above held fixed.
 _SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
 _SCALING = 1.1  # the MMAs' time with f32 scales
@@ -74,9 +76,9 @@ def outline(inputs: CostInputs, tiling: Tiling) -> Outline:
     multiply = max(_multiply(inputs, tiling), inputs.conversion_clocks(tiling))
     load, rows = inputs.stage_bytes(tiling) / tile_k / _INTAKE, rows // tiling.ctas
     height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
-    load *= 1 if all(inputs.k_major) else _requests(inputs, 1, columns // tiling.ctas, 0, 0)
     resident = inputs.board.resident(down * across * split)
-    return Outline(height, width, resident, (max(multiply, load) + 0.2 * load) / split**0.9)
+    pace = (max(multiply, load) + 0.2 * load) * _narrow_swizzle(inputs, tiling)
+    return Outline(height, width, resident, pace / split**0.9)
 
 
 def _multiply(inputs: CostInputs, tiling: Tiling) -> float:
@@ -99,12 +101,19 @@ def _scaling(inputs: CostInputs, tiling: Tiling) -> float:
     return (_SCALING + _SCALING_START / tiling.tile[1]) * by_run
 
 
-def _requests(inputs: CostInputs, operand: int, rows: int, extent: int, k: int) -> float:
-    """For each byte of an operand. Lines along M or N are cut to the swizzle that the tile's `rows` allow."""
-    size, is_k_major = inputs.pitches[operand], inputs.k_major[operand]
-    pitch = size * (k if is_k_major else extent)
-    by_pitch = 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
-    return by_pitch if is_k_major else max(by_pitch, 128 / gcd(int(rows * size), 128))
+def _requests(inputs: CostInputs, operand: int, extent: int, k: int) -> float:
+    pitch = inputs.pitches[operand] * (k if inputs.k_major[operand] else extent)
+    return 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
+
+
+def _narrow_swizzle(inputs: CostInputs, tiling: Tiling) -> float:
+    """Lines along M or N are cut to the widest swizzle that divides the tile's."""
+    swizzles = [
+        geometry.widest_swizzle(int(extent * size) // tiling.ctas)
+        for extent, size, is_k_major in zip(tiling.tile, inputs.pitches, inputs.k_major, strict=False)
+        if not is_k_major
+    ]
+    return _NARROW_SWIZZLE[min(swizzles, default=128)]
 
 
 def _mainloop(
@@ -123,7 +132,7 @@ def _mainloop(
     shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
     crowd = ctas_at_once * (of_a + of_b) / inputs.board.l2
     crowd *= _UNSHARED if tiling.reduction == "cluster" else 1
-    asked = of_a * _requests(inputs, 0, rows, m, k) + of_b * _requests(inputs, 1, columns // ctas, n, k)
+    asked = of_a * _requests(inputs, 0, m, k) + of_b * _requests(inputs, 1, n, k)
     zeros = max(0, rows - 2 * m) * a_bytes * (inputs.group_by != "m") + max(0, columns - 2 * n) * b_bytes
     load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
     pipeline = _LATENCY / tile_k / (tiling.stages or inputs.stages(tiling))
@@ -136,7 +145,7 @@ def _mainloop(
         )
     length = -(-k // (tile_k * (tiling.split_k or 1))) * tile_k
     pace = (multiply**_SLOWEST + shared**_SLOWEST + load**_SLOWEST + pipeline**_SLOWEST) ** (1 / _SLOWEST)
-    pace = (pace**_CROWDING + crowd**_CROWDING) ** (1 / _CROWDING)
+    pace = (pace**_CROWDING + crowd**_CROWDING) ** (1 / _CROWDING) * _narrow_swizzle(inputs, tiling)
     return length * pace, length * (asked * _LOAD_POWER + shared * _SHARED_POWER)
 
 

@@ -98,3 +98,5 @@ def tilings(request: Request, draft: Plan) -> Iterator[Tiling]:
         found = all_tilings(space, tile_k)
         ordered = by_cost(space, found, *problem) if ranks and found[1:] else found
         yield from (x for x in ordered if x not in first)
+    if space.swaps and any(space.inputs.converts):  # their candidates may all be swapped
+        yield from all_tilings(space._replace(swaps=False), space.tile_ks[0])

@@ -116,3 +116,11 @@ def test_hopper_converts_weights_in_registers(b, rows):
     request, problem = {"arch": "sm90", "a": "bf16", "b": b}, (rows, 6144, 4096)
     for plan in (cb.select(**request, problem=problem), shortlist.choose(request, problem)):
         assert plan.parts.mma.name == "RegisterWgmma"
+
+
+@pytest.mark.parametrize("types", [{"a": "int4", "b": "bf16"}, {"a": "bf16", "b": "int4"}], ids=str)
+@pytest.mark.parametrize("problem", [None, (64, 4096, 4096)], ids=str)
+def test_narrow_weights_have_candidates_for_pingpong_and_for_a_refusal(types, problem):
+    request = {"arch": "sm90", "schedule": "KernelTmaWarpSpecializedPingpong", "problem": problem, **types}
+    assert cb.select(**request).consumer_groups == 2
+    assert cb.explain(**request, layout_a="col").violations
