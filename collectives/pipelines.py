@@ -120,6 +120,12 @@ class Pipeline:
     def wait_full(self, pipe_state: PipelineState) -> None:
         wait(self.full(pipe_state), pipe_state.phase)
 
+    def test_full(self, pipe_state: PipelineState) -> Int32:
+        """1 if `wait_full` would pass at once, and is then as good as that; else 0."""
+        test = "mbarrier.test_wait.parity.shared::cta.b64 done, [$0], $1;"
+        text = f"{{\n.reg .pred done;\n{test}\nselp.b32 #0, 1, 0, done;\n}}"
+        return ptx.asm(text, self.full(pipe_state), pipe_state.phase, out=[Int32])[0]
+
     def wait_empty(self, pipe_state: PipelineState) -> None:
         """Passes at once on the first phase: a new barrier counts the phase before its first as complete."""
         wait(self.empty(pipe_state), pipe_state.phase ^ 1)

@@ -22,10 +22,6 @@ def mma_elements(plan: Plan) -> str:
     return ".".join("tf32" if plan.kind == "tf32" else plan.multiplied(x).element for x in "ab")
 
 
-def _commit_and_wait(in_flight: int) -> None:
-    ptx.asm(f"wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned {in_flight};")
-
-
 @dataclass(frozen=True)
 class Wgmma:
     """Keeps one stage's MMAs in flight while it waits for the next stage."""
@@ -55,14 +51,14 @@ class Wgmma:
         return Wgmma(*parts)
 
     def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
-        groups = self.groups
+        groups, in_flight = self.groups, self.groups_in_flight
 
         def stage(k: Int32, states: tuple[PipelineState, ...]) -> tuple[PipelineState, PipelineState]:
             previous, pipe_state = states
             self.await_stage(work, k, stages, pipe_state)
             for group in groups:
                 self.issue_group(work, k, pipe_state, group)
-                _commit_and_wait(self.groups_in_flight)
+                ptx.asm(f"wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned {in_flight};")
                 if group is groups[0]:
                     stages.release(previous, k != work.k_begin)
             return pipe_state, stages.pipeline.after(pipe_state)
@@ -143,18 +139,24 @@ class PromotingWgmma(Wgmma):
         width = self.partial.columns
         pieces = [(s, c) for s in range(self.acc.mma_rows) for c in range(0, self.acc.columns, width)]
 
-        def stage(k: Int32, pipe_state: PipelineState) -> PipelineState:
-            stages.pipeline.wait_full(pipe_state)
-            for mma_row, column in pieces:
-                self.issue_piece(work, k, pipe_state, mma_row, column)
-                _commit_and_wait(0)
-                if (mma_row, column) == pieces[-1]:
+        def stage(k: Int32, state: tuple[PipelineState, Int32]) -> tuple[PipelineState, Int32]:
+            """The next stage is looked at under the MMAs, as the time between them sets the pace."""
+            pipe_state, is_full = state
+            flow.when(is_full == 0, lambda: stages.pipeline.wait_full(pipe_state))
+            after = stages.pipeline.after(pipe_state)
+            for piece in pieces:
+                self.issue_piece(work, k, pipe_state, *piece)
+                ptx.asm("wgmma.commit_group.sync.aligned;")
+                if piece == pieces[-1]:
+                    is_full = stages.pipeline.test_full(after)
+                ptx.asm("wgmma.wait_group.sync.aligned 0;")
+                if piece == pieces[-1]:
                     stages.release(pipe_state, None)
-                self.promote(mma_row, column)
-            return stages.pipeline.after(pipe_state)
+                self.promote(*piece)
+            return after, is_full
 
         self.acc.clear()
-        pipe_state = flow.repeat(work.k_begin, work.k_end, pipe_state, stage)
+        pipe_state, _ = flow.repeat(work.k_begin, work.k_end, (pipe_state, Int32(0)), stage)
         stages.issued()
         return pipe_state
 
