@@ -12,16 +12,18 @@ import venv
 import zipfile
 from pathlib import Path
 
-import cutlass
 import pytest
-from IPython.core.completer import provisionalcompleter
-from IPython.core.interactiveshell import InteractiveShell
 
 import cutebuild as cb
 from cutebuild.schedules.request import Request
 from cutebuild.spec.parts.choose import SCHEDULERS
 from cutebuild.spec.plan import KEYWORDS, PART_KEYWORDS
 from cutebuild.spec.request import TABLE
+
+# A GPU host may have neither.
+cutlass = pytest.importorskip("cutlass")
+provisionalcompleter = pytest.importorskip("IPython.core.completer").provisionalcompleter
+InteractiveShell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
 
 ROOT = Path(__file__).parents[2]
 CALLS = ["select", "explain", "explore", "save_request", "build_gemm", "build_mainloop", "build_epilogue"]
