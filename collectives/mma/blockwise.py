@@ -56,9 +56,8 @@ class Scales:
         return self
 
     def fetch(self, work: Work, k: Int32) -> None:
-        """Start loading a K tile's scales. Past an end they are the last ones, and multiply zeros."""
+        """Start loading a K tile's scales."""
         ctx = self.ctx.within(work) if self.ctx.plan.group_by == "list" else self.ctx
-        block = ptx.minimum(k, ptx.divide(ctx.args["k"] - 1, ctx.plan.tile[2])[0])
         first_row = work.m + self.place.row + (ctx.lane >> 2)
         first_column = self.place.column + (0 if self.run else ctx.lane)
         places = [
@@ -66,7 +65,7 @@ class Scales:
             *(("b", row_of_b(ctx, work, first_column + column)) for column in self.columns),
         ]
         for i, (operand, row) in enumerate(places):
-            ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", scale_address(ctx, work, operand, row, block))
+            ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", scale_address(ctx, work, operand, row, k))
 
     def advance(self, work: Work, k: Int32) -> None:
         """Make those that were fetched last the present ones, and fetch the next."""
@@ -115,8 +114,10 @@ def scale_slot(ctx: Context, pipe_state: PipelineState) -> Int32:
     return pipe_state.stage + pipe_state.phase * ctx.plan.stages
 
 
-def scale_address(ctx: Context, work: Work, operand: str, row: Int32, block: Int32) -> Int64:
+def scale_address(ctx: Context, work: Work, operand: str, row: Int32, k: Int32) -> Int64:
+    """Past an end they are the last scales, and multiply zeros."""
     args, name = ctx.args, f"{operand}_scales"
+    block = ptx.minimum(k, ptx.divide(args["k"] - 1, ctx.plan.tile[2])[0])
     row = ptx.minimum(row, rows_of(args, operand) - 1)
     line = ptx.divide(row, FORMATS[getattr(ctx.plan, operand)].block_rows)[0]
     start = args[name] + Int64(work.batch) * args[f"{name}_batch_pitch"] + Int64(line) * args[f"{name}_pitch"]
@@ -130,15 +131,30 @@ class BlockwiseWgmma(PromotingWgmma):
     @staticmethod
     def create(ctx: Context, warp: Int32) -> Wgmma:
         plain = Wgmma.create(ctx, warp)
-        return BlockwiseWgmma(**vars(plain), scales=Scales(ctx, plain.place).declare())
+        kind = BlockwiseWgmma if "f32_scales" in ctx.layout.regions else FetchingWgmma
+        return kind(**vars(plain), scales=Scales(ctx, plain.place).declare())
 
     def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:
         super().issue_piece(work, k, pipe_state, mma_row, column)
         if mma_row == column == 0:  # under the MMAs
-            self.scales.read(pipe_state)
+            self.take_scales(work, k, pipe_state)
+
+    def take_scales(self, work: Work, k: Int32, pipe_state: PipelineState) -> None:
+        self.scales.read(pipe_state)
 
     def promote(self, mma_row: int, column: int) -> None:
         self.scales.add(self.acc, mma_row, column, self.partial.names(0, 0, self.partial.columns))
+
+
+class FetchingWgmma(BlockwiseWgmma):
+    """Beside a user's loader, which puts no scales in the stages."""
+
+    def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
+        self.scales.fetch(work, work.k_begin)
+        return super().multiply(work, stages, pipe_state)
+
+    def take_scales(self, work: Work, k: Int32, pipe_state: PipelineState) -> None:
+        self.scales.advance(work, k)
 
 
 @dataclass(frozen=True)

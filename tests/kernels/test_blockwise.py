@@ -5,6 +5,7 @@ import torch
 from proving import label, prove
 
 import cutebuild as cb
+from cutebuild.collectives import TmaLoader
 
 TMA = "KernelTmaWarpSpecialized"
 DEEPSEEK = {"a": "fp8_1x128", "b": "fp8_128x128"}
@@ -29,6 +30,16 @@ REQUESTS = [
 def test_matches_float64(chip, seed, request_):
     gemm = prove(chip, request_, seed=seed)
     assert (gemm.resources.smem_bytes, gemm.resources.spill_bytes) == (gemm.plan.smem_bytes, 0)
+
+
+class PlainLoader(TmaLoader):
+    """It knows nothing of f32 scales."""
+
+
+@pytest.mark.parametrize("loader", [None, PlainLoader()], ids=["staged", "fetched"])
+def test_a_piece_past_the_end_of_k_reads_no_scale_there(chip, loader):
+    request = {"arch": "sm90", **DEEPSEEK, "tile": (64, 32, 128), "split_k": 4, "loader": loader}
+    prove(chip, request, (70, 40, 256))
 
 
 def test_a_scale_that_is_no_power_of_two_is_applied_as_it_is(chip):
