@@ -7,6 +7,7 @@ where it could vanish or overflow: it stays f32, and its products are `as_f16`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ def _back_through(activation: str, grad: Tensor, x: Tensor) -> Tensor:
     name, interleaved = GATED_ACTIVATIONS[activation]
     gate, up = _halves(x, interleaved)
     grads = [_SLOPES[name](grad * up, gate), grad * getattr(aten, name)(gate)]
-    return torch.stack(grads, -1).flatten(-2) if interleaved else torch.cat(grads, -1)
+    return torch.stack(grads, -1).reshape(x.shape) if interleaved else torch.cat(grads, -1)
 
 
 def _forward_through(activation: str, tangent: Tensor, x: Tensor) -> Tensor:
@@ -137,8 +138,8 @@ def of_matmul(
     grad_a = _sum_to(times(grad, y.mT), x).reshape(a.shape) if wanted[0] else None
     if not wanted[1]:
         return grad_a, None, grad_bias
-    if y.ndim == 2:  # the sum over the batch is then part of the product
-        x, grad = x.flatten(0, -2), grad.flatten(0, -2)
+    if y.ndim == 2 < x.ndim:  # the sum over the batch is then part of the product
+        x, grad = x.flatten(0, -2), grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
     grad_b = times(grad.mT, x).mT if is_column_major(y) else times(x.mT, grad)
     return grad_a, _sum_to(grad_b, y).reshape(b.shape), grad_bias
 

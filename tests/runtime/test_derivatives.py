@@ -13,6 +13,7 @@ from abi_machine import following_the_abi, uncompiled
 from torch import func
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import cutebuild as cb
 from cutebuild import epilogue as e
@@ -384,3 +385,26 @@ def test_vmap_of_vectors_and_batches(shapes, dims):
     ]
     got = func.vmap(lambda a, b, bias: cb.matmul(a, b, bias=bias), dims)(*given)
     assert torch.equal(got, func.vmap(lambda a, b, bias: a @ b + bias, dims)(*given))
+
+
+@pytest.mark.parametrize("shape", [(16,), (8, 16), (2, 4, 16)], ids=str)
+@pytest.mark.parametrize("activation", [None, "SwiGLU"])
+def test_an_eager_call_records_what_the_operator_does(shape, activation):
+    given = [x.requires_grad_() for x in (small(*shape), small(32, 16, seed=1), small(32, seed=2))]
+    ours = cb.linear(*given, activation).mul_(2)
+    theirs = torch.ops.cutebuild.linear(*given, activation and activation.lower()).mul_(2)
+    grads = torch.stack([like(ours), like(ours, 2)]).detach()
+    for grad, is_batched in ((grads[0], False), (grads, True)):
+        found = [
+            torch.autograd.grad(y, given, grad, retain_graph=True, is_grads_batched=is_batched)
+            for y in (ours, theirs)
+        ]
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_checkpoint_is_recomputed_with_or_without_the_dispatcher():
+    x, w = small(8, 16).requires_grad_(), small(32, 16, seed=1).requires_grad_()
+    with FlopCounterMode(display=False):
+        y = checkpoint(cb.linear, x, w, use_reentrant=False)
+    wanted = torch.autograd.grad(cb.linear(x, w), (x, w), like(y))
+    torch.testing.assert_close(torch.autograd.grad(y, (x, w), like(y)), wanted, rtol=0, atol=0)
