@@ -12,6 +12,7 @@ from cutebuild.spec import abi, geometry
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Derived, Number, Part
 from cutebuild.spec.parts.choose import built_in, parts_of, roles_of
+from cutebuild.spec.parts.loaders import TmaLoader
 from cutebuild.spec.parts.stored import StoredPart
 from cutebuild.spec.plan import Plan, amend
 
@@ -71,7 +72,7 @@ def _bad_buffers(plan: Plan, part: Part) -> Iterator[str]:
                 f"positive, and the alignment a power of two up to {SWIZZLE_ALIGNMENT}"
             )
     if part.kind == "loader":
-        for needed in built_in(plan).loader.shared_memory(plan):
+        for needed in TmaLoader().shared_memory(plan):
             if needed not in own:
                 yield f"lacks {needed}, which the MMA reads: include those of TmaLoader.shared_memory"
 
