@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -11,11 +11,12 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import ptx, tensors
 from cutebuild.collectives.pipelines import BarrierArea
-from cutebuild.spec import abi, geometry
+from cutebuild.spec import abi, geometry, terms
 from cutebuild.spec.memory import SmemMap
 from cutebuild.spec.parts.base import Vector
 from cutebuild.spec.parts.choose import Parts, roles_of
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import Plan, amend
+from cutebuild.spec.widths import widths
 
 Arguments = dict[str, Any]  # the launch arguments of `spec.abi`, by name
 State = Any  # run-time values, in tuples
@@ -40,7 +41,7 @@ class Work(NamedTuple):
     k_begin: Int32
     k_end: Int32
     valid: Boolean
-    bounds: tuple[Int32, ...] = ()  # where its group begins and ends, along M or K
+    bounds: tuple[Int32, ...] = ()  # where its group begins and ends, along the caller's M or K
     share: Share | tuple[()] = ()
     followed: tuple[Boolean, ...] = ()  # by more work for this CTA, if the scheduler can tell
     adopted: tuple[Int32, ...] = ()  # the block of the grid that this CTA has just cancelled, or -1
@@ -134,8 +135,29 @@ class Context:
         if self.plan.group_by == "list":
             return replace(self, args=listed(self.args, work.batch), maps=listed(self.maps, work.batch))
         if self.plan.has_ragged_rows:
-            return replace(self, args={**self.args, "m": work.bounds[1]})
+            rows = "mn"[self.plan.m_axis]
+            return replace(self, args={"_all_rows": self.args[rows], **self.args, rows: work.bounds[1]})
         return self
+
+    @property
+    def stored_args(self) -> Arguments:
+        """With the rows that the tensors have, of which `within` may have left some out."""
+        rows = "mn"[self.plan.m_axis]
+        return {**self.args, rows: self.args.get("_all_rows", self.args[rows])}
+
+    def of_plane(self, plane: int) -> Context:
+        """The context in which that plane of each operand looks like a plain operand. See `spec.terms`."""
+        plan, regions = self.plan, self.layout.regions
+        if plan.is_split:
+            name = plan.multiplied("a").name
+            plan = amend(plan, a=name, b=name, layout_a="row", layout_b="col", fast_fp32=False, cp_async="")
+        planes = {x: regions[terms.plane_buffer(self.plan, x, plane)] for x in "ab"}
+        return replace(self, plan=plan, layout=self.layout._replace(regions=regions | planes))
+
+    def as_asked(self) -> Context:
+        """The context with the caller's plan, M and N, for what looks only at D."""
+        m, n = ("mn", "nm")[self.plan.m_axis]
+        return replace(self, plan=self.asked, args={**self.args, "m": self.args[m], "n": self.args[n]})
 
 
 def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
@@ -150,6 +172,27 @@ def locate(ctx: Context, block: Int32) -> tuple[Int32, Cta]:
 
 def rows_of(args: Arguments, operand: str) -> Int32:
     return args["m" if operand == "a" else "n"]
+
+
+def output_extents(plan: Plan, args: Arguments) -> tuple[Int32, Int32]:
+    """The rows and columns that the epilogue steps through."""
+    down, across = geometry.halving(plan)
+    return args["m"] >> down, args["n"] >> across
+
+
+def result_extents(plan: Plan, args: Arguments) -> tuple[Int32, Int32]:
+    """D's rows and columns. See `spec.widths`."""
+    extents, own, axis = list(output_extents(plan, args)), widths(plan.epilogue), 1 - plan.m_axis
+    if own.kept or own.joined:
+        extents[axis] = Int32(own.kept) if own.kept else 2 * extents[axis]
+    return extents[0], extents[1]
+
+
+def row_of_a(ctx: Context, work: Work, row: ptx.Int) -> Int32:
+    """Where a row of the tile comes from. See `geometry.in_halves`."""
+    if not geometry.in_halves(ctx.plan, "a"):
+        return work.m + row
+    return (row & 1) * (ctx.args["m"] >> 1) + (work.m + row >> 1)
 
 
 def row_of_b(ctx: Context, work: Work, column: ptx.Int) -> Int32:
@@ -212,6 +255,17 @@ class Accumulator(Protocol):
 
     def fork(self) -> Accumulator:
         """The same values, for one of several run-time branches that each read them all."""
+        return self
+
+
+class ComplexAccumulator(NamedTuple):
+    real: Accumulator
+    imag: Accumulator
+
+
+def joined(parts: Sequence[Accumulator]) -> Any:
+    """What a sink takes: the one accumulator of a real tile, or the two of a complex one."""
+    return ComplexAccumulator(*parts) if len(parts) == 2 else parts[0]
 
 
 Consume = Callable[[Accumulator, State], State]
@@ -244,7 +298,8 @@ class Order(Protocol):
     @property
     def reads_device(self) -> bool: ...
 
-    def begin(self) -> State: ...
+    def begin(self) -> State:
+        return ()
 
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]: ...
 

@@ -11,11 +11,12 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
-from cutebuild.collectives import flow, ptx, roles, tensor_maps
+from cutebuild.collectives import dependent_launch, flow, ptx, roles, target, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Role, State, TileScheduler, Work, listed
-from cutebuild.collectives.epilogue.rest import Rest
+from cutebuild.collectives.epilogue.rest import fill_rest
 from cutebuild.collectives.scheduler.split_k import SplitK
 from cutebuild.spec import abi, geometry, memory, swap
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.choose import threads
 from cutebuild.spec.plan import Plan, amend
 
@@ -33,7 +34,8 @@ class Kernel:
 
     @cute.jit
     def __call__(self, *values: Any) -> None:
-        self.launch(swap.arguments_as_run(self.plan, abi.arguments(self.plan), values[:-1]), values[-1])
+        with target.tracing_for(CHIPS[self.plan.arch]):
+            self.launch(swap.arguments_as_run(self.plan, abi.arguments(self.plan), values[:-1]), values[-1])
 
     def launch(self, args: Arguments, stream: Any) -> None:
         plan, fallback = swap.as_run(self.plan), self.plan.fallback_cluster
@@ -49,7 +51,8 @@ class Kernel:
             fallback_cluster=fallback and (fallback[0] * fallback[1], 1, 1),
             smem=memory.smem_map(plan).total,
             min_blocks_per_mp=1,
-            use_pdl=not plan.all_reduce,  # CTAs that start early could hold SMs that another rank needs
+            # In an all-reduce, CTAs that start early could hold SMs that another rank needs.
+            use_pdl=dependent_launch.is_available() and not plan.all_reduce,
             stream=stream,
         )
 
@@ -109,7 +112,7 @@ class Kernel:
 def _work(ctx: Context, scheduler: TileScheduler, warps: range, role: Role) -> None:
     """The next kernel's CTAs take the free SMs to wait on, so it is let in late, and never where this one may
     be waiting for another stream."""
-    rest = Rest(ctx) if ctx.plan.counts and warps.start == 0 else None  # those warps run the epilogue
+    fills = ctx.plan.counts and warps.start == 0  # those warps run the epilogue
 
     def as_leader(action: Any) -> None:
         if warps == ctx.roles["load"]:
@@ -120,22 +123,22 @@ def _work(ctx: Context, scheduler: TileScheduler, warps: range, role: Role) -> N
         as_leader(partial(scheduler.look_ahead, position))
         state = role.step(work, state)
         work, position = scheduler.next(position)
-        if rest and work.adopted:
-            flow.when(work.adopted[0] >= 0, lambda: rest.fill(work.adopted[0]))
+        if fills and work.adopted:
+            flow.when(work.adopted[0] >= 0, lambda: fill_rest(ctx.as_asked(), work.adopted[0]))
         return work, position, state
 
     # All before the wait overlaps the end of the stream's previous kernel, and must not touch its memory.
     if scheduler.order.reads_device or ctx.parts.scheduler.touches_memory:
-        cute.arch.griddepcontrol_wait()
+        dependent_launch.wait()
         work, position = scheduler.first()
     else:
         work, position = scheduler.first()
         role.warm_up(work)
-        cute.arch.griddepcontrol_wait()
-    if rest:
-        rest.fill(cute.arch.block_idx()[0])
+        dependent_launch.wait()
+    if fills:
+        fill_rest(ctx.as_asked(), cute.arch.block_idx()[0])
     _, position, state = flow.repeat_while(lambda loop: loop[0].valid, (work, position, role.begin()), step)
     if not ctx.plan.all_reduce:
-        as_leader(cute.arch.griddepcontrol_launch_dependents)
+        as_leader(dependent_launch.admit_next)
     role.end(state)
     as_leader(partial(scheduler.end, position))

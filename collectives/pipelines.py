@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, cute
 
-from cutebuild.collectives import flow, ptx
+from cutebuild.collectives import flow, ptx, target
 from cutebuild.spec.geometry import BARRIER_BYTES
 
 
@@ -39,7 +39,8 @@ class BarrierArea:
     def initialise(self) -> None:
         for offset, arrivals in self.arrivals.items():
             ptx.asm(f"mbarrier.init.shared::cta.b64 [$0+{offset}], {arrivals};", self.base)
-        ptx.asm("fence.mbarrier_init.release.cluster;")
+        if target.has_sm90_instructions():
+            ptx.asm("fence.mbarrier_init.release.cluster;")
         ptx.fence_async_shared()
 
     def invalidate(self) -> None:
@@ -51,13 +52,10 @@ class BarrierArea:
 def wait(barrier: Int32, parity: Int32, from_cluster: bool = False) -> None:
     """With `from_cluster`, what other CTAs' threads wrote before they signalled can be read afterwards."""
     scope = ".acquire.cluster" if from_cluster else ""
-    ptx.asm(
-        "{\n.reg .pred done;\nWAIT:\n"
-        f"mbarrier.try_wait.parity{scope}.shared::cta.b64 done, [$0], $1, 10000000;"
-        "\n@!done bra WAIT;\n}",
-        barrier,
-        parity,
-    )
+    test = f"mbarrier.try_wait.parity{scope}.shared::cta.b64 done, [$0], $1, 10000000;"
+    if not target.has_sm90_instructions():  # a warp that only spins would take the others' turns to issue
+        test = "mbarrier.test_wait.parity.shared::cta.b64 done, [$0], $1;\n@!done nanosleep.u32 20;"
+    ptx.asm(f"{{\n.reg .pred done;\nWAIT:\n{test}\n@!done bra WAIT;\n}}", barrier, parity)
 
 
 def arrive(barrier: Int32, only_if: Boolean, rank: Int32 | None = None) -> None:
@@ -150,12 +148,14 @@ class Consumer(NamedTuple):
     pipeline: Pipeline
     release: Callable[[PipelineState, Boolean | None], None]  # a stage, if the condition holds
     issued: Callable[[], None]  # to run as the tile's last MMAs are issued
+    by_tma: bool = True  # whether TMA writes any of a stage
 
     def after_reads(self) -> Consumer:
-        """For lanes that read a stage themselves: that must be over before TMA writes it again."""
+        """For lanes that read a stage themselves: that must be over before it is written again."""
 
         def release(pipe_state: PipelineState, only_if: Boolean | None) -> None:
-            ptx.fence_async_shared()
+            if self.by_tma:
+                ptx.fence_async_shared()
             cute.arch.sync_warp()
             self.release(pipe_state, only_if)
 

@@ -3,41 +3,56 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
+from cutebuild.collectives import target
+from cutebuild.spec.arch import Capability
+
 Int = Any  # a Python int or a run-time integer
+NUMBERS = {"i32": Int32, "i64": Int64, "f32": Float32}  # the types of launch arguments
 
 
 def example_arguments(kinds: dict[str, str]) -> tuple[Any, ...]:
     """A value of each launch argument's type, for the compiler to trace with."""
-    return tuple({"i32": Int32, "i64": Int64, "f32": Float32}[kind](0) for kind in kinds.values())
+    return tuple(NUMBERS[kind](0) for kind in kinds.values())
 
 
-def asm(text: str, *inputs: Any, out: Sequence[type] = (), only_if: Boolean | None = None) -> Any:
+@cutlass.dsl_user_op  # so that line information names the caller
+def asm(
+    text: str, *inputs: Any, out: Sequence[type] = (), only_if: Boolean | None = None, loc: Any = None
+) -> Any:
     """Emit `text`, in which $0, $1... are the inputs and #0, #1... the outputs.
 
     `only_if` guards the first instruction. The outputs come back as a tuple.
     """
+    text, used = _operands(text, inputs)
     result = cute.arch.inline_ptx(
-        _operands(text), write_only_types=list(out), read_only_args=list(inputs), predicate=only_if
+        text, write_only_types=list(out), read_only_args=used, predicate=only_if, loc=loc
     )
     return (result,) if len(out) == 1 else result
 
 
-def pure(result: type, text: str, *inputs: Any) -> Any:
+@cutlass.dsl_user_op
+def pure(result: type, text: str, *inputs: Any, loc: Any = None) -> Any:
     """Like `asm`, for a function of its inputs that the compiler may move, merge or drop."""
+    text, used = _operands(text, inputs)
     return cute.arch.inline_ptx(
-        _operands(text), write_only_types=[result], read_only_args=list(inputs), has_side_effects=False
+        text, write_only_types=[result], read_only_args=used, has_side_effects=False, loc=loc
     )
 
 
-def _operands(text: str) -> str:
-    return re.sub(r"([$#])(\d+)", lambda m: f"{{${'r' if m[1] == '$' else 'w'}{m[2]}}}", text)
+def _operands(text: str, inputs: Sequence[Any]) -> tuple[str, list[Any]]:
+    """In the DSL's notation, and only the inputs that the text names: the DSL miscounts past any other."""
+    named = {number: i for i, number in enumerate(sorted({*map(int, re.findall(r"\$(\d+)", text))}))}
+    text = re.sub(
+        r"([$#])(\d+)", lambda m: f"{{$r{named[int(m[2])]}}}" if m[1] == "$" else f"{{$w{m[2]}}}", text
+    )
+    return text, [inputs[number] for number in named]
 
 
 def vector(sigil: str, count: int, first: int = 0) -> str:
@@ -88,6 +103,13 @@ def shuffle(word: Int32, lane: Int, mode: str = "idx") -> Int32:
     return asm(f"shfl.sync.{mode}.b32 #0, $0, $1, {limit}, 0xffffffff;", word, Int32(lane), out=[Int32])[0]
 
 
+def scan(value: Int32, lane: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
+    """Each lane's value combined with those of the lanes before it."""
+    for distance in (1, 2, 4, 8, 16):
+        value = select(lane >= distance, combine(value, shuffle(value, distance, "up")), value)
+    return value
+
+
 def across_lanes(opcode: str, value: Float32, lanes: int) -> Float32:
     """The values of each run of `lanes` lanes, combined by an f32 instruction."""
     for bit in range(lanes.bit_length() - 1):
@@ -98,6 +120,10 @@ def across_lanes(opcode: str, value: Float32, lanes: int) -> Float32:
 def largest_magnitude(values: Sequence[Float32], lanes: int) -> Float32:
     """Of a block that so many lanes hold between them. It is NaN if any value is."""
     return across_lanes("max.NaN", reduce(partial(f32, "max.NaN"), (f32("abs", x) for x in values)), lanes)
+
+
+def ballot(condition: Boolean) -> Int32:
+    return asm("vote.sync.ballot.b32 #0, $0, 0xffffffff;", condition, out=[Int32])[0]
 
 
 def count_lanes(condition: Boolean) -> Int32:
@@ -115,18 +141,34 @@ def sync_cluster(relaxed: bool) -> None:
 
 def fence_async_shared() -> None:
     """Order this thread's own accesses to shared memory with those of TMA and the tensor cores."""
-    asm("fence.proxy.async.shared::cta;")
+    if target.has(Capability.TMA):
+        asm("fence.proxy.async.shared::cta;")
+
+
+def fence_reads_before_async() -> None:
+    """The same for this thread's reads alone, before TMA writes there. It needs no MEMBAR."""
+    asm("fence.proxy.async::generic.release.sync_restrict::shared::cluster::read.cluster;")
+
+
+def rounded_to_tf32(word: Int32) -> Int32:
+    """To the nearest, where an MMA would cut an f32 short."""
+    return pure(Int32, "cvt.rna.tf32.f32 #0, $0;", word)
 
 
 def _access(size: int) -> tuple[str, int]:
     return (f"v{size // 4}.b32", size // 4) if size > 4 else (f"u{8 * size}", 1)
 
 
-def load_global(address: Int64, size: int, only_if: Boolean | None = None) -> tuple[Int32, ...]:
+def _load(space: str, address: Int, size: int = 4, only_if: Boolean | None = None) -> tuple[Int32, ...]:
     """`size` bytes as words. They are zero where `only_if` is false."""
     suffix, words = _access(size)
-    load = f"ld.global.{suffix} {vector('#', words) if words > 1 else '#0'}, [$0];"
+    load = f"ld.{space}.{suffix} {vector('#', words) if words > 1 else '#0'}, [$0];"
     return load_words(load, address, words, only_if)
+
+
+load_global = partial(_load, "global")
+load_shared = partial(_load, "shared")
+load_once = partial(_load, "global.cs")  # the first to leave the caches
 
 
 def load_words(load: str, address: Int64, words: int, only_if: Boolean | None) -> tuple[Int32, ...]:
@@ -142,13 +184,6 @@ def store(
     suffix, count = _access(size)
     data = vector("$", count, 1) if count > 1 else "$1"
     asm(f"st.{space}.{suffix} [$0], {data};", address, *words, only_if=only_if)
-
-
-def load_shared(address: Int32, size: int = 4) -> tuple[Int32, ...]:
-    suffix, words = _access(size)
-    return asm(
-        f"ld.shared.{suffix} {vector('#', words) if words > 1 else '#0'}, [$0];", address, out=[Int32] * words
-    )
 
 
 def swizzled(line: Int, byte: Int, swizzle_bytes: int) -> Int:

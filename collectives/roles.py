@@ -7,7 +7,7 @@ from functools import partial
 
 from cutlass import cute
 
-from cutebuild.collectives import flow, ptx, tensor_maps
+from cutebuild.collectives import flow, ptx, target, tensor_maps
 from cutebuild.collectives.contracts import Context, Role
 
 
@@ -20,7 +20,10 @@ def set_up(ctx: Context) -> None:
                 tensor_maps.prefetch(map)
             ctx.barriers.initialise()
 
-    flow.when(ctx.warp == 0, action)
+    if target.has_sm90_instructions():
+        flow.when(ctx.warp == 0, action)
+    else:
+        flow.when((ctx.warp == 0) & (ctx.lane == 0), ctx.barriers.initialise)
 
 
 def dispatch(

@@ -8,23 +8,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass._mlir import ir
 
-from cutebuild.collectives import flow, ptx, roles, tensors
+from cutebuild.collectives import flow, ptx, roles, target, tensors
 from cutebuild.collectives.contracts import Accumulator, Consume, Context, Place, Role, Sink, State, Work
 from cutebuild.collectives.epilogue.direct import DirectWrite
-from cutebuild.collectives.load.tma import TmaLoad
 from cutebuild.spec import abi, geometry, memory
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Part
 from cutebuild.spec.parts.choose import roles_of
 from cutebuild.spec.plan import Plan, amend
+from cutebuild.spec.widths import widths
 
 Coordinate = Sequence[Any]  # of a tile: along M, along N, and perhaps its batch
-_NUMBERS = {"i32": Int32, "i64": Int64, "f32": Float32}
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class _Collective:
     plan: Plan
 
     smem_alignment = SWIZZLE_ALIGNMENT
+    _kinds: ClassVar[tuple[str, ...]]  # of its parts
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -67,7 +68,7 @@ class _Collective:
 
     @property
     def _parts(self) -> Sequence[Part]:
-        raise NotImplementedError
+        return [getattr(self.plan.parts, kind) for kind in self._kinds]
 
     @property
     def _layout(self) -> memory.SmemMap:
@@ -80,14 +81,11 @@ class _Collective:
         for name, value in given.items():
             if name not in wanted or name in args:
                 raise TypeError(f"{name} was given, and this collective's request did not declare it")
-            args |= (
-                tensors.as_arguments(self.plan, name, value)
-                if isinstance(value, cute.Tensor)
-                else {name: value}
-            )
+            is_tensor = isinstance(value, cute.Tensor)
+            args |= tensors.as_arguments(self.plan, name, value) if is_tensor else {name: value}
         if missing := [name for name in wanted if name not in args]:
             raise TypeError(f"this collective needs {missing[0]}: pass it as a keyword")
-        return {name: _NUMBERS[kind](args[name]) for name, kind in wanted.items()}
+        return {name: ptx.NUMBERS[kind](args[name]) for name, kind in wanted.items()}
 
     def _context(self, params: Params, smem: cute.Pointer, named_barrier: int) -> Context:
         if smem.memspace != cutlass.AddressSpace.smem or smem.alignment < SWIZZLE_ALIGNMENT:
@@ -109,13 +107,16 @@ def _coordinates(plan: Plan) -> cute.Layout:
     return cute.make_layout(shape, stride=((across, 8 * down), tile.mma_row_step * down, 8 * across))
 
 
-class _ResidentA(TmaLoad):
-    skipped = ("a",)
+def _loader(plan: Plan, has_a: bool) -> Any:
+    """With no A, the same loader leaves that out."""
+    loader = plan.parts.loader.device_class()
+    return loader if has_a else type("ResidentA", (loader,), {"skipped": ("a", *loader.skipped)})
 
 
-@dataclass(frozen=True)
 class CollectiveMainloop(_Collective):
     """Made by `build_mainloop`. It loads and multiplies tiles, and gives each thread its accumulator."""
+
+    _kinds = "loader", "mma", "mainloop"
 
     @property
     def threads(self) -> int:
@@ -125,11 +126,6 @@ class CollectiveMainloop(_Collective):
     @property
     def consumer_threads(self) -> int:
         return 32 * geometry.epilogue_warps(self.plan)
-
-    @property
-    def _parts(self) -> Sequence[Part]:
-        parts = self.plan.parts
-        return parts.loader, parts.mma, parts.mainloop
 
     def params(self, a: cute.Tensor | None, b: cute.Tensor, **others: Any) -> Params:
         """Call on the host. A is (M, K) and B is (N, K), each perhaps with a third mode for the batch.
@@ -149,14 +145,15 @@ class CollectiveMainloop(_Collective):
         args["batches"] = next((cute.size(x, [2]) for x in (a, b) if x is not None and cute.rank(x) == 3), 1)
         wanted = abi.arguments_of(plan, "b" if a is None else "ab", self._parts)
         args = self._arguments(wanted, args, others)
-        loader = _ResidentA if a is None else plan.parts.loader.device_class()
-        return Params(loader.maps(plan, args), args, next(_serials))
+        return Params(_loader(plan, a is not None).maps(plan, args), args, next(_serials))
 
     def _check_resident(self, k: Any) -> None:
         """K tile i is then always in stage i."""
         plan, tile = self.plan, geometry.operand_tile(self.plan, "a")
         if plan.a not in tensors.ELEMENTS or plan.sparse or plan.parts.loader in plan.own_parts:
             raise ValueError(f"a is left out, which takes our loader and a dense, unscaled A, not {plan.a}")
+        if plan.cp_async == "b" or (plan.cp_async and plan.kind == "tf32"):
+            raise ValueError(f"a is left out, and {plan.schedule} loads or rounds it: take a TMA schedule")
         if not isinstance(k, int) or k != plan.stages * tile.k:
             raise ValueError(
                 f"a is left out, so all of it stays in the {plan.stages} stages of K = {tile.k}: b's K must "
@@ -191,13 +188,10 @@ class _Handover(Sink):
 
 class BoundMainloop:
     def __init__(self, ctx: Context) -> None:
-        self._ctx, self._sink = (
-            ctx,
-            _Handover(ctx, DirectWrite(ctx)),
-        )  # a store with no state, never written to
+        self._ctx = ctx
+        self._sink = _Handover(ctx, DirectWrite(ctx))  # a store with no state, never written to
         self._loop = ctx.parts.mainloop.device_class()(ctx, self._sink)
-        loader = ctx.parts.loader.device_class() if "a" in ctx.args else _ResidentA
-        self._loader = loader(ctx, self._loop.pipeline)
+        self._loader = _loader(ctx.plan, "a" in ctx.args)(ctx, self._loop.pipeline)
 
     @property
     def smem_a(self) -> cute.Tensor:
@@ -224,10 +218,11 @@ class BoundMainloop:
 
             role.end(flow.repeat(0, count, role.begin(), step))
 
-        roles.set_up(ctx)
-        ptx.fence_async_shared()  # for what the kernel has written to `smem_a`
-        cute.arch.sync_threads()
-        roles.dispatch(ctx, self._loop.roles() | self._loader.roles(), work, None, has_spare_warps=True)
+        with target.tracing_for(CHIPS[ctx.plan.arch]):
+            roles.set_up(ctx)
+            ptx.fence_async_shared()  # for what the kernel has written to `smem_a`
+            cute.arch.sync_threads()
+            roles.dispatch(ctx, self._loop.roles() | self._loader.roles(), work, None, has_spare_warps=True)
         self._loop.finish()
         cute.arch.sync_threads()
         flow.when((ctx.warp == 0) & (ctx.lane == 0), ctx.barriers.invalidate)
@@ -238,27 +233,21 @@ class BoundMainloop:
 class CollectiveEpilogue(_Collective):
     """Made by `build_epilogue`. It takes a mainloop's accumulator through the request's epilogue to D."""
 
+    _kinds = "epilogue", "store"
+
     def __post_init__(self) -> None:
         """No store is held back for the next tile's MMAs, since the kernel may have none."""
         object.__setattr__(self, "plan", amend(self.plan, smem_bytes=0))
-
-    @property
-    def _parts(self) -> Sequence[Part]:
-        return self.plan.parts.epilogue, self.plan.parts.store
 
     def params(self, d: cute.Tensor, alpha: Any = 1, **others: Any) -> Params:
         """Call on the host. D is (M, N) or (M, N, batch). Other keywords are as in a `Gemm`'s call."""
         plan, args = self.plan, tensors.as_arguments(self.plan, "d", d)
         columns = cute.size(d, [1]) * (geometry.warp_tile(plan).columns // geometry.output_columns(plan))
-        args |= {
-            "m": cute.size(d, [0]),
-            "n": columns,
-            "batches": cute.size(d, [2]) if cute.rank(d) == 3 else 1,
-        }
-        wanted = abi.arguments_of(plan, "d", self._parts)
-        args = self._arguments(
-            {x: kind for x, kind in wanted.items() if x != "k"}, args | {"alpha": alpha}, others
-        )
+        columns //= 1 + widths(plan.epilogue).joined
+        batches = cute.size(d, [2]) if cute.rank(d) == 3 else 1
+        args |= {"m": cute.size(d, [0]), "n": columns, "batches": batches, "alpha": alpha}
+        wanted = {x: kind for x, kind in abi.arguments_of(plan, "d", self._parts).items() if x != "k"}
+        args = self._arguments(wanted, args, others)
         return Params(plan.parts.store.device_class().maps(plan, args), args, next(_serials))
 
     def bind(self, params: Params, smem: cute.Pointer) -> BoundEpilogue:
@@ -267,14 +256,11 @@ class CollectiveEpilogue(_Collective):
 
 
 @dataclass(frozen=True)
-class _Fragment:
+class _Fragment(Accumulator):
     values: cute.Tensor
 
     def read(self, mma_row: int, column: int, width: int) -> list[Any]:
         return [self.values[i % 4, mma_row, column // 8 + i // 4] for i in range(width // 2)]
-
-    def fork(self) -> _Fragment:
-        return self
 
 
 class BoundEpilogue:
@@ -291,5 +277,6 @@ class BoundEpilogue:
             )
         row, column = coords[0]  # type: ignore[misc]
         place = Place(Int32(row) - (ctx.lane >> 2), Int32(column) - 2 * (ctx.lane & 3))
-        self._sink.end(self._sink.prepare(_work(ctx, tile), place)(_Fragment(acc), self._sink.begin()))
+        with target.tracing_for(CHIPS[ctx.plan.arch]):
+            self._sink.end(self._sink.prepare(_work(ctx, tile), place)(_Fragment(acc), self._sink.begin()))
         cute.arch.sync_warp()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int16, Int32, Int64
@@ -23,6 +23,7 @@ _UNITS = {
     "u8": (cutlass.Uint8, None),
     "u16": (cutlass.Uint16, None),
     "u32": (cutlass.Uint32, None),
+    "u64": (cutlass.Uint64, None),
     "tf32": (cutlass.TFloat32, None),  # rounds f32 to the nearest tf32, where the MMA would cut it short
     "unpack4": (cutlass.Float4E2M1FNx2, TensorMapDataFormat.B4X16_P64),
     "unpack6": (cutlass.Float6E2M3FN, TensorMapDataFormat.B6X16_P32),
@@ -30,18 +31,25 @@ _UNITS = {
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 
 
-def batched_map(
-    address: Int64,
-    unit: str,
-    extents: Sequence[ptx.Int],
-    pitches: Sequence[ptx.Int],
-    box: Sequence[ptx.Int],
-    batches: tuple[Int32, Int64],
-    swizzle_bytes: int = 0,
-    wide_atoms: bool = False,
-) -> TensorMap:
-    """A map of `extents` (the contiguous one first) and then of `batches`, given as (count, pitch)."""
-    count, batch_pitch = batches
+class Tiled(NamedTuple):
+    """A tensor in global memory, and the boxes in which it moves to or from shared memory."""
+
+    address: Int64
+    unit: str
+    extents: Sequence[ptx.Int]  # the contiguous one first
+    pitches: Sequence[ptx.Int]  # of the others, in bytes
+    box: Sequence[ptx.Int]
+    batches: tuple[Int32, Int64]  # the count and the pitch of one more axis
+    swizzle_bytes: int = 0
+    wide_atoms: bool = False
+
+    @property
+    def unit_bytes(self) -> int:
+        return _UNITS[self.unit][0].width // 8
+
+
+def encode(tensor: Tiled) -> TensorMap:
+    address, unit, extents, pitches, box, (count, batch_pitch), swizzle_bytes, wide_atoms = tensor
     shared = batch_pitch == 0
     pitches = [*pitches, ptx.select(shared, pitches[-1], batch_pitch, Int64)]
     swizzle = (
@@ -72,9 +80,11 @@ class _Carried:
         return _Carried(values[0])
 
 
-def only_if(condition: Boolean, encode: Callable[[], TensorMap], stand_in: TensorMap) -> TensorMap:
+def only_if(condition: Boolean, tensor: Callable[[], Tiled], stand_in: TensorMap) -> TensorMap:
     """Encoding takes the host's time at every call, so a map that will not be used is a copy of another."""
-    chosen = flow.either(condition, _Carried(stand_in.value), lambda _: _Carried(encode().value), lambda x: x)
+    chosen = flow.either(
+        condition, _Carried(stand_in.value), lambda _: _Carried(encode(tensor()).value), lambda x: x
+    )
     return TensorMap(chosen.value)
 
 

@@ -41,10 +41,8 @@ def _element(plan: Plan, operand: str) -> Any:
 
 def of_buffer(address: Int32, region: Region, dtype: Any) -> cute.Tensor:
     length = 8 * region.bytes // dtype.width
-    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem)
-    return cute.make_tensor(
-        pointer, cute.make_layout((length, region.copies) if region.copies > 1 else length)
-    )
+    shape = (length, region.copies) if region.copies > 1 else length
+    return cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.smem), cute.make_layout(shape))
 
 
 def of_stages(address: Int32, plan: Plan, operand: str) -> cute.Tensor:
@@ -54,12 +52,10 @@ def of_stages(address: Int32, plan: Plan, operand: str) -> cute.Tensor:
         8 * size // tile.bits for size in (tile.swizzle_bytes, tile.panel_bytes, tile.bytes)
     )
     across, along = (tile.lines, line), ((line, tile.panels), (1, panel))
-    shape, stride = zip(
-        *((across, along) if tile.k_major else (along, across)), (plan.stages, stage), strict=True
-    )
-    swizzle = cute.make_swizzle(
-        *((2, 5, 2) if tile.wide_atoms else (tile.swizzle_bytes.bit_length() - 5, 4, 3))
-    )
+    modes = (across, along) if tile.k_major else (along, across)
+    shape, stride = zip(*modes, (plan.stages, stage), strict=True)
+    bits = (2, 5, 2) if tile.wide_atoms else (tile.swizzle_bytes.bit_length() - 5, 4, 3)
+    swizzle = cute.make_swizzle(*bits)
     pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=128)
     return cute.make_tensor(cute.recast_ptr(pointer, swizzle), cute.make_layout(shape, stride=stride))
 
@@ -69,8 +65,9 @@ def of_operand(args: dict[str, Any], plan: Plan, name: str) -> cute.Tensor:
     pitch, batch_pitch = (args[f"{name}_{each}"] // (dtype.width // 8) for each in ("pitch", "batch_pitch"))
     shape = args["m" if name == "a" else "n"], args["k"], args["batches"]
     layout = cute.make_layout(shape, stride=(pitch, 1, batch_pitch) if k_major else (1, pitch, batch_pitch))
+    alignment = geometry.alignment_bytes(plan, name)
     return cute.make_tensor(
-        cute.make_ptr(dtype, args[name], cutlass.AddressSpace.gmem, assumed_align=16), layout
+        cute.make_ptr(dtype, args[name], cutlass.AddressSpace.gmem, assumed_align=alignment), layout
     )
 
 
@@ -87,11 +84,8 @@ def as_arguments(plan: Plan, name: str, tensor: cute.Tensor) -> dict[str, Any]:
     if cute.depth(tensor) > 1 or cute.rank(tensor) not in (rank, rank + 1):
         raise ValueError(f"{name} is {tensor.layout}: it must have {rank} flat modes, and perhaps a batch")
     strides = [Int64(x) * size // 8 for x in cute.flatten_to_tuple(tensor.stride)]
-    found = {
-        name: tensor.iterator.toint(),
-        f"{name}_batch_pitch": (*strides, 0)[rank],
-        f"{name}_pitch": strides[0],
-    }
+    pitches = {f"{name}_pitch": strides[0], f"{name}_batch_pitch": (*strides, 0)[rank]}
+    found = {name: tensor.iterator.toint(), **pitches}
     if name in ("a", "b", "d") or aux:
         _check_type(name, tensor, aux.dtype if aux else FORMATS[getattr(plan, name)].element)
     if _has_f32_scales(plan, name):
@@ -105,8 +99,8 @@ def as_arguments(plan: Plan, name: str, tensor: cute.Tensor) -> dict[str, Any]:
                 "stride of 1"
             )
         found[f"{name}_pitch"] = strides[1 - inner]
-        if name in ("a", "b") or (name == "d" and plan.store == "tma"):
-            _check_alignment(name, tensor, inner)
+        if name in ("a", "b") or (name == "d" and plan.is_staged):
+            _check_alignment(name, tensor, inner, geometry.alignment_bytes(plan, name))
     return found | {f"{name}_length": cute.size(tensor)}
 
 
@@ -122,15 +116,12 @@ def _check_type(name: str, tensor: cute.Tensor, element: str) -> None:
         )
 
 
-def _check_alignment(name: str, tensor: cute.Tensor, inner: int) -> None:
+def _check_alignment(name: str, tensor: cute.Tensor, inner: int, unit: int) -> None:
     """As far as the types tell. A run-time stride is the caller's promise."""
-    steps = [
-        x
-        for mode, x in enumerate(cute.flatten_to_tuple(tensor.stride))
-        if mode != inner and isinstance(x, int)
-    ]
-    if tensor.iterator.alignment < 16 or any(x * tensor.element_type.width % 128 for x in steps):
+    strides = cute.flatten_to_tuple(tensor.stride)
+    steps = [x for mode, x in enumerate(strides) if mode != inner and isinstance(x, int)]
+    if tensor.iterator.alignment < unit or any(x * tensor.element_type.width % (8 * unit) for x in steps):
         raise ValueError(
-            f"{name} is {tensor.layout}, aligned to {tensor.iterator.alignment} bytes, and TMA needs its "
-            "address and strides in multiples of 16: make it with assumed_align=16"
+            f"{name} is {tensor.layout}, aligned to {tensor.iterator.alignment} bytes, and the request needs "
+            f"its address and strides in multiples of {unit}: make it with assumed_align={unit}"
         )

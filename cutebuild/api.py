@@ -4,15 +4,13 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Unpack
 
 from cutebuild.runtime import machine
-from cutebuild.runtime.gemm import Gemm, build, load
-from cutebuild.schedules.select import check_plan, select, select_alone
+from cutebuild.runtime.gemm import Gemm, build
+from cutebuild.schedules.select import checked, select, select_alone
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.request import RequestKeywords, takes_request
 
 if TYPE_CHECKING:
     from cutebuild.collectives.standalone import CollectiveEpilogue, CollectiveMainloop
-
-__all__ = ["build_epilogue", "build_gemm", "build_mainloop", "building_for", "load"]
 
 
 @takes_request
@@ -32,8 +30,7 @@ def build_gemm(plan: Plan | None = None, **request: Unpack[RequestKeywords]) -> 
             f"a Plan is built as it is, so {', '.join(request)} cannot go with it: to change it, call "
             "build_gemm(**plan.keywords() | changes)"
         )
-    check_plan(plan)
-    return build(plan)
+    return build(checked(plan))
 
 
 @takes_request

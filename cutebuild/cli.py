@@ -14,6 +14,7 @@ import typer
 
 import cutebuild
 from cutebuild.schedules import files
+from cutebuild.schedules.kernel_names import read_kernel_name
 from cutebuild.schedules.select import explain as explain_request
 from cutebuild.spec.plan import KEYWORDS, Plan
 from cutebuild.spec.request import TABLE
@@ -37,12 +38,18 @@ RequestFile = Annotated[
     Path | None,
     typer.Option("--request", help="A request in JSON, or TensorRT-LLM's GemmOptions. Flags override it."),
 ]
+KernelName = Annotated[
+    str | None,
+    typer.Option(
+        "--kernel", metavar="NAME", help="A kernel's name in CUTLASS's profiler. Flags override it."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
 def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer an option for each keyword of a request, in the place of the command's `**request`."""
-    annotations: dict[str, Any] = {"file": RequestFile}
+    annotations: dict[str, Any] = {"file": RequestFile, "kernel": KernelName}
     for keyword, entry in TABLE.items():
         if entry.kind == "part":
             continue
@@ -60,9 +67,15 @@ def _takes_a_request(command: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
 
     @functools.wraps(command)
-    def with_file(file: Path | None, **given: Any) -> None:
+    def with_file(file: Path | None, kernel: str | None, **given: Any) -> None:
         flags = {name: value for name, value in given.items() if value is not None}
-        command(**given | _read_request(file, given["arch"]) | flags if file else given)
+        if file and kernel is not None:
+            raise ValueError("--request and --kernel each give a whole request: leave one out")
+        if file:
+            given |= _read_request(file, given["arch"])
+        elif kernel is not None:
+            given |= read_kernel_name(kernel)
+        command(**given | flags)
 
     return with_file
 
@@ -81,19 +94,11 @@ def _read_request(path: Path, arch: str | None) -> dict[str, Any]:
     return options.request
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(cutebuild.__version__)
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 def _plan_or_exit(request: dict[str, Any], as_json: bool, refusals_to: Any) -> Plan:
@@ -144,12 +149,8 @@ def explore(
         _print_json(table.to_dict("records"))
         return
     shown = [name for name in table if name in ("tile", "stages") or table[name].nunique(dropna=False) > 1]
-    hidden = ("mainloop", "align_c", "align_d")
-    print(
-        table[[x for x in shown if x not in hidden]][: top or None].to_string(
-            index=False, float_format="%.1f"
-        )
-    )
+    columns = [name for name in shown if name not in ("mainloop", "align_c", "align_d")]
+    print(table[columns][: top or None].to_string(index=False, float_format="%.1f"))
     size = "×".join(map(str, table["problem"][0])) if len(table) else "the problem"
     print(
         f"{len(table):,} legal completions. estimated_us is a model's figure for {size}, not a measurement."
@@ -162,6 +163,9 @@ def build(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="Export the kernel to this file.")
     ] = None,
+    cpp: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write gemm.h and gemm.o there, for a C++ program.")
+    ] = None,
     as_json: AsJson = False,
     **request: Any,
 ) -> None:
@@ -172,14 +176,16 @@ def build(
     gemm = build_plan(plan)
     if output:
         gemm.export(output)
+    if cpp:
+        gemm.export_cpp(cpp)
     run = _try_out(gemm)
     if as_json:
         facts = {"plan": plan.to_json(), "resources": asdict(gemm.resources), "output": output, "run": run}
         _print_json({"legal": True, **facts})
     else:
         print(plan, f"Compiled for {plan.target}: {gemm.resources}.", sep="\n")
-        if output:
-            print(f"Exported to {output}.")
+        for place in filter(None, (output, cpp)):
+            print(f"Exported to {place}.")
         print(_describe_run(run))
     if run.get("failure"):
         raise typer.Exit(1)
@@ -196,10 +202,8 @@ def _try_out(gemm: Any) -> dict[str, Any]:
         return {"ran": False, "why": "an all-reduce needs its other ranks"}
     if not gpu.runs(plan.target):
         return {"ran": False, "why": f"the local {gpu.name} ({gpu.arch}) does not run {plan.target}"}
-    return {
-        "ran": True,
-        **trial(gemm, plan.problem if plan.problem and all(plan.problem) else _TRIAL_SHAPE, gpu),
-    }
+    shape = plan.problem if plan.problem and all(plan.problem) else _TRIAL_SHAPE
+    return {"ran": True, **trial(gemm, shape, gpu)}
 
 
 def _describe_run(run: dict[str, Any]) -> str:
@@ -264,12 +268,11 @@ def tune(
     if problem is None:
         raise ValueError("tuning needs a size: give --problem M,N,K")
     sizes: list[Any] = [(m, *problem[1:]) for m in rows.split(",")] if rows else [problem]
-    for size in sizes:
-        _plan_or_exit(request | {"problem": size}, as_json, sys.stderr)
+    requests = [request | {"problem": size} for size in sizes]
+    for each in requests:
+        _plan_or_exit(each, as_json, sys.stderr)
     with cutebuild.building_for(build_only) if build_only else nullcontext():
-        results = [
-            x for size in sizes for x in cutebuild.tune(candidates=candidates, **request | {"problem": size})
-        ]
+        results = [x for each in requests for x in cutebuild.tune(candidates=candidates, **each)]
     if output:
         cutebuild.export_bundle(output)
     if as_json:

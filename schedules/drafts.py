@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cutebuild.rules.hardware import INSTRUCTION_K_BITS
-from cutebuild.schedules import epilogues, features, kinds, mixed_input, operands
+from cutebuild.schedules import epilogues, features, kinds, loading, mixed_input, operands, terms
 from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.builders.scheduler import check_scheduling, with_scheduling
 from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
@@ -32,27 +32,38 @@ class Draft(NamedTuple):
     plan: Plan
     instruction_reason: str
     violations: list[Violation]
+    allows_fp8: bool  # whether int4 may run on the FP8 MMA
 
 
-def _untiled_plan(request: Request, arch: str, report: Report) -> tuple[Plan, str]:
+def _untiled_plan(request: Request, arch: str, allows_fp8: bool, report: Report) -> tuple[Plan, str]:
     """A plan with everything settled that does not depend on the tile, and the reason for its instruction."""
     chip, wanted = CHIPS[arch], traits(request.schedule)
     a, b = operands.formats_of(request, report)
+    request = terms.check_types(request, a, b, report)
     given_b, converts = b, mixed_input.applies(request, a, b, chip)
     if converts:
         operands.check_layouts(request, a, b, chip, converts, report)
         kind, reason = "f16", f"no MMA takes {a.name} x {b.name}, so the mainloop converts them to 16 bits"
+        weight = mixed_input.fp8_operand(a, b) if allows_fp8 else None
+        if weight and (fp8 := BUILDERS[request.mma or chip.mmas[0]].int4_as_fp8(request, chip, weight)):
+            kind, reason = fp8, "int4's codes are e4m3 numbers, and each group's sum is scaled in f32"
     else:
         kinds.check_chip(a, b, chip, report)
         operands.check_layouts(request, a, b, chip, converts, report)
         if not kinds.check_pair(a, b, chip, report):
-            a = b = FORMATS["bf16"] if a.element == "s4" else a
+            a = b = FORMATS["bf16"] if a.is_weight_only else a
         kind, reason = kinds.choose_kind(request, a, b, chip, report)
-    align_a = operands.alignment(request, "align_a", a, kind, report)
-    align_b = operands.alignment(request, "align_b", given_b, kind if b is given_b else "mxf4", report)
-    _check_promotion(request, a, report)
+    if request.fast_fp32:
+        kind, reason = "f16", "each f32 is split into three bf16, and six of their nine products are summed"
+    loaded_as = "f16" if converts else kind
+    cp_async = loading.copied_operands(request, chip, a, b, converts)
+    align_a = loading.alignment(request, "a", a, loaded_as, cp_async, report)
+    align_b = loading.alignment(
+        request, "b", given_b, loaded_as if b is given_b else "mxf4", cp_async, report
+    )
+    _check_promotion(request, FORMATS["bf16"] if converts else a, report)
     packed = kind.startswith("mxf4")
-    bits = 4 if packed else 16 if converts else max(a.bits, 8)
+    bits = 4 if packed else 16 if kind == "f16" else min(max(a.bits, 8), 32)
     step = INSTRUCTION_K_BITS // bits * (2 if request.sparse else 1)
     ultra = (
         packed
@@ -73,6 +84,10 @@ def _untiled_plan(request: Request, arch: str, report: Report) -> tuple[Plan, st
         d=operands.output(request, b if converts and b.bits == 16 else a, chip, report),
         acc=operands.accumulator(request, kind, a, converts, report),
         fast_accum=bool(request.fast_accum or wanted.fast_accum),
+        fast_fp32=bool(request.fast_fp32),
+        planar=bool(request.planar),
+        conj_a=request.conj_a,
+        conj_b=request.conj_b,
         layout_a=request.layout_a,
         layout_b=request.layout_b,
         layout_c=request.layout_c or request.layout_d,
@@ -96,7 +111,9 @@ def _untiled_plan(request: Request, arch: str, report: Report) -> tuple[Plan, st
         sparse=bool(request.sparse),
         metadata="smem" if request.sparse else None,
         warp_grid=(4, 1),
+        cp_async=cp_async,
         store="direct",
+        is_transposed=bool(request.swap_ab),
     )
     return plan, reason
 
@@ -128,20 +145,27 @@ def _check_promotion(request: Request, a: Format, report: Report) -> None:
         )
 
 
-def draft(request: Request, arch: str) -> Draft:
+def draft(request: Request, arch: str, allows_fp8: bool = True) -> Draft:
     report = Report()
+    if request.swap_ab is None and operands.needs_swap(request, CHIPS[arch]):
+        request = replace(request, swap_ab=True)
     request = epilogues.check_epilogue(features.check_mma(request, arch, report), arch, report)
     before = len(report.violations)
     if request.swap_ab:
         a, b = operands.names_of(request)
         request = replace(request, **swap.exchanged(replace(request, a=a, b=b)))
-    plan, reason = _untiled_plan(request, arch, report)
-    report.violations[before:] = as_asked(request, report.violations[before:])
+    plan, reason = _untiled_plan(request, arch, allows_fp8, report)
     plan = amend(plan, mma=BUILDERS[plan.mma].family_for(request, plan))
     BUILDERS[plan.mma].check_types(plan, report)
+    loading.check(plan, report)
+    report.violations[before:] = as_asked(request, report.violations[before:])
+    epilogues.check_swapped_halves(plan, report)
     plan = with_scheduling(request, plan)
     check_scheduling(request, plan, report)
-    return Draft(request, plan, reason, report.violations)
+    terms.check(request, plan, report)
+    if plan.operands == "terms":  # it was refused if it is sparse, and no tile would suit it
+        plan = amend(plan, sparse=False)
+    return Draft(request, plan, reason, report.violations, allows_fp8)
 
 
 def _exchanged(repair: Mapping[str, Any]) -> dict[str, Any]:

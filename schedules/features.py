@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from cutebuild.schedules import terms
 from cutebuild.schedules.builders import BUILDERS
-from cutebuild.schedules.catalog import TAGS, Tag
+from cutebuild.schedules.catalog import Tag
 from cutebuild.schedules.report import ASKED, Report, one_of
 from cutebuild.schedules.request import AUTO, EPILOGUE_AUTO, Request
 from cutebuild.schedules.traits import counterpart, traits
@@ -55,17 +56,14 @@ def check_schedule(request: Request, arch: str, report: Report) -> Request:
             request, a=request.a or "bf16", b="int4" if FORMATS[request.a or "bf16"].bits > 4 else "bf16"
         )
         automatic |= {"a": request.a, "b": request.b}
+    if implied := terms.implied(request):
+        request, automatic = replace(request, **implied), automatic | implied
     base = schedule.__bases__[0]
-    if schedule.template and isinstance(base, Tag) and not wanted.lacks:
+    if schedule.template and isinstance(base, Tag):
         request = replace(request, schedule=base)  # SM120's builder takes its own dispatch policies too
     elif schedule.template:
         message = f"{schedule} is a dispatch policy, which CUTLASS's builder emits; it takes a schedule tag"
         report.refuse("schedule_kind", message, automatic)
-    elif wanted.lacks:
-        message = f"{schedule} is a CUTLASS schedule, but there is no kernel yet for {wanted.lacks}"
-        plain = schedule.__name__.replace("PtrArray", "").replace("Sparse", "")  # for one dense problem
-        twin = plain if plain in TAGS and plain != schedule.__name__ else None
-        report.refuse("no_kernel", message, {**automatic, "schedule": twin}, automatic)
     if not CHIPS[arch].has(wanted.needs):
         missing = wanted.needs & ~CHIPS[arch].capabilities
         if wanted.ultra:
@@ -94,10 +92,7 @@ def check_epilogue_tag(request: Request, arch: str, report: Report) -> Request:
     base, chip = f"PtrArray{base}" if wanted.grouped else base, CHIPS[arch]
     suffixes = [f"{x}Sm" for x in ((ctas,) if ctas else (2, 1))] if chip.has(Capability.TCGEN05) else [""]
     repairs = [{"epilogue_schedule": name} for name in (*(base + suffix for suffix in suffixes), None)]
-    if wanted.lacks:
-        message = f"{tag} is a CUTLASS epilogue schedule, but there is no kernel yet for {wanted.lacks}"
-        report.refuse("no_kernel", message, *repairs)
-    elif Capability.TMA in wanted.needs and not chip.has(Capability.TMA):
+    if Capability.TMA in wanted.needs and not chip.has(Capability.TMA):
         report.refuse("epilogue_schedule", f"{tag} stores by TMA, which {arch} lacks", repairs[-1])
     elif not chip.has(wanted.needs):
         place = "tensor memory" if wanted.ctas else "registers"
@@ -114,8 +109,13 @@ def check_epilogue_tag(request: Request, arch: str, report: Report) -> Request:
 
 
 def check_mma(request: Request, arch: str, report: Report) -> Request:
-    """The request, less an `mma` that the chip lacks."""
+    """The request, with the `mma` that its tag implies, and less one that the chip lacks."""
     mma, mmas = request.mma, CHIPS[arch].mmas
+    if tagged := traits(request.schedule).mma:
+        if mma not in (None, tagged):
+            message = f"mma={mma!r}: {request.schedule} multiplies with {tagged} MMA"
+            report.refuse("mma_schedule", message, {"mma": None}, {"schedule": None})
+        request = replace(request, mma=(mma := tagged))
     if mma and mma not in mmas:
         home = next(chip.name for chip in CHIPS.values() if chip.mmas[0] == mma)
         report.refuse(

@@ -25,9 +25,14 @@ _UNIT_SCALES = "unit scales, reported to be faster here than the MMA without sca
 def check_pair(a: Format, b: Format, chip: Chip, report: Report) -> bool:
     """Whether one MMA can multiply them, scale formats aside."""
     repairs = [{"b": a.name}, both(b.name), both("bf16")]
-    if "s4" in (a.element, b.element):
+    if a.is_weight_only or b.is_weight_only:
+        weight = b if b.is_weight_only else a
         reason = "int4 is only for weights, against bf16, f16 or e4m3"
-        repairs.insert(0, {"a": "bf16", "b": b.name} if b.element == "s4" else {"b": "bf16"})
+        if weight.element == "s8":
+            reason = "int8 in groups is only for weights, against bf16 or f16"
+        elif weight.is_prepared:
+            reason = "a prepared operand is a weight against bf16, f16 or e4m3, and its unprepared() is not"
+        repairs.insert(0, {"a": "bf16", "b": b.name} if weight is b else {"b": "bf16"})
     elif unscaled_kind(a) is None or unscaled_kind(b) is None:
         reason = "tensor cores multiply no 32-bit integers"
     elif any(x.is_blockwise and x.block != 128 for x in (a, b)):
@@ -39,10 +44,8 @@ def check_pair(a: Format, b: Format, chip: Chip, report: Report) -> bool:
     elif bool(a.scale) != bool(b.scale):
         reason = "a block-scaled MMA needs scales on both operands"
         repairs.insert(0, {"b": with_scales(b)} if a.scale else {"a": with_scales(a), "b": b.name})
-    elif unscaled_kind(a) != unscaled_kind(b) or (a.bits == 16 and a != b):
-        reason = (
-            "one MMA takes two f16, two bf16, two tf32, two 8-bit integers, or any two of FP8, FP6 and FP4"
-        )
+    elif unscaled_kind(a) != unscaled_kind(b) or ((a.bits == 16 or 64 in (a.bits, b.bits)) and a != b):
+        reason = "a product takes two f16, bf16, tf32, c64 or 8-bit integers, or any two of FP8, FP6 and FP4"
     elif a.is_dynamic != b.is_dynamic:
         reason = "if one operand's type is set at run time, the other's must be too"
         repairs.insert(0, {"a": fixed_type(a), "b": fixed_type(b)})
@@ -151,12 +154,15 @@ def choose_kind(request: Request, a: Format, b: Format, chip: Chip, report: Repo
         return "f8f6f4", f"plain FP8; {scaling}"
     if a.mma_scale:
         kind = _scaled_kind(request, tag, a, b, report)
+        if kind != "mxf8f6f4" and request.sparse and not chip.has(Capability.SPARSE_FP4):
+            message = f"sparse {a.name}: the chips of {chip.name} have no sparse MMA for packed FP4 in common"
+            report.refuse("types_arch", message, {"arch": chip.name.removesuffix("f")})
         if kind != "mxf8f6f4":
             return kind, f"packed FP4 with one {a.scale} scale for {a.block} elements, at twice FP8's rate"
         return kind, f"FP8, FP6 and FP4 in any pairing, with one ue8m0 scale for {a.block} elements"
     kind = unscaled_kind(a) or "i8"
     if kind == "f8f6f4" and unit_scales and request.acc in (None, "f32"):
         return "mxf8f6f4", f"{_UNIT_SCALES} ({_PLAIN_F8F6F4[bool(request.sparse)]} opts out)"
-    if "f32" in (a.name, b.name):
-        return kind, "f32 operands multiply as TF32, with 10 bits of mantissa"
+    if {"f32", "c64"} & {a.name, b.name}:
+        return kind, "f32 values multiply as TF32, with 10 bits of mantissa (fast_fp32=True keeps all 23)"
     return kind, f"the MMA for {a.name} x {b.name}"

@@ -7,7 +7,7 @@ from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry, memory, sparsity, swap
+from cutebuild.spec import geometry, memory, sparsity, swap, terms
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.base import Part
 from cutebuild.spec.plan import Decision, Plan, amend
@@ -39,6 +39,8 @@ def _note_parts(request: Request, plan: Plan, estimate: str, report: Report) -> 
     for part in plan.own_parts:
         if part.kind in ("mainloop", "store"):
             report.note(part.kind, part.name, said(part))
+    if plan.scatter_d or plan.store == "staged":
+        report.note("store", parts.store.name, said(parts.store))
     if plan.split_k > 1 and parts.reduction:
         report.note(
             "split_k", plan.split_k, f"{ASKED if request.split_k else estimate}; {said(parts.reduction)}"
@@ -53,20 +55,29 @@ def _note_parts(request: Request, plan: Plan, estimate: str, report: Report) -> 
 def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision]) -> Plan:
     """Name the parts, and say why each was chosen."""
     request, instruction_reason = draft.request, draft.instruction_reason
-    asked, report = swap.as_asked(plan) if request.swap_ab else plan, Report(decisions=earlier)
+    asked, report = swap.as_asked(plan), Report(decisions=earlier)
     if request.swap_ab:
         why = ASKED if original.swap_ab else "few rows suit the MMA's N better than its M"
+        if geometry.transposed_steps(plan) and not original.swap_ab:
+            why = "wgmma takes a transposed TF32 operand only as its A"
         report.note("swap_ab", True, f"{why}; the tile and the cluster are those of the transposed product")
     named, builder = traits(request.schedule).concrete, BUILDERS[plan.mma]
     schedule = plan.schedule if named else builder.schedule(plan)
     (mainloop, mainloop_reason), instruction = builder.mainloop(plan), builder.instruction(plan)
     mainloop += "_block_scaled" if plan.multiplied("a").mma_scale else ""
-    mainloop += f"_{plan.operands}" if plan.operands != "plain" else ""
+    mainloop += f"_{plan.operands}" if plan.operands not in ("plain", "terms") else ""
+    mainloop += ("_complex" if plan.is_complex else "") + ("_fast_fp32" if plan.fast_fp32 else "")
     mainloop += "_k96" if plan.instruction_k == geometry.ULTRA_K else ""
-    estimate = f"the best estimate for {by_x(asked.problem)}" if asked.problem and all(asked.problem) else ""
-    chosen = estimate or "the first legal choice for a large problem"
-    if geometry.promotion_columns(plan) and plan.operands != "blockwise":
+    chosen = "the first legal choice for a large problem"
+    if asked.problem and all(asked.problem):
+        among = "" if request.tile else " on this weight's shortlist"
+        chosen = f"the best estimate for {by_x(asked.problem)}{among}"
+    if geometry.sums_by_stage(plan) and plan.operands in ("plain", "sparse"):
         instruction_reason += "; sums are promoted to f32 as it goes (fast_accum=False)"
+    if geometry.has_double_k(plan):
+        instruction_reason += "; the tile suits the instruction with twice the K"
+    if geometry.transposed_steps(plan):
+        instruction_reason += "; A is transposed on its way into registers"
     report.note("schedule", schedule, ASKED if named else "CUTLASS's name for these types and this mainloop")
     if plan.parts.mainloop in plan.own_parts:
         mainloop = plan.parts.mainloop.name
@@ -80,17 +91,27 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
         route = (
             "with each stage" if plan.metadata == "smem" else "from L2, as two stages leave no room for it"
         )
-        pattern = sparsity.pattern_of(plan.kind)
+        pattern = sparsity.pattern_of(plan)
         report.note(
             "sparse", pattern, f"{'B' if request.swap_ab else 'A'} is compressed; its metadata comes {route}"
         )
-    if plan.widened:
+    if plan.operands == "terms":
+        origin = "split from each stage" if plan.is_split else "as they are loaded"
         report.note(
-            "converted",
-            f"to {plan.widened}",
-            "in registers" if geometry.converted_steps(plan) else builder.conversion,
+            "terms",
+            terms.count(plan),
+            f"MMAs a step, on {terms.planes(plan)} planes of each operand, {origin}",
         )
+    if plan.widened:
+        where = (
+            "in registers" if geometry.converted_steps(plan) or plan.widened == "e4m3" else builder.conversion
+        )
+        if geometry.converted_columns(plan):
+            where = "into tensor memory, by more warps"
+        report.note("converted", f"to {plan.widened}", where)
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"
+    if plan.cp_async and promised != ASKED:
+        promised = "for cp.async's largest copies unless you asked for less"
     report.note("alignment", f"A {asked.align_a}, B {asked.align_b}", f"elements, {promised}")
     _note_parts(request, plan, chosen, report)
     capacity = f"of {CHIPS[plan.arch].smem_bytes:,}"

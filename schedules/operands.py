@@ -5,20 +5,16 @@ from __future__ import annotations
 from math import lcm
 from typing import Any
 
-from cutebuild import rules
 from cutebuild.schedules.epilogues import PLAIN_TYPES
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec.arch import Capability, Chip, suggested_chips
 from cutebuild.spec.formats import DOUBLED, DYNAMIC_ELEMENTS, FORMATS, HALVED, Format
-from cutebuild.spec.geometry import round_up
 
 ULTRA_TILE_K = 768
 ULTRA_TILE_N = (128, 192, 256)
 K_MAJOR = {"layout_a": "row", "layout_b": "col"}
-_NIBBLES = (CPP_NAMES["e2m1"], CPP_NAMES["s4"])
 
 
 def both(name: str) -> dict[str, Any]:
@@ -57,54 +53,40 @@ def elements_in(bits: int, name: str) -> int:
     return lcm(bits, FORMATS[name].bits) // FORMATS[name].bits
 
 
+def _transposes_tf32(request: Request, operand: Format, chip: Chip) -> bool:
+    """Whether the operand could be transposed on its way into registers, which only wgmma's A can."""
+    takes_wgmma = chip.has(Capability.WGMMA) and request.mma in (None, chip.mmas[0])
+    return operand.bits == 32 and takes_wgmma and not (request.sparse or request.fast_fp32)
+
+
+def needs_swap(request: Request, chip: Chip) -> bool:
+    """Whether B's layout is one that the MMA takes only as its A."""
+    b = FORMATS[names_of(request)[1]]
+    return request.layout_a == request.layout_b == "row" and _transposes_tf32(request, b, chip)
+
+
 def check_layouts(request: Request, a: Format, b: Format, chip: Chip, converts: bool, report: Report) -> None:
     for (key, wanted), operand in zip(K_MAJOR.items(), (a, b), strict=True):
         if (given := getattr(request, key)) == wanted:
             continue
+        repairs: list[dict[str, Any]] = [{key: wanted}]
         if converts:
             reason = "weights are converted in runs along K, so both operands must be contiguous along it"
-        elif operand.bits != 16 and not chip.has(Capability.TCGEN05):
-            reason = (
-                f"{chip.name} transposes only 16-bit operands, so {operand.name} must be contiguous along K"
-            )
-        else:
+        elif operand.bits in (16, 64) or request.fast_fp32 or chip.has(Capability.TCGEN05):
             continue
-        report.refuse("operand_layout", f"{key}={given!r}: {reason} ({wanted!r})", {key: wanted})
-
-
-def _is_aligned(element: str, given: int, kind: str, layout: str | None) -> bool:
-    """Whether TMA can load the operand. `layout` is that of a sparse A, and None for a dense operand."""
-    # By the instruction's own tag: under an automatic one the C++ passes what TMA cannot unpack.
-    instruction = "Mxf8f6f4" if kind == "mxf8f6f4" else "MxNvf4"
-    family = f"KernelSchedule{'Sparse' if layout else ''}{instruction}Sm100"
-    if layout:
-        scaled, plain = rules.sm1xx_blockscaled_sparse_gemm_is_aligned, rules.sm1xx_sparse_gemm_is_aligned
-        check = scaled if kind.startswith("mx") else plain
-        return check(element, given, CPP_LAYOUTS[layout], element, given, family)
-    if kind.startswith("mx") or (kind == "f16" and element in _NIBBLES):  # packed until they are converted
-        return rules.sm1xx_blockscaled_gemm_is_aligned(element, given, element, given, family)
-    return rules.sm1xx_gemm_is_aligned(element, given, element, given)
-
-
-def alignment(request: Request, key: str, operand: Format, kind: str, report: Report) -> int:
-    element, unpacks = CPP_NAMES[operand.element], kind.endswith("f8f6f4")
-    sparse_layout = request.layout_a if request.sparse and key == "align_a" else None
-    least = elements_in(rules.get_input_alignment_bits(element, unpacks), operand.name)
-    least *= 2 if sparse_layout == "row" else 1
-    given = getattr(request, key) or least
-    if not _is_aligned(element, given, kind, sparse_layout):
-        reason = "needs addresses and pitches that are multiples of 16 bytes"
-        if unpacks and operand.bits < 8:
-            reason = f"converts {operand.bits}-bit elements for the {kind} MMA only in runs of 128"
-        message = f"{key}={given}: TMA {reason}, so {operand.name} needs a multiple of {least} elements"
-        if sparse_layout == "row":
-            message += ", half of which are stored"
-        report.refuse(key, message, {key: round_up(given, least)})
-    return given
+        elif _transposes_tf32(request, operand, chip):
+            if key == "layout_a":
+                continue
+            reason = f"wgmma transposes {operand.name} only as its A, so its B must be contiguous along K"
+            repairs += [{"swap_ab": None}, {"layout_a": "row"}]
+        else:
+            who = "this MMA" if operand.bits == 32 else chip.name
+            reason = f"{who} transposes only 16-bit operands, so {operand.name} must be contiguous along K"
+        report.refuse("operand_layout", f"{key}={given!r}: {reason} ({wanted!r})", *repairs)
 
 
 def accumulator(request: Request, kind: str, a: Format, converts: bool, report: Report) -> str:
-    has_f16 = (kind == "f8f6f4" or a.element == "f16") and not (a.is_blockwise or converts)
+    has_f16 = (kind == "f8f6f4" or a.element == "f16") and not (a.is_blockwise or converts or request.planar)
     legal: tuple[str, ...] = ("s32",) if kind == "i8" else ("f32", "f16") if has_f16 else ("f32",)
     if request.acc not in (None, *legal):
         message = f"acc={request.acc!r}: the tensor cores accumulate {a.name} in {one_of(legal)}"
@@ -118,7 +100,7 @@ def _stored(name: str) -> str:
 
 
 def addend(key: str, name: str | None, report: Report) -> str | None:
-    if name and _stored(name) not in PLAIN_TYPES:
+    if name and _stored(name) not in (*PLAIN_TYPES, "c64"):
         report.refuse(
             f"{key}_type", f"{key}={name!r}: the epilogue reads {one_of(PLAIN_TYPES)}", {key: "bf16"}
         )
@@ -133,8 +115,12 @@ def output(request: Request, a: Format, chip: Chip, report: Report) -> str:
             f"d={d.name!r}: the epilogue's conversion is compiled in, so D's type cannot be set at run time"
         )
         report.refuse("d_type", message, {"d": fixed_type(d)})
-    elif d.element == "s4":
-        report.refuse("d_type", f"d={d.name!r}: int4 is only for weights", {"d": "bf16"})
+    elif d.is_weight_only:
+        report.refuse(
+            "d_type",
+            f"d={d.name!r}: int4, int8 in groups and prepared formats are only for weights",
+            {"d": "bf16"},
+        )
         return "bf16"
     elif d.block_rows > 1:
         message = f"d={d.name!r}: a block of {d.block_rows} rows spans several warps, which never meet"

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from cutebuild.schedules.epilogues import PLAIN_TYPES, is_taken
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.spec import abi, geometry
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Derived, Number, Part
 from cutebuild.spec.parts.choose import built_in, parts_of, roles_of
 from cutebuild.spec.parts.loaders import TmaLoader
+from cutebuild.spec.parts.reductions import NO_ALL_REDUCE
 from cutebuild.spec.parts.stored import StoredPart
 from cutebuild.spec.plan import Plan, amend
 
@@ -26,7 +27,8 @@ def check_needs(plan: Plan, report: Report) -> None:
             lacks = ", ".join(str(each.name) for each in part.needs if each not in chip.capabilities)
             able = [{"arch": name} for name, other in CHIPS.items() if part.needs in other.capabilities]
             message = f"the {part.kind} {part.name} needs the capability {lacks}, which {chip.name} lacks"
-            report.refuse(f"{part.kind}_arch", message, {part.kind: None}, *able[:1])
+            without = NO_ALL_REDUCE if part.kind == "all_reduce" else {part.kind: None}
+            report.refuse(f"{part.kind}_arch", message, without, *able[:1])
 
 
 def check(plan: Plan, report: Report) -> None:
@@ -47,6 +49,8 @@ def _misfits(plan: Plan, part: Part) -> Iterator[str]:
         yield "names no device class: set `device` to the class, or to 'module:Class'"
     if part.kind == "mainloop" and [role.count for role in roles[:1]] != [geometry.epilogue_warps(plan)]:
         yield f"must begin with a role of the {geometry.epilogue_warps(plan)} warps that hold the accumulator"
+    if part.kind == "loader" and plan.cp_async and Capability.TMA in part.needs:
+        yield f"loads by TMA, and with {plan.schedule} and this alignment the operands are for cp.async"
     if part.kind == "loader" and "load" not in (role.role for role in part.warps(plan)):
         yield "has no warps whose role is 'load'"
     if list(part.warps(plan)) != list(ours.warps(plan)):
@@ -72,9 +76,10 @@ def _bad_buffers(plan: Plan, part: Part) -> Iterator[str]:
                 f"positive, and the alignment a power of two up to {SWIZZLE_ALIGNMENT}"
             )
     if part.kind == "loader":
-        for needed in TmaLoader().shared_memory(plan):
+        least = built_in(plan).loader if plan.widened else TmaLoader()
+        for needed in least.shared_memory(plan):
             if needed not in own:
-                yield f"lacks {needed}, which the MMA reads: include those of TmaLoader.shared_memory"
+                yield f"lacks {needed}, which the MMA reads: include those of {least.name}.shared_memory"
 
 
 def _bad_arguments(plan: Plan, part: Part) -> Iterator[str]:

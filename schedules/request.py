@@ -43,6 +43,10 @@ class Request:
     d: str | None = None
     acc: str | None = None
     fast_accum: bool | None = None
+    fast_fp32: bool | None = None
+    planar: bool | None = None
+    conj_a: bool = False
+    conj_b: bool = False
     layout_a: str = "row"
     layout_b: str = "col"
     layout_c: str | None = None
@@ -67,6 +71,9 @@ class Request:
     fallback_cluster: tuple[int, int, int] | None = None
     batch_invariant: bool = False
     valid_rows: bool = False
+    gather_a: bool = False
+    gather_b: bool = False
+    scatter_d: bool = False
     all_reduce: str | None = None
     ranks: int = 1
     multimem: bool = False
@@ -135,8 +142,15 @@ def _arch(value: Any) -> str:
     text = (
         "".join(map(str, value[:3])) if isinstance(value, tuple | list) else bare(str(value)[:LONGEST_NAME])
     )
-    number = re.fullmatch(r"(?:sm_?)?([0-9]+)[.,]?([0-9])[af]?", text.lower())
+    number = re.fullmatch(r"(?:sm_?)?([0-9]+)[.,]?([0-9])(?:a|(f))?", text.lower())
     name = f"sm{number[1]}{number[2]}" if number else text
+    name += "f" if number and number[3] and f"{name}f" in CHIPS else ""
+    if number and int(number[1]) < 8:
+        raise ValueError(
+            f"{name} is older than Ampere, and the CuTe DSL has no such target: take sm80 or later"
+        )
+    if text.lower().startswith("gfx"):
+        raise ValueError(f"{text} is AMD's, and the CuTe DSL has only NVIDIA's targets: take sm80 or later")
     if name not in CHIPS:
         raise UnknownName("a chip that cutebuild builds for", name, CHIPS)
     return name

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cutebuild.schedules import drafts, features, own_parts, tiles
+from cutebuild.schedules import drafts, features, mixed_input, own_parts, tiles
 from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.builders.epilogue import with_store_and_stages
 from cutebuild.schedules.builders.scheduler import check_scheduling, default_reduction
 from cutebuild.schedules.drafts import Draft
-from cutebuild.schedules.heuristics import ranking
 from cutebuild.schedules.heuristics.candidates import Tiling
+from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings, search_space
 from cutebuild.schedules.naming import finish
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request, parse
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, sums
 from cutebuild.spec.errors import Violation
+from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
+
+if TYPE_CHECKING:
+    from cutebuild.schedules.heuristics.ranking import Ranking
 
 Tilings = Callable[[Request, Plan], Iterable[Tiling]]
 
+_INVARIANT_ROWS = 256  # the M whose tile serves every M, where the tile decides how a row's sum is rounded
 _BEYOND_TILINGS = {"align_d", "stages", "cluster_k"}  # no other tiling would mend these
 
 
@@ -57,31 +62,80 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
     return plan, report
 
 
+def _space(first: Draft) -> SearchSpace:
+    space = search_space(first.request, first.plan)
+    return space if first.allows_fp8 else space._replace(inputs=space.inputs._replace(swaps_to_fp8=False))
+
+
+def shortlist(request: Request, first: Draft) -> Ranking:
+    """That of the weight in the request's problem."""
+    from cutebuild.schedules.heuristics import ranking  # and numpy, which only a problem needs
+
+    def accepts(tiling: Tiling) -> bool:
+        return any(not report.violations for *_, report in _attempts(request, first, [tiling]))
+
+    size = [*(first.request.problem or ())]
+    size[bool(first.request.swap_ab)] = 0
+    weight = replace(first.request, problem=tuple(size))
+    return ranking.shortlist(ranking.Weight(weight, _space(first), accepts))
+
+
+def _promising(request: Request, first: Draft) -> Iterator[Tiling]:
+    """The tilings that agree with what the request fixes, the most promising first."""
+    own = first.request
+    space, problem = _space(first), (*(own.problem or (0, 0, 0)), 1)[:4]
+    # For a given tile, the choice between one CTA and a pair is CUTLASS's.
+    ranks = all(problem) and not (first.violations or (own.tile and space.inputs.builder.pairs_ctas))
+    best = shortlist(request, first).by_cost(problem)[:1] if ranks and not own.tile else []
+    yield from best
+    for tile_k in space.tile_ks[: 1 if own.tile else None]:
+        if ranks:
+            from cutebuild.schedules.heuristics import ranking
+
+            yield from (x for x in ranking.of_space(space, tile_k).by_cost(problem) if x not in best)
+        else:
+            yield from all_tilings(space._replace(knows_size=False), tile_k)
+    if space.swaps:  # their candidates may all be swapped
+        yield from all_tilings(space._replace(knows_size=False, swaps=False), space.tile_ks[0])
+
+
 def _attempts(
-    request: Request, first: Draft, tilings: Tilings = ranking.tilings
+    request: Request, first: Draft, tilings: Iterable[Tiling]
 ) -> Iterator[tuple[Draft, Plan, Report]]:
-    """Each candidate of the heuristic, in its order, but for those whose own draft is illegal."""
-    own = bool(first.request.swap_ab), first.plan.mma
+    """An attempt at each tiling, but for those whose own draft is illegal.
+
+    A tiling that the FP8 MMA can run always gets it, so that a plan follows from its keywords.
+    """
+    own = bool(first.request.swap_ab), first.plan.mma, first.allows_fp8
     made = {own: first}
-    for tiling in tilings(first.request, first.plan):
-        key = own[0] if tiling.swap_ab is None else tiling.swap_ab, tiling.mma or own[1]
+    for tiling, allows_fp8 in ((x, y) for x in tilings for y in dict.fromkeys((True, first.allows_fp8))):
+        key = own[0] if tiling.swap_ab is None else tiling.swap_ab, tiling.mma or own[1], allows_fp8
         if key != own and (first.violations or (request.sparse and key[0] != own[0])):
             continue  # a swap would also change which operand is the sparse one
         if key not in made:
-            made[key] = drafts.draft(replace(request, swap_ab=key[0], mma=key[1]), first.plan.arch)
+            made[key] = drafts.draft(replace(request, swap_ab=key[0], mma=key[1]), first.plan.arch, key[2])
         if key == own or not made[key].violations:
             yield made[key], *_attempt(made[key], tiling)
+
+
+def _in_16_bits(request: Request, first: Draft) -> Draft | None:
+    """For int4 against e4m3, the draft to try where no tiling suits the FP8 MMA."""
+    if first.allows_fp8 and mixed_input.fp8_operand(FORMATS[first.plan.a], FORMATS[first.plan.b]):
+        return drafts.draft(request, first.plan.arch, allows_fp8=False)
+    return None
 
 
 def _search(request: Request, first: Draft) -> tuple[Draft, Plan, Report]:
     """The first tiling that is legal, or else the one whose faults are most the request's own."""
     failures = []
-    for draft, plan, report in _attempts(request, first):
+    for draft, plan, report in _attempts(request, first, _promising(request, first)):
         broken = {violation.rule for violation in report.violations}
         if not broken or (draft is first and broken <= _BEYOND_TILINGS):
             return draft, plan, report
         at_fault = not request.tile and any(rule.startswith("tile") for rule in broken)
         failures.append(((draft is not first, at_fault), (draft, plan, report)))
+    if wide := _in_16_bits(request, first):
+        return _search(request, wide)
     return min(failures, key=lambda each: each[0])[1]
 
 
@@ -91,6 +145,8 @@ def begin(keywords: Mapping[str, Any]) -> tuple[Request, Draft, Report]:
     arch = features.choose_arch(request, report)
     request = features.check_epilogue_tag(features.check_schedule(request, arch, report), arch, report)
     request = features.check_form(request, report)
+    if request.batch_invariant and request.problem and sums.sums_rows(request.epilogue):
+        request = replace(request, problem=(_INVARIANT_ROWS, *request.problem[1:3]))
     return request, drafts.draft(request, arch), report
 
 
@@ -102,10 +158,14 @@ def resolve(keywords: Mapping[str, Any]) -> Plan | list[Violation]:
     return finish(request, draft, plan, report.decisions + last.decisions)
 
 
-def ranked(keywords: Mapping[str, Any], tilings: Tilings = ranking.tilings) -> Iterator[Plan]:
+def ranked(keywords: Mapping[str, Any], tilings: Tilings | None = None) -> Iterator[Plan]:
     """Every legal candidate, the best first. That one is what `resolve` gives."""
     request, first, report = begin(keywords)
-    if not (report.violations or first.violations):
-        for draft, plan, last in _attempts(request, first, tilings):
+    start, is_found = None if report.violations or first.violations else first, False
+    while start and not is_found:
+        tried = tilings(start.request, start.plan) if tilings else _promising(request, start)
+        for draft, plan, last in _attempts(request, start, tried):
             if not last.violations:
+                is_found = True
                 yield finish(request, draft, plan, report.decisions + last.decisions)
+        start = _in_16_bits(request, start)

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from itertools import islice
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from cutebuild.schedules.fixes import nearest_fixes
-from cutebuild.schedules.resolve import resolve
+from cutebuild.schedules.heuristics.candidates import Tiling
+from cutebuild.schedules.resolve import begin, resolve, shortlist
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_refusal
+from cutebuild.spec.expression import Expr
+from cutebuild.spec.indexing import INDICES
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.request import RequestKeywords, takes_request
 
+if TYPE_CHECKING:
+    from cutebuild.schedules.heuristics.ranking import Ranking
+
 _ALONE: dict[str, Any] = {"cluster": (1, 1, 1), "scheduler": "data_parallel", "swap_ab": False, "split_k": 1}
-_WHOLE_KERNEL = ("grouped", "group_by", "valid_rows", "all_reduce", "fallback_cluster")
+_WHOLE_KERNEL = ("grouped", "group_by", "valid_rows", "all_reduce", "fallback_cluster", *INDICES)
 _WHY = "a collective that is used alone works on one CTA's tile of one problem, and the kernel does the rest"
 
 
@@ -30,9 +37,36 @@ def select(**request: Unpack[RequestKeywords]) -> Plan:
     raise IllegalConfig(outcome, nearest_fixes(request, outcome))
 
 
-def check_plan(plan: Plan) -> None:
-    """Refuse a plan that was edited until it broke a rule, or until its fields disagreed."""
+@lru_cache(maxsize=1024)
+def _known(request: tuple[tuple[str, Any], ...], *weight: int) -> tuple[Ranking, bool, dict[Tiling, Plan]]:
+    """A weight's shortlist, whether that has M and N swapped, and the plans that it has given so far."""
+    keywords = {**dict(request), "problem": (1, *weight)}
+    select(**keywords)  # raises if it is illegal
+    asked, draft, _ = begin(keywords)
+    return shortlist(asked, draft), bool(draft.request.swap_ab), {}
+
+
+def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
+    """`select`'s plan for a problem, sooner if it has been that of another M. It keeps that one's notes."""
+    keywords, (m, n, k, batches) = {**request, "problem": problem}, (*problem, 1)[:4]
+    if request.get("tile") or 0 in problem:
+        return select(**keywords)
+    ranking, swapped, plans = _known(tuple(sorted(request.items())), n, k, batches)
+    if not (best := ranking.by_cost((n, m, k, batches) if swapped else (m, n, k, batches))):
+        return select(**keywords)
+    if best[0] not in plans:
+        plans[best[0]] = select(**keywords)
+    return plans[best[0]]
+
+
+def checked(plan: Plan) -> Plan:
+    """The plan, or a stored one as this release selects it.
+
+    Refuses one that was edited until it broke a rule, or until its fields disagreed.
+    """
     selected = select(**plan.keywords())
+    if plan.was_stored and selected != plan:
+        return selected
     pairs = ((x.name, getattr(plan, x.name), getattr(selected, x.name)) for x in fields(Plan) if x.compare)
     if stale := [f"{name}={own!r} for {due!r}" for name, own, due in pairs if own != due]:
         message = (
@@ -40,6 +74,7 @@ def check_plan(plan: Plan) -> None:
             "select(**plan.keywords()) works them out again"
         )
         raise IllegalConfig([Violation("plan_fields", message)])
+    return plan
 
 
 @dataclass(frozen=True)
@@ -49,10 +84,17 @@ class Explanation:
     plan: Plan | None
     violations: list[Violation]
     fixes: list[dict[str, Any]]
+    request: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def legal(self) -> bool:
         return self.plan is not None
+
+    def call_with(self, fix: Mapping[str, Any]) -> str:
+        """The call that builds the request with one of its fixes."""
+        from cutebuild.views import python
+
+        return python.call_with(request := {**self.request, **fix}, select(**request))
 
     def to_dict(self) -> dict[str, Any]:
         """The explanation, as data for `json.dumps`."""
@@ -66,7 +108,11 @@ class Explanation:
     def _repr_html_(self) -> str:
         from cutebuild.views import html
 
-        return html.of_plan(self.plan) if self.plan else html.of_refusal(self.violations, self.fixes)
+        if self.plan:
+            return html.of_plan(self.plan)
+        return html.of_violations(self.violations) + html.of_fixes(
+            self.fixes, map(self.call_with, self.fixes)
+        )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -80,8 +126,8 @@ def explain(**request: Unpack[RequestKeywords]) -> Explanation:
     """What `select` would answer. An illegal request raises nothing."""
     outcome = resolve(request)
     if isinstance(outcome, Plan):
-        return Explanation(outcome, [], [])
-    return Explanation(None, outcome, nearest_fixes(request, outcome))
+        return Explanation(outcome, [], [], request)
+    return Explanation(None, outcome, nearest_fixes(request, outcome), request)
 
 
 def _explain_alone(request: Mapping[str, Any]) -> Explanation:
@@ -91,6 +137,13 @@ def _explain_alone(request: Mapping[str, Any]) -> Explanation:
     keys = [key for key, value in _ALONE.items() if getattr(plan, key) != value]
     keys += [key for key in _WHOLE_KERNEL if getattr(plan, key)]
     violations = [Violation("standalone", f"{key}={getattr(plan, key)!r}: {_WHY}") for key in keys]
+    if plan.is_complex:
+        violations.append(
+            Violation("standalone", "a fragment holds real values: use build_gemm for complex ones")
+        )
+    if isinstance(plan.epilogue, Expr) and plan.epilogue.find("sum", "first_columns"):
+        why = "a sum needs a whole kernel's workspace, and first_columns its N: use build_gemm"
+        violations.append(Violation("standalone", f"epilogue: {why}"))
     return Explanation(None, violations, []) if violations else answer
 
 
@@ -106,7 +159,13 @@ def select_alone(request: Mapping[str, Any]) -> Plan:
     whole += [*_WHOLE_KERNEL, "ranks", "multimem", "reduction"]
     left_out = (
         {key: None for key in (*whole, *more) if request.get(key) is not None}
-        for more in ((), ("schedule", "epilogue_schedule"), ("schedule", "epilogue_schedule", "tile"))
+        for more in (
+            (),
+            ("schedule", "epilogue_schedule"),
+            ("schedule", "epilogue_schedule", "tile"),
+            ("epilogue",),
+            ("schedule", "a", "b", "c", "d", "bias", "planar", "conj_a", "conj_b"),
+        )
     )
     fixes = [fix for fix in answer.fixes if _explain_alone({**request, **fix}).legal]
     others = (fix for fix in left_out if _explain_alone({**request, **fix}).legal)

@@ -55,7 +55,7 @@ def _with_each_store(keywords: Mapping[str, Any], request: Request) -> Iterator[
     yield from plans
     if traits(request.epilogue_schedule).store is None:
         for name in dict.fromkeys(
-            BUILDERS[plan.mma].epilogue_schedule(plan, "direct") for plan in plans if plan.store == "tma"
+            BUILDERS[plan.mma].epilogue_schedule(plan, "direct") for plan in plans if plan.is_staged
         ):
             yield from ranked({**keywords, "epilogue_schedule": name}, _grid)
 

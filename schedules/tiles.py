@@ -13,7 +13,6 @@ from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
 from cutebuild.spec import geometry, sparsity
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
 
 TMA_BOX = 256  # the most elements along one mode of a TMA copy
@@ -61,20 +60,20 @@ def check_k(plan: Plan, report: Report) -> None:
         return
     reason, most = f"one {plan.kind} MMA takes {step} of K", MAX_STAGE_INSTRUCTIONS * step
     if plan.widened:
-        reason = (
-            f"weights are converted in runs of {mixed_input.STAGE_UNIT}, in step with their scales' atoms"
-        )
-        require(plan, 2, mixed_input.stage_ks(operand, FORMATS[plan.b], most), reason, report)
+        reason = f"weights are converted in runs of {mixed_input.stage_unit(plan)}"
+        require(plan, 2, multiples(mixed_input.stage_unit(plan), most), reason, report)
         return
     if operand.is_blockwise:
         step, most, reason = operand.block, operand.block, "a stage is the one block of K that shares a scale"
     elif operand.scale and 4 * operand.block > step:
         step, reason = 4 * operand.block, f"scales travel in fours, each for {operand.block} elements"
+    elif geometry.transposed_steps(plan):
+        step, reason = 2 * step, f"{reason}, and one MMA's transposed A is read while another runs"
     if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"
     legal: Sequence[int] = multiples(step, most)
     if plan.sparse and not operand.is_blockwise:
-        atom = sparsity.atom_k(sparsity.pattern_of(plan.kind))
+        atom = sparsity.atom_k(sparsity.pattern_of(plan))
         legal = [k for k in legal if k % atom == 0 or 2 * k == atom]
         reason = (
             f"{reason}, and a stage takes whole atoms of metadata, each for {atom} elements, or half of one"
@@ -102,7 +101,7 @@ def check_lines(plan: Plan, operand: str, report: Report) -> None:
                 legal = multiples(UNPACK_ELEMENTS * ctas, 256)
                 require(plan, axis, legal, reason, report, k_major, rule="tile_unpacking")
     elif not tile.k_major and tile.rows % 8 == 0:
-        line_bytes = 128 if plan.kind == "tf32" else 16
+        line_bytes = 128 if plan.kind == "tf32" and not plan.is_split else 16
         if tile.line_bytes % line_bytes:
             reason = (
                 f"each CTA's lines of a transposed {format.name} operand come in units of {line_bytes} bytes"
@@ -114,7 +113,7 @@ def check_lines(plan: Plan, operand: str, report: Report) -> None:
 def gating_misfit(plan: Plan) -> str | None:
     """Why a warp cannot hold a run of B's first half beside the matching run of its second, if it cannot."""
     tile, columns = geometry.operand_tile(plan, "b"), geometry.warp_tile(plan).columns
-    if gating(plan.epilogue) and columns % 16:
+    if geometry.halving(plan)[1] and columns % 16:
         return f"a gated epilogue needs a warp's columns in pairs of 8, and it has {columns}"
     unit = 128 if plan.kind == "tf32" or tile.smem_bits > tile.bits else 16
     if not tile.k_major and tile.run * tile.smem_bits // 8 % unit:

@@ -8,19 +8,14 @@ from functools import cache
 from cutebuild.schedules.catalog import TAGS, Tag
 from cutebuild.spec.arch import Capability, chips_with
 
-_NO_KERNEL = {
-    "Complex": "complex GEMMs",
-    "FastF": "f32 emulated in bf16",
-    "CpAsync": "operands loaded by cp.async",
-    "KernelWarpSpecialized": "operands loaded by cp.async",
-    "Multistage": "mainloops without TMA",
-    "Simt": "the epilogues of mainloops without tensor cores",
-}
+_STORES = {"NoSmem": "direct", "Tma": "tma", "Simt": "staged"}
+_COPIED = {"MixedTmaCpAsync": "b", "CpAsync": "ab", "Multistage": "ab", "KernelWarpSpecialized": "ab"}
+_ONE_WARPGROUP = ("KernelTma", "KernelTmaWarpSpecialized", "KernelCpAsyncWarpSpecialized")
 
 
 def _needs(tag: Tag) -> Capability:
     name = tag.__name__
-    if name.endswith("Auto"):
+    if name.endswith(("Auto", "SimtVectorized")):
         return Capability(0)
     loads = Capability.TMA if "Tma" in name else Capability(0)
     if "Sm103" in name:
@@ -43,8 +38,10 @@ class Traits:
         # Whether it stands for the first such chip.
         self.names_chip: bool = bool(self.needs & ~(Capability.TMA | Capability.WARP_MMA))
         self.ctas: int | None = 1 if "1Sm" in name else 2 if "2Sm" in name else None  # per MMA
-        self.one_warpgroup: bool = tag.derives_from("KernelTmaWarpSpecialized")
+        self.one_warpgroup: bool = tag.derives_from(*_ONE_WARPGROUP)
+        self.mma: str | None = "warp" if "Multistage" in name else None
         has_one_group = "Cooperative" in lineage or self.one_warpgroup or (tag.final and "Sm120" in name)
+        has_one_group |= "Multistage" in name
         self.consumer_groups: int | None = 2 if "Pingpong" in lineage else 1 if has_one_group else None
         # Whether it is one kernel's name, not a family's.
         self.concrete: bool = bool(tag.final or self.consumer_groups) and not name.endswith("Auto")
@@ -60,11 +57,13 @@ class Traits:
         self.blockwise: bool = tag.kind == "kernel" and "Blockwise" in name
         self.mixed: bool = "MixedInput" in name  # for narrow weights that are converted
         self.fast_accum: bool = "FastAccum" in name
+        self.fast_fp32: bool = "FastFP32" in name
+        self.planar: bool = tag.kind == "kernel" and "PlanarComplex" in name
+        self.interleaved: bool = "InterleavedComplex" in name
         # How an epilogue tag writes D.
-        self.store: str | None = "direct" if "NoSmem" in name else "tma" if "Tma" in name else None
-        lacks = next((what for part, what in _NO_KERNEL.items() if part in name), None)
-        # What it would need a kernel for.
-        self.lacks: str | None = "mainloops without warp specialisation" if name == "KernelTma" else lacks
+        self.store: str | None = next((store for part, store in _STORES.items() if part in name), None)
+        # The operands that it loads by cp.async.
+        self.cp_async: str = next((operands for part, operands in _COPIED.items() if part in name), "")
 
     @property
     def chips(self) -> tuple[str, ...]:

@@ -7,13 +7,14 @@ import re
 from cutebuild import rules
 from cutebuild.rules.elements import bare
 from cutebuild.schedules.catalog import Tag
-from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.formats import FORMATS, Format, unlisted
 from cutebuild.spec.spelling import LONGEST_NAME, UnknownName
 
 VOID = "void"
 
 CPP_LAYOUTS = {"row": "RowMajor", "col": "ColumnMajor"}
 CPP_NAMES = {
+    "c64": "complex<float>",
     "f32": "float",
     "tf32": "tfloat32_t",
     "f16": "half_t",
@@ -26,6 +27,7 @@ CPP_NAMES = {
     **{f"f{bits}_dynamic": f"type_erased_dynamic_float{bits}_t" for bits in (4, 6, 8)},
 }
 _OTHER_NAMES = {
+    "c64": "complex64 cfloat",
     "f32": "float32 fp32",
     "tf32": "tfloat32",
     "f16": "float16 fp16 half",
@@ -39,9 +41,16 @@ _OTHER_NAMES = {
     "e2m3": "float6_e2m3fn float6e2m3fn float6e2m3fnx4",
     "e2m1": "float4_e2m1fn_x2 float4_e2m1fn float4e2m1fn float4e2m1fnx2",
     "mxfp8": "mxfp8_e4m3",
-    "int4": "int4_128",
-    "int4_f16": "int4_f16_128",
     VOID: "none",
+}
+_NO_DOUBLES = "double precision, for which there is no kernel: the most accurate is {!r} with fast_fp32=True"
+_WITHOUT_KERNELS = {
+    **dict.fromkeys(("f64", "fp64", "float64", "double"), _NO_DOUBLES.format("f32")),
+    **dict.fromkeys(("c128", "complex128", "cdouble", "complex<double>"), _NO_DOUBLES.format("c64")),
+    **dict.fromkeys(
+        ("s16", "i16", "int16", "u16", "uint16", "u32", "uint32", "s64", "i64", "int64", "u64", "uint64"),
+        "an integer type that no tensor core has: operands may be 's8' or 'u8', and their product 's32'",
+    ),
 }
 _SPELLINGS = {
     **{name: name for name in (*FORMATS, VOID)},
@@ -66,6 +75,10 @@ def format_name(value: object, schedule: Tag | str = "KernelScheduleAuto") -> st
     text = bare(text[:LONGEST_NAME]).lower().removeprefix("torch.")
     if text in _SPELLINGS:
         return _SPELLINGS[text]
+    if found := unlisted(text):
+        return found.name
+    if text in _WITHOUT_KERNELS:
+        raise ValueError(f"{text} is {_WITHOUT_KERNELS[text]}")
     if "<" not in text:
         raise UnknownName("a number format", text, _SPELLINGS)
     data, scale, block = rules.blockscaled_type(schedule, re.sub(r"\bint<", "Int<", text))

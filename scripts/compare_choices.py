@@ -14,7 +14,7 @@ import nvMatmulHeuristics as nvidia
 
 import cutebuild as cb
 from cutebuild.bench.shapes import DENSE, GROUPS
-from cutebuild.schedules.heuristics.cost import estimate
+from cutebuild.schedules.heuristics.cost import estimates
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
 
@@ -40,6 +40,10 @@ def their_time(model: Any, plan: Plan, shape: tuple[int, ...]) -> float:
     # The C function itself, because the wrappers of it in 0.1.0.27 fail.
     arguments = BF16.encode(), ctypes.c_int(model.target), ctypes.byref(asked), ctypes.byref(config)
     return model.nvMatmulHeuristicsEstimateRuntime(model.handle, *arguments, model.hardware_descriptor)
+
+
+def estimate(plan: Plan, shape: tuple[int, ...]) -> float:
+    return estimates([plan], shape)[0]
 
 
 def as_plan(arch: str, shape: tuple[int, ...], kernel: Any, swapped: bool) -> Plan:

@@ -4,10 +4,13 @@ from typing import Any
 
 import cutebuild as cb
 
-CHIPS = ("sm90", "sm100", "sm103", "sm120", "sm121")
+CHIPS = (("sm80", "sm86"), ("sm89",), ("sm90",), ("sm100", "sm110"), ("sm103", "sm107"), ("sm120", "sm121"))
 FAMILIES: list[tuple[str, dict[str, Any]]] = [
     ("16-bit", {"a": "bf16"}),
     ("TF32", {"a": "tf32"}),
+    ("FastFP32", {"a": "f32", "fast_fp32": True}),
+    ("Complex", {"a": "c64"}),
+    ("Planar complex", {"a": "f16", "planar": True}),
     ("FP8", {"a": "e4m3"}),
     ("8-bit integers", {"a": "s8"}),
     ("FP6 and FP4, unscaled", {"a": "e3m2", "b": "e2m1"}),
@@ -20,6 +23,8 @@ FAMILIES: list[tuple[str, dict[str, Any]]] = [
     ("Sparse block-scaled", {"a": "nvfp4_32", "sparse": True}),
     ("Weight-only", {"a": "bf16", "b": "int4"}),
     ("Grouped", {"group_by": "m"}),
+    ("Gather and scatter", {"gather_a": True, "scatter_d": True}),
+    ("Aligned to 4 bytes", {"align_a": 2, "align_b": 2}),
     ("Fused epilogues", {"bias": "bf16", "epilogue": "swiglu"}),
     ("Split-K", {"split_k": 2}),
     ("Stream-K", {"scheduler": "stream_k"}),
@@ -36,6 +41,7 @@ ON_H100 = {
     "2:4 sparse",
     "Weight-only",
     "Grouped",
+    "Gather and scatter",
     "Fused epilogues",
     "Split-K",
     "Stream-K",
@@ -62,10 +68,11 @@ def cell(family: str, arch: str, request: dict[str, Any]) -> str:
 
 
 def table() -> str:
-    rows = [["Family", "Request", *map(str.upper, CHIPS)]]
+    rows = [["Family", "Request", *(", ".join(map(str.upper, chips)) for chips in CHIPS)]]
     for family, request in FAMILIES:
         keywords = ", ".join(f"{name}={value!r}" for name, value in request.items()).replace("'", '"')
-        rows.append([family, f"`{keywords}`", *(cell(family, arch, request) for arch in CHIPS)])
+        cells = (" or ".join(dict.fromkeys(cell(family, arch, request) for arch in chips)) for chips in CHIPS)
+        rows.append([family, f"`{keywords}`", *cells])
     header, *body = (f"| {' | '.join(row)} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 

@@ -13,13 +13,13 @@ import torch
 import cutebuild as cb
 from cutebuild.epilogue import evaluate
 from cutebuild.ops import kernel_cache
-from cutebuild.quantization import elements
-from cutebuild.runtime import cache, machine, quantizer
+from cutebuild.quantization import elements, prepared
+from cutebuild.runtime import cache, jobs, machine
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.resources import Resources
-from cutebuild.spec import abi
+from cutebuild.spec import abi, sums
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import aux_tensors, fusion, gating
 
@@ -45,7 +45,7 @@ def _without_kernel(plan):
 
 def forget():
     """As a new process would."""
-    for memory in (kernel_cache.chosen, kernel_cache.bundled, quantizer.kernels, cache._loaded):
+    for memory in (kernel_cache.chosen, kernel_cache.bundled, jobs.kernels, cache._loaded):
         memory.clear()
     kernel_cache._built.cache_clear()
     kernel_cache.reconsider()
@@ -123,6 +123,8 @@ class _Batch:
         element = format.element
         if format.is_dynamic:
             (element,) = (x for x, code in abi.FORMAT_CODES.items() if code == self.named[f"{name}_format"])
+        if format.is_prepared:
+            lines = prepared.restore(lines, element)
         if format.bits < 8:
             values = elements.decode(elements.unpack(lines, format.bits, length), element)
         else:
@@ -135,17 +137,24 @@ class _Batch:
     def scaled(self, name, values):
         """`values` are [rows, K]."""
         format, (rows, k) = FORMATS[getattr(self.plan, name)], values.shape
-        if format.scale:
-            tiles = -(-k // (4 * format.block))
-            stored = self.lines(f"{name}_scales", 1, -(-rows // 128) * tiles * 512, pitch=0)[0]
-            r, c = torch.arange(rows)[:, None], torch.arange(4 * tiles)
-            codes = stored[(r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4]
-            scales = elements.decode(codes, format.scale).repeat_interleave(format.block, 1)
-            values = torch.nn.functional.pad(values, (0, scales.shape[1] - k)) * scales
-        return values
+        if not format.scale:
+            return values
+        r, block = torch.arange(rows)[:, None], torch.arange(k) // format.block
+        if format.is_blockwise:
+            pitch, step = (self.named[f"{name}_scales_{x}"] for x in ("pitch", "block_pitch"))
+            first, size = r // format.block_rows * pitch + block * step, 4
+            length = int(first.max()) + size
+        else:
+            size, tiles = format.scale_bytes, -(-k // format.atom_k)
+            c, length = block * size, -(-rows // 128) * tiles * 512
+            first = (r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+        codes = self.lines(f"{name}_scales", 1, length, pitch=0)[0][first[..., None] + torch.arange(size)]
+        if format.zero_points:
+            values, codes = values - (codes[..., 2].int() - 2 ** (format.bits - 1)), codes[..., :2]
+        return values * elements.decode(codes.contiguous(), format.scale)[..., 0]
 
     def input(self, aux, m, n):
-        columns = n if aux.wide or not gating(self.plan.epilogue) else n // 2
+        columns = aux.columns_at(n // 2 if gating(self.plan.epilogue) else n)
         if aux.axes != "mn":
             return self.vector(aux.name, {"": 1, "m": m, "n": columns}[aux.axes], aux.dtype)
         if aux.name != "c":
@@ -153,7 +162,11 @@ class _Batch:
         return self.matrix("c", m, columns) if self.named["c"] else 0
 
     def output(self, aux, values, rows):
-        """Row-major, or one amax."""
+        """Row-major, or one amax, or a sum. That of a group's columns is of its rows alone."""
+        if aux.op == "sum":
+            values = values.reshape(-1)
+            before = 0 if sums.is_stored(aux) else self.vector(aux.name, len(values), "f32")
+            values, rows = (values + before)[:, None], rows if aux.axes == "m" else slice(None)
         if aux.op == "amax":
             values, rows = values.maximum(self.vector(aux.name, 1, "f32"))[None], slice(None)
         data = values.to(elements.STORAGE[aux.dtype]).contiguous().view(torch.uint8)
@@ -179,6 +192,10 @@ class _Batch:
         depth, rows = self.group("k"), self.group("m")
         outputs = evaluate(fusion(plan), a[:, depth] @ b[:, depth].T, **inputs)
         result = outputs.pop("d")
+        if plan.group_by == "m" and (over_rows := [x.name for x in sums.sums_of(plan) if x.axes != "m"]):
+            own = inputs | {x: inputs[x][rows] for x, aux in aux_tensors(plan).items() if aux.axes[:1] == "m"}
+            of_group = evaluate(fusion(plan), a[rows] @ b.T, **own)
+            outputs |= {name: of_group[name] for name in over_rows}
         for name, values in outputs.items():
             self.output(aux_tensors(plan)[name], values, rows)
         format, row_major, _, lines = self.storage("d", *result.shape)

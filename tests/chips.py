@@ -6,6 +6,8 @@ from unittest import mock
 
 import pytest
 
+OLDER = ("sm80", "sm86", "sm89")
+
 
 class Chips:
     """The `chip` fixture. `with chip("sm90") as device:` gives the torch device for the block's tensors."""
@@ -19,6 +21,13 @@ class Chips:
 
         gpu = machine.Cuda().local_gpu()
         return not (self.build_only or (gpu and gpu.arch == arch))
+
+    def stands_in_for(self, arch):
+        """Whether the kernels go to a Hopper GPU, which has every instruction of the older chips."""
+        from cutebuild.runtime import machine
+
+        gpu = machine.Cuda().local_gpu()
+        return arch in OLDER and (self.build_only or (gpu and gpu.arch)) == "sm90"
 
     @contextmanager
     def __call__(self, arch, *, simulate=True, **simulation):

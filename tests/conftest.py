@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 # The simulator multiplies small matrices, which threads only slow down. Set before NumPy is imported.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# Tracing and simulating make millions of small objects. By default, collecting takes a tenth of a run.
+gc.set_threshold(100_000)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -17,6 +21,10 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--ground-truth", type=Path, metavar="DIR", help="folder with the C++'s answer tables")
     parser.addoption("--gemm-header", type=Path, metavar="FILE", help="a flashinferMetaInfo.h of dense GEMMs")
+    parser.addoption(
+        "--every-form", action="store_true", help="fail if a listed instruction form is never run"
+    )
+    parser.addoption("--cutlass", type=Path, metavar="DIR", help="a checkout of CUTLASS, for its examples")
     parser.addoption("--recording", type=Path, metavar="FILE", help="from examples/language_model.py")
     parser.addoption(
         "--build-only",
@@ -33,6 +41,28 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--build-only"):
         config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("gpu")])
         items[:] = [item for item in items if item.get_closest_marker("gpu")]
+
+
+EMITTED = set()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    EMITTED.update(getattr(node, "workeroutput", {}).get("emitted", ()))
+
+
+def pytest_sessionfinish(session):
+    """A whole run in the simulator must have met every form in docs/testing.md's table."""
+    from ptxsim import seam
+    from simulator import vouching
+
+    config = session.config
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["emitted"] = [*seam.emitted]
+    elif config.getoption("--every-form") and not session.exitstatus:
+        if idle := sorted(vouching.table().keys() - vouching.forms(EMITTED | seam.emitted)):
+            print(f"\ndocs/testing.md lists forms that no test's kernel has: {idle}")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,19 @@
 """A kernel's machine code as nvdisasm lists it, and the loops in it."""
 
 import re
-import subprocess
-import tempfile
 from collections import defaultdict
-from importlib.metadata import distribution
-from pathlib import Path
+
+from cutebuild.runtime.sass import disassemble
 
 MMA, LOAD = r"\b(UTC[HQOI]MMA|[HQOI]G?MMA)\b", r"\bUTMALDG\b"
+TMEM_STORE = r"\bSTTM\b"
 _INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;|^(\.L_x_\d+):", re.M)
 _BRANCH = re.compile(r"\bBRA\b.*`\((\S+)\)")
 
 
 class Listing:
     def __init__(self, cubin):
-        nvdisasm = distribution("nvidia-cuda-nvdisasm").locate_file("nvidia/cu13/bin/nvdisasm")
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(cubin)
-            self.text = subprocess.check_output([nvdisasm, "-c", file.name], text=True)
+        self.text = disassemble(cubin)
         self.code, labels = [], {}
         for instruction, label in _INSTRUCTION.findall(self.text):
             if label:

@@ -52,9 +52,8 @@ class DirectWrite:
         return ()
 
     def write(self, region: Region, subtile: Subtile, state: tuple[()]) -> tuple[()]:
-        store_subtile(
-            region.ctx.lane, region.window(region.aux_tensor("d")), FORMATS[region.ctx.plan.d], subtile
-        )
+        window = region.window(region.aux_tensor("d"))
+        store_subtile(region.ctx.lane, window, FORMATS[region.ctx.plan.d], subtile)
         return state
 
     def catch_up(self) -> None:

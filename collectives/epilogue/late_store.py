@@ -14,7 +14,7 @@ from cutlass import Int32
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context
-from cutebuild.collectives.epilogue import tma_store
+from cutebuild.collectives.epilogue import staging, tma_store
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.subtile import Subtile
 from cutebuild.collectives.epilogue.tma_store import TmaWrite
@@ -63,11 +63,9 @@ class LateTmaWrite(TmaWrite):
         if index < 0:
             now()
             return state
-        whole, (place, line, batch) = (
-            tma_store.suits_tma(plan, subtile),
-            tma_store.coordinates(region, subtile),
-        )
-        words = [word for row in tma_store.encoded(plan, subtile) for word in row]
+        whole = tma_store.suits_tma(plan, subtile)
+        place, line, batch = tma_store.coordinates(region, subtile)
+        words = [word for row in staging.encoded(plan, subtile) for word in row]
         whole = reduce(operator.and_, region.work.followed, whole)
         flow.when(whole, lambda: None, now)
         self.hold(index, (place, ptx.select(whole, line, -1), batch, *words))
@@ -90,10 +88,10 @@ class LateTmaWrite(TmaWrite):
     def send_first(self) -> None:
         ctx: Context = self.ctx
         place, line, batch, *words = read_registers(*self.entry(0))
-        across = tma_store.shape(ctx.plan)[1] // 8
+        across = staging.shape(ctx.plan)[1] // 8
         squares = [words[i : i + across] for i in range(0, len(words), across)]
         (buffer,) = read_registers("held_buffer")
-        tma_store.stage_matrices(ctx, squares, self.acquire(buffer))
+        staging.stage_matrices(ctx, squares, self.acquire(buffer))
         _set(held_buffer=self.send(ctx, (place, line, batch), buffer, line >= 0))
         for later in range(1, geometry.held_subtiles(ctx.plan)):
             self.hold(later - 1, read_registers(*self.entry(later)))

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
-from cutebuild.collectives.contracts import Context, Place, Work
+from cutebuild.collectives.contracts import Context, Place, Work, output_extents
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import AuxTensor, aux_tensors, gating
+from cutebuild.spec.fusion import AuxTensor, aux_tensors
+from cutebuild.spec.widths import widths
 
 _OTHER = {"m": "n", "n": "m", "row": "col", "col": "row"}
 
@@ -40,21 +41,21 @@ class Region:
     rows: Int32  # where D ends
     columns: Int32
     first_row: Int32 | None  # where its group begins, if a tile can begin before that
+    first_column: Int32 | None
 
     @staticmethod
     def of(ctx: Context, work: Work, place: Place) -> Region:
-        ctx, plan, tile = ctx.within(work), ctx.plan, geometry.warp_tile(ctx.plan)
-        halved = int(gating(plan.epilogue) is not None)
+        ctx, plan, (down, across) = ctx.within(work), ctx.plan, geometry.halving(ctx.plan)
+        first = work.bounds[0] if plan.group_by == "m" and FORMATS[ctx.asked.a].scale_bytes else None
         return Region(
             ctx,
             work,
-            work.m + place.row,
-            work.n + place.column >> halved,
-            tile.row_offsets,
+            work.m + place.row >> down,
+            work.n + place.column >> across,
+            geometry.output_row_offsets(plan),
             geometry.output_columns(plan),
-            ctx.args["m"],
-            ctx.args["n"] >> halved,
-            work.bounds[0] if plan.group_by == "m" and FORMATS[plan.a].scale_bytes else None,
+            *output_extents(plan, ctx.args),
+            *((None, first) if plan.m_axis else (first, None)),
         )
 
     def aux_tensor(self, name: str) -> AuxTensor:
@@ -73,9 +74,10 @@ class Region:
         pitch = args[f"{aux.name}_pitch"]
         if side is None or not aux.wide:
             return Window(start, pitch, 1, aux.alignment % 2 == 0)
-        along_lines = aux.axes == "mn" and aux.layout == "row"
-        column_bytes = size if along_lines else pitch
-        if gating(self.ctx.plan.epilogue) == "halves":
-            return Window(start + side * Int64(self.columns) * column_bytes, pitch, 1, False)
+        layout, extent = ("col", self.rows) if self.ctx.plan.m_axis else ("row", self.columns)
+        along_lines = aux.axes == "mn" and aux.layout == layout
+        column_bytes = size if along_lines else pitch  # from one of the caller's columns to the next
+        if widths(self.ctx.plan.epilogue).pairing == "halves":
+            return Window(start + side * Int64(extent) * column_bytes, pitch, 1, False)
         start += side * column_bytes
         return Window(start, pitch, 2, False) if along_lines else Window(start, 2 * pitch, 1, False)

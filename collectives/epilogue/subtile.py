@@ -28,35 +28,60 @@ class Subtile:
     lines: Int32  # the size of the output
     places: Int32
     first_line: Int32 | None = None  # where the output begins, if the subtile can begin before that
+    first_place: Int32 | None = None
 
     def __iter__(self) -> Iterator[tuple[int, int, Pair]]:
         """Each square's first line and place in the subtile, and the lane's pair."""
         return ((8 * i, 8 * j, pair) for i, row in enumerate(self.squares) for j, pair in enumerate(row))
 
-    def holds(self, lane: Int32, line: int, place: int) -> Boolean:
+    def holds(self, lane: Int32, line: int, place: ptx.Int) -> Boolean:
         """Whether the output has the lane's value at these offsets: of a square, and 0 or 1 places on."""
-        mine = self.line + (lane >> 2)
-        inside = (self.lines - mine > line) & (self.places - self.place - 2 * (lane & 3) > place)
-        return inside if self.first_line is None else inside & (self.first_line - mine <= line)
+        my_line, my_place = self.line + (lane >> 2), self.place + 2 * (lane & 3)
+        inside = (self.lines - my_line > line) & (self.places - my_place > place)
+        if self.first_line is not None:
+            inside &= self.first_line - my_line <= line
+        return inside if self.first_place is None else inside & (self.first_place - my_place <= place)
+
+    def holds_line(self, lane: Int32, line: int) -> Boolean:
+        return _is_within(self.line + (lane >> 2), line, self.first_line, self.lines)
+
+    def holds_place(self, lane: Int32, place: int) -> Boolean:
+        return _is_within(self.place + 2 * (lane & 3), place, self.first_place, self.places)
 
     def zeroed_outside(self, lane: Int32) -> Subtile:
-        def kept(line: int, place: int, value: Any) -> Float32:
-            return ptx.select(self.holds(lane, line, place), value, 0.0, Float32)
+        def kept(line: int, place: int, pair: Pair) -> Pair:
+            x, y = (ptx.select(self.holds(lane, line, place + i), pair[i], 0.0, Float32) for i in (0, 1))
+            return x, y
 
-        squares = [
-            [
-                (kept(8 * i, 8 * j, first), kept(8 * i, 8 * j + 1, second))
-                for j, (first, second) in enumerate(row)
-            ]
-            for i, row in enumerate(self.squares)
-        ]
+        squares = [[kept(8 * i, 8 * j, x) for j, x in enumerate(row)] for i, row in enumerate(self.squares)]
         return replace(self, squares=squares)
+
+    def between(self, axis: int, start: int, stop: int) -> Subtile:
+        """As part of an output that has only those lines (axis 0) or places (1).
+
+        Its end is no constant: inline PTX cannot take a predicate that the compiler has folded.
+        """
+        first, count = Int32(0) if start else None, ptx.minimum((self.lines, self.places)[axis], stop) - start
+        if axis:
+            return replace(self, place=self.place - start, places=count, first_place=first)
+        return replace(self, line=self.line - start, lines=count, first_line=first)
 
     def transposed(self, lazily: bool = False) -> Subtile:
         """`lazily` moves the squares to their places, and leaves it to the store to transpose each."""
         columns = zip(*self.squares, strict=True)
         squares = [[pair if lazily else _transpose(*pair) for pair in column] for column in columns]
-        return Subtile(squares, self.place, self.line, self.places, self.lines)
+        return Subtile(
+            squares, self.place, self.line, self.places, self.lines, self.first_place, self.first_line
+        )
+
+
+def _is_within(own: Int32, offset: int, first: Int32 | None, end: Int32) -> Boolean:
+    return end - own > offset if first is None else (end - own > offset) & (first - own <= offset)
+
+
+def transpose_words(word: Int32) -> Int32:
+    """A square of 16-bit values, of which each lane has a pair."""
+    return ptx.asm("movmatrix.sync.aligned.m8n8.trans.b16 #0, $0;", word, out=[Int32])[0]
 
 
 def _transpose(first: Any, second: Any) -> Pair:
@@ -65,8 +90,7 @@ def _transpose(first: Any, second: Any) -> Pair:
     def halves(x: Int32, y: Int32) -> list[Int32]:
         return [ptx.permute(x, y, order) for order in (0x5410, 0x7632)]
 
-    move = "movmatrix.sync.aligned.m8n8.trans.b16 #0, $0;"
-    moved = [ptx.asm(move, x, out=[Int32])[0] for x in halves(*map(convert.bits_of, (first, second)))]
+    moved = [transpose_words(x) for x in halves(*map(convert.bits_of, (first, second)))]
     first, second = (x if isinstance(first, Int32) else x.bitcast(Float32) for x in halves(*moved))
     return first, second
 

@@ -1,4 +1,4 @@
-"""The store through shared memory. Each warp stages and sends its own subtiles, and waits for no other.
+"""The store by TMA. Each warp stages and sends its own subtiles, and waits for no other.
 
 TMA clips a store only at the tensor's edges, and there only to whole units of 16 bytes. The warp itself
 copies out a subtile in which a group ends, or a line ends within such a unit.
@@ -11,25 +11,17 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from cutebuild.collectives import convert, flow, ptx, tensor_maps
-from cutebuild.collectives.contracts import Arguments, Context
+from cutebuild.collectives import flow, ptx, tensor_maps
+from cutebuild.collectives.contracts import Arguments, Context, result_extents
 from cutebuild.collectives.epilogue.region import Region
-from cutebuild.collectives.epilogue.subtile import Subtile, pieces
+from cutebuild.collectives.epilogue.staging import line_bytes_of, shape, stage, transposes
+from cutebuild.collectives.epilogue.subtile import Subtile
 from cutebuild.spec import geometry
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import gating
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.widths import widths
 
 _UNIT = 16  # bytes
-
-
-def shape(plan: Plan) -> tuple[int, int]:
-    """A subtile's lines, and the places in each."""
-    return plan.subtile if plan.layout_d == "row" else (plan.subtile[1], plan.subtile[0])
-
-
-def _swizzle_bytes(plan: Plan) -> int:
-    return shape(plan)[1] * FORMATS[plan.d].bits // 8
 
 
 def _coordinate(plan: Plan, places: Int32) -> Int32:
@@ -49,43 +41,35 @@ class TmaWrite:
 
     @staticmethod
     def maps(plan: Plan, args: Arguments) -> dict[str, Any]:
-        unit, columns = max(8, FORMATS[plan.d].bits), args["n"] >> int(gating(plan.epilogue) is not None)
-        places, lines = (columns, args["m"]) if plan.layout_d == "row" else (args["m"], columns)
-        map = tensor_maps.batched_map(
+        unit, (rows, columns) = max(8, FORMATS[plan.d].bits), result_extents(plan, args)
+        places, lines = (columns, rows) if plan.layout_d == "row" else (rows, columns)
+        tensor = tensor_maps.Tiled(
             args["d"],
             f"u{unit}",
             (_coordinate(plan, places), lines),
             (args["d_pitch"],),
-            (_swizzle_bytes(plan) * 8 // unit, shape(plan)[0]),
+            (line_bytes_of(plan) * 8 // unit, shape(plan)[0]),
             (args["batches"], args["d_batch_pitch"]),
-            _swizzle_bytes(plan),
+            line_bytes_of(plan),
         )
-        return {"d": map}
+        return {"d": tensor_maps.encode(tensor)}
 
-    @staticmethod
-    def transposes(plan: Plan) -> bool:
-        """stmatrix does that for nothing."""
-        return FORMATS[plan.d].bits == 16
+    transposes = staticmethod(transposes)
 
     def begin(self) -> Int32:
         return Int32(0)
 
     def write(self, region: Region, subtile: Subtile, buffer: Int32) -> Int32:
         ctx, staging = region.ctx, self.acquire(buffer)
-        if FORMATS[ctx.plan.d].bits == 16:
-            stage_matrices(ctx, encoded(ctx.plan, subtile), staging)
-        else:
-            _stage_pieces(ctx, subtile, staging)
+        stage(ctx, subtile, staging)
         whole = suits_tma(ctx.plan, subtile)
         buffer = self.send(ctx, coordinates(region, subtile), buffer, whole)
         flow.when(whole, lambda: None, lambda: _copy_out(region, subtile, staging))
         return buffer
 
     def address(self, buffer: Int32) -> Int32:
-        ctx, plan = self.ctx, self.ctx.plan
-        return ctx.start_of("staging") + (ctx.warp * plan.store_buffers + buffer) * geometry.subtile_bytes(
-            plan
-        )
+        plan, start = self.ctx.plan, self.ctx.start_of("staging")
+        return start + (self.ctx.warp * plan.store_buffers + buffer) * geometry.subtile_bytes(plan)
 
     def acquire(self, buffer: Int32) -> Int32:
         """The buffer's address, once TMA has read what it held."""
@@ -117,7 +101,10 @@ class TmaWrite:
 def suits_tma(plan: Plan, subtile: Subtile) -> Boolean:
     (height, width), ragged = shape(plan), plan.has_ragged_rows
     suits = subtile.places - subtile.place >= width
-    if ragged and plan.layout_d == "col":
+    if widths(plan.epilogue).joined and widths(plan.epilogue).pairing == "halves":  # the first ends early too
+        suits &= subtile.lines - subtile.line >= height
+        return suits if subtile.first_line is None else suits & (subtile.line >= subtile.first_line)
+    if ragged and plan.layout_d == ("col", "row")[plan.m_axis]:  # then its lines are what ends early
         return suits
     suits |= subtile.places * FORMATS[plan.d].bits & 8 * _UNIT - 1 == 0
     if subtile.first_line is not None:
@@ -127,7 +114,7 @@ def suits_tma(plan: Plan, subtile: Subtile) -> Boolean:
 
 def _copy_out(region: Region, subtile: Subtile, staging: Int32) -> None:
     ctx, plan = region.ctx, region.ctx.plan
-    (height, width), swizzle_bytes, bits = shape(plan), _swizzle_bytes(plan), FORMATS[plan.d].bits
+    (height, width), swizzle_bytes, bits = shape(plan), line_bytes_of(plan), FORMATS[plan.d].bits
     window = region.window(region.aux_tensor("d"))
     lines = ptx.maximum(ptx.minimum(subtile.lines - subtile.line, height), 0)
     line_bytes = ptx.maximum(ptx.minimum(subtile.places - subtile.place, width), 0) * bits + 7 >> 3
@@ -153,39 +140,3 @@ def _copy_out(region: Region, subtile: Subtile, staging: Int32) -> None:
 
     flow.for_each(ptx.ceil_divide(lines * swizzle_bytes, 32 * _UNIT), copy_units)
     cute.arch.sync_warp()
-
-
-def encoded(plan: Plan, subtile: Subtile) -> list[list[Int32]]:
-    """The lane's word of each square of 16-bit values."""
-    return [[convert.encode_pair(*pair, plan.d)[0] for pair in row] for row in subtile.squares]
-
-
-def stage_matrices(ctx: Context, squares: list[list[Int32]], staging: Int32) -> None:
-    """stmatrix takes up to four squares, and from each lane the address of one line of one."""
-    lane, swizzle_bytes, trans = (
-        ctx.lane,
-        _swizzle_bytes(ctx.plan),
-        (".trans" if ctx.plan.layout_d == "col" else ""),
-    )
-    down, across = min(2, len(squares)), min(2, len(squares[0]))
-    right, lower = ptx.divide(lane >> 3 & down * across - 1, down)
-    for i in range(0, len(squares), down):
-        for j in range(0, len(squares[0]), across):
-            words = [squares[i + di][j + dj] for dj in range(across) for di in range(down)]
-            ptx.asm(
-                f"stmatrix.sync.aligned.m8n8.x{len(words)}{trans}.shared.b16 "
-                f"[$0+{8 * i * swizzle_bytes}], {ptx.vector('$', len(words), 1)};",
-                staging + ptx.swizzled(8 * lower + (lane & 7), 16 * (j + right), swizzle_bytes),
-                *words,
-            )
-
-
-def _stage_pieces(ctx: Context, subtile: Subtile, staging: Int32) -> None:
-    lane, swizzle_bytes, format = ctx.lane, _swizzle_bytes(ctx.plan), FORMATS[ctx.plan.d]
-    for line, place, pair in subtile:
-        for piece in pieces(pair, format.element, lane):
-            offset = (
-                ptx.swizzled(lane >> 2, place * format.bits // 8 + piece.offset, swizzle_bytes)
-                + line * swizzle_bytes
-            )
-            ptx.store("shared", staging + offset, piece.size, piece.words, piece.only_if)

@@ -10,10 +10,9 @@ from cutlass import Int32
 
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.mma.conversion import Converter
+from cutebuild.collectives.mma.conversion import PIECE_BYTES, Converter
 from cutebuild.spec import geometry
 
-_PIECE_BYTES = 16
 _PIECES_AT_ONCE = 2  # a thread loads these before it stores any
 
 
@@ -34,7 +33,7 @@ class StageConverter:
         ptx.fence_async_shared()
 
     def convert_operand(self, load: Callable[[int], Callable[[], None]], operand: str) -> None:
-        pieces = geometry.operand_tile(self.ctx.plan, operand).bytes // _PIECE_BYTES
+        pieces = geometry.operand_tile(self.ctx.plan, operand).bytes // PIECE_BYTES
         whole = range(0, pieces - self.threads + 1, self.threads)
         for i in range(0, len(whole), _PIECES_AT_ONCE):
             for store in [load(first) for first in whole[i : i + _PIECES_AT_ONCE]]:
@@ -46,18 +45,14 @@ class StageConverter:
         self, source: Converter, work: Work, k: Int32, stage: Int32, copy: Int32, first: int
     ) -> Callable[[], None]:
         """Read the thread's piece of those from `first` on. The result converts it and stores it."""
-        format, wide = source.format, geometry.converted_tile(self.ctx.plan, source.operand)
+        wide = geometry.converted_tile(self.ctx.plan, source.operand)
         assert wide
-        length = 8 * _PIECE_BYTES // format.bits
         column, row = ptx.divide(first + self.thread, wide.rows)
-        k_offset = column * length
-        words = ptx.load_shared(source.address(stage, row, k_offset), _PIECE_BYTES)
-        blocks = range(0, length, format.block) if format.scale else ()
-        scales = [source.scale(work, k, stage, row, k_offset, along) for along in blocks]
+        k_offset = column * source.piece_length
+        piece = source.piece(work, k, stage, row, k_offset)
 
         def store() -> None:
-            each = [scales[i * len(scales) // 4] if scales else None for i in range(4)]
-            pairs = [x for word, scale in zip(words, each, strict=True) for x in source.pairs(word, scale)]
+            pairs = source.pairs(*piece)
             panel, byte = ptx.divide(2 * k_offset, wide.swizzle_bytes)
             start = self.ctx.start_of(f"{source.operand}_converted") + copy * wide.bytes
             first = start + panel * wide.panel_bytes

@@ -20,10 +20,11 @@ _LINES = 8  # of a swizzle's pattern. A box is split there, so up to seven rows 
 
 def _applies(feed: Feed) -> bool:
     """A sparse operand's metadata would be missing, and groups of rows end on the next group's anyway."""
-    if not isinstance(feed, OperandFeed):
+    if type(feed) is not OperandFeed:
         return False
     plan = feed.plan
-    return plan.group_by != "list" and not (feed.operand == "a" and (plan.sparse or plan.group_by == "m"))
+    is_grouped = plan.group_by == "m" and feed.operand == "ab"[plan.m_axis]
+    return not (plan.group_by == "list" or is_grouped or (feed.operand == "a" and plan.sparse))
 
 
 def _splits(feed: OperandFeed) -> bool:
@@ -38,12 +39,12 @@ def _last_lines(feed: OperandFeed, args: Arguments) -> ptx.Int:
 
 def maps(feed: Feed, args: Arguments) -> dict[str, Any]:
     """The feed's own map, and one for each part of its last box."""
-    found = {feed.name: feed.tensor_map(args)}
+    found = {feed.name: tensor_maps.encode(feed.tensor(args))}
     if isinstance(feed, OperandFeed) and _applies(feed) and _splits(feed):
         is_ragged = ptx.divide(rows_of(args, feed.operand), feed.box_lines << bool(feed.tile.run))[1] != 0
         last, own = _last_lines(feed, args), found[feed.name]
         found[f"{feed.name}_last"], found[f"{feed.name}_rest"] = (
-            tensor_maps.only_if(is_ragged, partial(feed.tensor_map, args, lines), own)
+            tensor_maps.only_if(is_ragged, partial(feed.tensor, args, lines), own)
             for lines in (last, feed.box_lines - last)
         )
     return found

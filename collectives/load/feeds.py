@@ -1,4 +1,4 @@
-"""Feeds: how A, B and their block scales are cut into TMA boxes."""
+"""Feeds: how A, B and their block scales are cut into boxes, which TMA or lanes then copy."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from cutlass import Int32, Int64
 from cutebuild.collectives import ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Work, row_of_b, rows_of
 from cutebuild.collectives.load.metadata import MetadataFeed, stored_k
-from cutebuild.spec import geometry, operands
-from cutebuild.spec.formats import FORMATS
+from cutebuild.collectives.tensor_maps import Tiled
+from cutebuild.spec import geometry, indexing, operands
+from cutebuild.spec.formats import FORMATS, WHOLE_ROW
 from cutebuild.spec.geometry import largest_divisor
+from cutebuild.spec.indexing import sharers
 from cutebuild.spec.parts.loaders import TmaLoader
 from cutebuild.spec.plan import Plan
 
@@ -35,14 +37,9 @@ class Feed(Protocol):
     @property
     def transaction_bytes(self) -> int: ...
 
-    def tensor_map(self, args: Arguments) -> Any: ...
+    def tensor(self, args: Arguments) -> Tiled: ...
 
     def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]: ...
-
-
-def sharers(plan: Plan, operand: str) -> int:
-    """How many CTAs of a cluster read the same tile of an operand."""
-    return plan.cluster[1] if operand == "a" else plan.cluster[0] // plan.cta_group
 
 
 @dataclass(frozen=True)
@@ -76,24 +73,28 @@ class OperandFeed:
         return 8 * largest_divisor(lines // 8, 32)
 
     @property
+    def _unit(self) -> str:
+        bits = self.tile.bits
+        if self.tile.smem_bits != bits:
+            return f"unpack{bits}"
+        return "tf32" if bits == 32 and not self.plan.is_split else f"u{max(bits, 8)}"
+
+    @property
     def _unit_bits(self) -> int:
         """The shared memory that one coordinate step covers. Packed FP4 travels as bytes."""
         return max(8, self.tile.smem_bits)
 
-    def tensor_map(self, args: Arguments, box_lines: Int32 | None = None) -> Any:
-        tile, name = self.tile, self.operand
-        unit = {32: "tf32", 16: "u16"}.get(tile.bits, "u8")
-        if tile.smem_bits != tile.bits:
-            unit = f"unpack{tile.bits}"
+    def tensor(self, args: Arguments, box_lines: Int32 | None = None) -> Tiled:
+        tile, name, rows = self.tile, self.name, rows_of(args, self.operand)
         k = stored_k(self.plan, args) if self.plan.sparse and name == "a" else args["k"]
-        along, lines = (k, rows_of(args, name)) if tile.k_major else (rows_of(args, name), k)
+        along, lines = (k, rows) if tile.k_major else (rows, k)
         address, pitch = args[name], args[f"{name}_pitch"]
         batches = args["batches"], args[f"{name}_batch_pitch"]
         if self.plan.group_by == "k":  # see `boxes`
             lines, batches = tile.k, (lines, pitch)
-        return tensor_maps.batched_map(
+        return Tiled(
             address,
-            unit,
+            self._unit,
             (ptx.ceil_divide(along, self._unit_bits // tile.smem_bits), lines),
             (pitch,),
             (tile.swizzle_bytes * 8 // self._unit_bits, self.box_lines if box_lines is None else box_lines),
@@ -104,7 +105,7 @@ class OperandFeed:
 
     def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
         tile, units = self.tile, self.tile.swizzle_bytes * 8 // self._unit_bits
-        batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.operand}_batch_pitch"])
+        batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
         first_k = k * (tile.panels * units if tile.k_major else tile.k)
         if self.plan.group_by == "k":
             # The map is one stage of lines at every K. A group's last box starts before its stage does, by
@@ -129,9 +130,50 @@ class OperandFeed:
         return row_of_b(ctx, work, offset + (ctx.rank & self.plan.cta_group - 1) * self.tile.rows)
 
 
+class ImaginaryFeed(OperandFeed):
+    """The second plane of a planar complex operand."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.operand}_imag"
+
+
+class AlternatingFeed(OperandFeed):
+    """An A of gate and up in halves. The map has an axis for the half, so a box takes them row by row."""
+
+    @property
+    def box_lines(self) -> int:
+        return 8 * largest_divisor(self.tile.lines // self.slices // 8, 32)
+
+    def tensor(self, args: Arguments, box_lines: Int32 | None = None) -> Tiled:
+        tile, rows, pitch = self.tile, args["m"] >> 1, args["a_pitch"]
+        return Tiled(
+            args["a"],
+            self._unit,
+            (ptx.ceil_divide(args["k"], self._unit_bits // tile.smem_bits), 2, rows),
+            (Int64(rows) * pitch, pitch),
+            (tile.swizzle_bytes * 8 // self._unit_bits, 2, self.box_lines // 2),
+            (args["batches"], args["a_batch_pitch"]),
+            tile.swizzle_bytes,
+        )
+
+    def boxes(self, ctx: Context, work: Work, k: Int32, slice: ptx.Int) -> Iterator[Box]:
+        for offset, (along, row, batch) in super().boxes(ctx, work, k, slice):
+            yield offset, (along, 0, row >> 1, batch)
+
+
+def first_scale_atom(plan: Plan, operand: str, k: Int32) -> ptx.Int:
+    """Along K, the one that a stage starts in."""
+    format, depth = FORMATS[getattr(plan, operand)], geometry.stage_k(plan)
+    if format.block == WHOLE_ROW:
+        return 0
+    common = gcd(depth, format.atom_k)
+    return ptx.divide(k * (depth // common), format.atom_k // common)[0]
+
+
 @dataclass(frozen=True)
 class ScaleFeed:
-    """Scales arrive as whole atoms of the 128x4 layout: those that the tile's rows lie in."""
+    """Scales arrive as whole atoms of the 128x4 layout: those that the tile's rows and a stage's K lie in."""
 
     plan: Plan
     operand: str
@@ -145,10 +187,6 @@ class ScaleFeed:
         return geometry.scale_tile(self.plan, self.operand)
 
     @property
-    def atom_k(self) -> int:
-        return FORMATS[getattr(self.plan, self.operand)].atom_k
-
-    @property
     def slices(self) -> int:
         return largest_divisor(self.tile.k_atoms, sharers(self.plan, self.operand))
 
@@ -160,13 +198,13 @@ class ScaleFeed:
     def transaction_bytes(self) -> int:
         return self.tile.bytes
 
-    def tensor_map(self, args: Arguments) -> Any:
-        atom = geometry.SCALE_ATOM_BYTES
-        k_atoms = ptx.ceil_divide(args["k"], self.atom_k)
+    def tensor(self, args: Arguments) -> Tiled:
+        atom, format = geometry.SCALE_ATOM_BYTES, FORMATS[getattr(self.plan, self.operand)]
+        k_atoms = 1 if format.block == WHOLE_ROW else ptx.ceil_divide(args["k"], format.atom_k)
         rows = rows_of(args, self.operand)
         if geometry.in_halves(self.plan, self.operand):
             rows = args["up_scale_row"] + (rows >> 1)
-        return tensor_maps.batched_map(
+        return Tiled(
             args[self.name],
             "u32",
             (atom // 4, k_atoms, ptx.ceil_divide(rows, geometry.SCALE_ATOM_ROWS)),
@@ -179,25 +217,28 @@ class ScaleFeed:
         tile = self.tile
         starts = [work.m if self.operand == "a" else work.n]
         if geometry.in_halves(self.plan, self.operand):
-            starts = [work.n >> 1, (work.n >> 1) + ctx.args["up_scale_row"]]
+            starts = [starts[0] >> 1, (starts[0] >> 1) + ctx.args["up_scale_row"]]
         batch = tensor_maps.batch_coordinate(work.batch, ctx.args[f"{self.name}_batch_pitch"])
         k_atom = slice * (tile.k_atoms // self.slices)
-        stages_per_atom = geometry.ceil_div(self.atom_k, geometry.stage_k(self.plan))
-        k = k >> stages_per_atom.bit_length() - 1
+        along_k = first_scale_atom(self.plan, self.operand, k) + k_atom
         for row_atom in range(tile.row_atoms):
             offset = (row_atom * tile.k_atoms + k_atom) * geometry.SCALE_ATOM_BYTES
             run, within = divmod(row_atom, tile.row_atoms // len(starts))
             first = ptx.divide(starts[run], geometry.SCALE_ATOM_ROWS)[0]
-            yield offset, (0, k * tile.k_atoms + k_atom, first + within, batch)
+            yield offset, (0, along_k, first + within, batch)
 
 
 def feeds(plan: Plan) -> list[Feed]:
-    """One for each of the operands' tensors that has a buffer in the stages."""
+    """One for each of the operands' tensors that has a buffer in the stages, and is not gathered."""
     makers: dict[str, Any] = {
-        "data": OperandFeed,
+        "data": lambda _, x: (AlternatingFeed if x == "a" and geometry.in_halves(plan, x) else OperandFeed)(
+            plan, x
+        ),
+        "imag": ImaginaryFeed,
         "scales": ScaleFeed,
         "metadata": lambda _, x: MetadataFeed(plan, sharers(plan, x)),
     }
     staged = {buffer.name for buffer in TmaLoader().shared_memory(plan)}
-    tensors = [(each, x) for x in "ab" for each in operands.tensors_of(plan, x) if each.name(x) in staged]
+    whole = [x for x in "ab" if x not in indexing.gathered(plan)]
+    tensors = [(each, x) for x in whole for each in operands.tensors_of(plan, x) if each.name(x) in staged]
     return [make(plan, x) for field, make in makers.items() for each, x in tensors if each.field == field]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from cutlass import Int32, Int64
 
@@ -17,7 +16,7 @@ MMA_ROW_BYTES = sparsity.MMA_ROW_HEIGHT * sparsity.LINE_BYTES
 
 
 def atom_k(plan: Plan) -> int:
-    return sparsity.atom_k(sparsity.pattern_of(plan.kind))
+    return sparsity.atom_k(sparsity.pattern_of(plan))
 
 
 def stored_rows(args: Arguments) -> Int32:
@@ -26,7 +25,7 @@ def stored_rows(args: Arguments) -> Int32:
 
 def stored_k(plan: Plan, args: Arguments) -> Int32:
     """The values in a row of A: half of K, once that is padded."""
-    unit = sparsity.padding(geometry.operand_tile(plan, "a").bits, sparsity.pattern_of(plan.kind))
+    unit = sparsity.padding(geometry.operand_tile(plan, "a").bits, sparsity.pattern_of(plan))
     return ptx.ceil_divide(args["k"], unit) * (unit // 2)
 
 
@@ -62,9 +61,9 @@ class MetadataFeed:
     def transaction_bytes(self) -> int:
         return self.stage_bytes
 
-    def tensor_map(self, args: Arguments) -> Any:
+    def tensor(self, args: Arguments) -> tensor_maps.Tiled:
         rows = stored_rows(args)
-        return tensor_maps.batched_map(
+        return tensor_maps.Tiled(
             args[self.name],
             "u32",
             (MMA_ROW_BYTES // 4, rows >> 4, ptx.ceil_divide(args["k"], atom_k(self.plan))),

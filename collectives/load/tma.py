@@ -12,9 +12,10 @@ from cutlass import Int32, cute
 from cutebuild.collectives import flow, pipelines, ptx, tensor_maps
 from cutebuild.collectives.contracts import Arguments, Context, Role, Work
 from cutebuild.collectives.load import edges
-from cutebuild.collectives.load.feeds import Feed, feeds, sharers
+from cutebuild.collectives.load.feeds import Feed, feeds
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import abi
+from cutebuild.spec.indexing import sharers
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
@@ -26,13 +27,23 @@ def multicast_mask(ctx: Context, operand: str) -> Int32:
     plan, (cta_m, cta_n) = ctx.plan, ctx.cta
     step = plan.cluster[0] if operand == "a" else plan.cta_group
     first = cta_m if operand == "a" else cta_n * plan.cluster[0] + (cta_m & plan.cta_group - 1)
+    if sharers(plan, operand) == 1:
+        first = cta_m + cta_n * plan.cluster[0]
     pattern = sum(1 << i * step for i in range(sharers(plan, operand)))
     return Int32(pattern) << first + ctx.layer * ctx.layer_size
 
 
 def readers(ctx: Context) -> int:
-    """How many CTAs, or pairs, read what one CTA loads. It is also how many load what one reads."""
+    """How many CTAs, or pairs, read what one CTA loads. It is also how many load what one reads.
+
+    Only they may release its stages. Any other could run a phase ahead, and count in a slow reader's place.
+    """
     return sharers(ctx.plan, "a") + sharers(ctx.plan, "b") - 1
+
+
+def loads_as_pair(plan: Plan) -> bool:
+    """Where stages are converted, each CTA of a pair waits for its own."""
+    return plan.cta_group == 2 and not plan.converts
 
 
 @dataclass(frozen=True)
@@ -51,11 +62,6 @@ class TmaLoad:
         """Those that the tensor maps were made for. In a fallback cluster each CTA takes several slices."""
         return [feed for feed in feeds(as_run(self.ctx.asked)) if feed.name not in self.skipped]
 
-    @property
-    def as_pair(self) -> bool:
-        """Where stages are converted, each CTA of a pair waits for its own."""
-        return self.ctx.plan.cta_group == 2 and not self.ctx.plan.widened
-
     def roles(self) -> dict[str, Role]:
         end = self.pipeline.wait_until_idle if self.ctx.layer_size > 1 else lambda _: None
         return {"load": Role(Pipeline.start, self.load_tile, end, self.warm_up)}
@@ -70,7 +76,7 @@ class TmaLoad:
         )
 
     def load_stage(self, work: Work, k: Int32, pipe_state: PipelineState) -> PipelineState:
-        group = 2 if self.as_pair else 1
+        group = 2 if loads_as_pair(self.ctx.plan) else 1
         self.pipeline.wait_empty(pipe_state)
         with cute.arch.elect_one():
             barrier = self.pipeline.full(pipe_state)
@@ -88,7 +94,7 @@ class TmaLoad:
         mask = multicast_mask(ctx, feed.operand) if sharers(plan, feed.operand) > 1 else None
 
         def load(map: Any, offset: ptx.Int, at: Sequence[ptx.Int]) -> None:
-            tensor_maps.load(map, at, stage + offset, barrier, mask, self.as_pair)
+            tensor_maps.load(map, at, stage + offset, barrier, mask, loads_as_pair(self.ctx.plan))
 
         self.for_own_boxes(feed, work, k, partial(edges.load_box, ctx, feed, load))
 

@@ -5,6 +5,7 @@ A converted copy is up to four times as large as what was loaded, so the copies 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,7 +43,6 @@ class _ConvertedPipeline(Pipeline):
         )
 
 
-@dataclass(frozen=True)
 class MixedInputUmma(Umma):
     def multiply_stage(self, work: Work, k: Int32, pipe_state: Any, acc: Int32) -> None:
         of_a, of_b = (
@@ -52,6 +52,8 @@ class MixedInputUmma(Umma):
 
 
 class MixedInputTmemLoop(TmemLoop):
+    ready: _ConvertedPipeline
+
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         super().__init__(ctx, epilogue)
         plan, self.converters = ctx.plan, ctx.roles["convert"]
@@ -64,21 +66,32 @@ class MixedInputTmemLoop(TmemLoop):
         return super().roles() | {"convert": Role(self.ready.start, self.convert)}
 
     def convert(self, work: Work, pipe_state: Any) -> Any:
+        ctx = self.ctx
+        thread = 32 * (ctx.warp - self.converters.start) + ctx.lane
+        converter = StageConverter(ctx, thread, 32 * len(self.converters))
+
+        def stage(k: Int32, pipe_state: Any) -> None:
+            self.wait_for_room(pipe_state)
+            converter.convert(work, k, pipe_state.stage, pipe_state.copy)
+
+        return self.convert_each(work, pipe_state, stage)
+
+    def wait_for_room(self, pipe_state: Any) -> None:
+        """Until the MMAs have read what this stage's copy replaces."""
+        if self.ready.copies < self.pipeline.stages:
+            self.pipeline.wait_released(self.pipeline.before(pipe_state, self.ready.copies))
+
+    def convert_each(self, work: Work, pipe_state: Any, convert: Callable[[Int32, Any], None]) -> Any:
         """A CTA's copy is read by its own tensor core, so a pair's signal needs no more than the CTA's scope.
 
         A release to the cluster would put a fence for the whole GPU in every stage.
         """
-        ctx, copies = self.ctx, geometry.converted_stages(self.ctx.plan)
-        thread = 32 * (ctx.warp - self.converters.start) + ctx.lane
-        converter = StageConverter(ctx, thread, 32 * len(self.converters))
 
         def stage(k: Int32, pipe_state: Any) -> Any:
             self.pipeline.wait_full(pipe_state)
-            if copies < self.pipeline.stages:
-                self.pipeline.wait_released(self.pipeline.before(pipe_state, copies))
-            converter.convert(work, k, pipe_state.stage, pipe_state.copy)
+            convert(k, pipe_state)
             cute.arch.sync_warp()
-            pipelines.arrive(self.ready.full(pipe_state), ctx.lane == 0, self.leader)
+            pipelines.arrive(self.ready.full(pipe_state), self.ctx.lane == 0, self.leader)
             return self.ready.after(pipe_state)
 
         return flow.repeat(work.k_begin, work.k_end, pipe_state, stage)

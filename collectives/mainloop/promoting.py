@@ -25,11 +25,7 @@ class PromotingTmemLoop(TmemLoop):
         self.acc = RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, "f32").declare()
         self.scales = Scales(ctx, self.place).declare()
 
-    def multiply_tile(self, work: Work, turn: Turn) -> Turn:
-        def stage(k: Int32, turn: Turn) -> Turn:
-            return TmemLoop.multiply_tile(self, work._replace(k_begin=k, k_end=k + 1), turn)
-
-        return flow.repeat(work.k_begin, work.k_end, turn, stage)
+    multiply_tile = TmemLoop.multiply_by_stage
 
     def consume(self, work: Work, turn: Turn) -> Turn:
         def stage(k: Int32, handover: PipelineState) -> PipelineState:

@@ -1,4 +1,4 @@
-"""The mainloop of SM90 and SM120: the warps that multiply hold the accumulator and run the epilogue.
+"""The mainloop of warp MMA and wgmma: the warps that multiply hold the accumulator and run the epilogue.
 
 Cooperative has one consumer warp group. Pingpong has two that take tiles in turn, so that one group's
 epilogue runs under the other's MMAs.
@@ -16,6 +16,7 @@ from cutebuild.collectives.contracts import Context, Role, Sink, State, Work
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.pipelines import Consumer, Pipeline, PipelineState
 from cutebuild.spec import geometry
+from cutebuild.spec.indexing import sharers
 
 
 class MathState(NamedTuple):
@@ -48,7 +49,8 @@ class RegisterLoop:
 
     def compute(self, work: Work, state: MathState, issued: Callable[[], None] = lambda: None) -> MathState:
         consume = self.epilogue.prepare(work, self.math.place)
-        pipe_state = self.math.multiply(work, Consumer(self.pipeline, self.release, issued), state.pipe_state)
+        stages = Consumer(self.pipeline, self.release, issued, self.ctx.plan.cp_async != "ab")
+        pipe_state = self.math.multiply(work, stages, state.pipe_state)
         return MathState(pipe_state, state.tiles + 1, consume(self.math.acc, state.epilogue))
 
     def take_turn(self, work: Work, state: MathState) -> MathState:
@@ -71,10 +73,12 @@ class RegisterLoop:
         """Lane i tells the i-th CTA that loads for this one: those of its column, then of its row."""
         ctx, (along_m, _, _) = self.ctx, self.ctx.plan.cluster
         rank, signals = None, ctx.lane < tma.readers(ctx)
-        if ctx.layer_size > 1:
-            other_n = ctx.lane - along_m + Int32(ctx.lane - along_m >= ctx.cta[1])
+        if tma.readers(ctx) > 1:
+            column = sharers(ctx.plan, "b")
+            other_n = ctx.lane - column + Int32(ctx.lane - column >= ctx.cta[1])
+            other_m = ctx.lane if column == along_m else ctx.cta[0]
             rank = ptx.select(
-                ctx.lane < along_m, ctx.lane + along_m * ctx.cta[1], ctx.cta[0] + along_m * other_n
+                ctx.lane < column, other_m + along_m * ctx.cta[1], ctx.cta[0] + along_m * other_n
             )
             rank = ptx.select(signals, rank, 0) + ctx.layer * ctx.layer_size
         pipelines.arrive(

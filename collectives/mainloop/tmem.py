@@ -31,7 +31,8 @@ class TmemLoop:
         self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
         self.math, self.epilogue_warps = ctx.parts.mma.device_class(), len(ctx.roles["epilogue"])
         # A later allocation may not be larger than an earlier one, so a kernel with several takes it all.
-        self.columns = self.layout.allocated if ctx.owns_tmem else geometry.TMEM_COLUMNS
+        self.columns = plan.tmem_columns if ctx.owns_tmem else geometry.tmem_capacity(plan)
+        self.exclusive = ".exclusive" if self.columns > geometry.SHARED_TMEM_COLUMNS else ""
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
         self.pipeline = Pipeline.create(
             ctx.barriers, plan.stages, ctx.parts.loader.arrivals, tma.readers(ctx)
@@ -48,9 +49,14 @@ class TmemLoop:
             "mma": Role(self.begin_multiply, self.multiply),
         }
 
+    @property
+    def users(self) -> int:
+        """The warps that need the address of the tensor memory."""
+        return self.epilogue_warps + 1
+
     def attach(self, carried: State) -> Turn:
         tensor_memory.fence_before_sync()
-        ptx.asm(f"bar.sync {self.ctx.first_named_barrier}, {32 * (self.epilogue_warps + 1)};")
+        ptx.asm(f"bar.sync {self.ctx.first_named_barrier}, {32 * self.users};")
         tensor_memory.fence_after_sync()
         return Turn(ptx.shuffle(ptx.load_shared(self.allocation)[0], 0), Pipeline.start(), carried)
 
@@ -60,7 +66,8 @@ class TmemLoop:
 
     def begin_multiply(self) -> Turn:
         group = self.ctx.plan.cta_group
-        text = f"tcgen05.alloc.cta_group::{group}.sync.aligned.shared::cta.b32 [$0], {self.columns};"
+        text = f"tcgen05.alloc{self.exclusive}.cta_group::{group}.sync.aligned.shared::cta.b32"
+        text += f" [$0], {self.columns};"
         if self.ctx.owns_tmem:
             text += f"\ntcgen05.relinquish_alloc_permit.cta_group::{group}.sync.aligned;"
         ptx.asm(text, self.allocation)
@@ -73,20 +80,35 @@ class TmemLoop:
             self.ctx.rank == self.leader, turn, lambda t: self.multiply_tile(work, t), lambda t: t
         )
 
+    def multiply_by_stage(self, work: Work, turn: Turn) -> Turn:
+        """As `multiply_tile`, but each stage's sum is handed over by itself."""
+
+        def stage(k: Int32, turn: Turn) -> Turn:
+            return TmemLoop.multiply_tile(self, work._replace(k_begin=k, k_end=k + 1), turn)
+
+        return flow.repeat(work.k_begin, work.k_end, turn, stage)
+
     def multiply_tile(self, work: Work, turn: Turn) -> Turn:
-        ctx = self.ctx
-        math = self.math.create(ctx, turn.tmem)
-        pair = 2 * ctx.plan.cta_group - 1  # times a mask of leaders, it adds their peers
-        loaders = (tma.multicast_mask(ctx, "a") | tma.multicast_mask(ctx, "b")) * pair
-
-        def release(pipe_state: PipelineState) -> None:
-            umma.commit(ctx, self.pipeline.empty(pipe_state), loaders)
-
+        math, release = self.math.create(self.ctx, turn.tmem), self.releaser()
         self.handovers.wait_empty(turn.handover)
         pipe_state = math.multiply(work, self.ready, turn.carried, self.accumulator(turn), release)
         with cute.arch.elect_one():
-            umma.commit(ctx, self.handovers.full(turn.handover), Int32(pair) << ctx.rank)
+            self.hand_over(turn)
         return Turn(turn.tmem, self.handovers.after(turn.handover), pipe_state)
+
+    @property
+    def pair(self) -> int:
+        """Times a mask of leaders, it adds their peers."""
+        return 2 * self.ctx.plan.cta_group - 1
+
+    def releaser(self) -> umma.Release:
+        """What gives a stage back to its loaders, once the MMAs so far are complete."""
+        loaders = (tma.multicast_mask(self.ctx, "a") | tma.multicast_mask(self.ctx, "b")) * self.pair
+        return lambda pipe_state: umma.commit(self.ctx, self.pipeline.empty(pipe_state), loaders)
+
+    def hand_over(self, turn: Turn) -> None:
+        """Likewise the accumulator, to the epilogue."""
+        umma.commit(self.ctx, self.handovers.full(turn.handover), Int32(self.pair) << self.ctx.rank)
 
     def begin_epilogue(self) -> Turn:
         return self.attach(self.epilogue.begin())
@@ -126,7 +148,7 @@ class TmemLoop:
         def free() -> None:
             tensor_memory.fence_after_sync()
             ptx.asm(
-                f"tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 $0, {self.columns};",
+                f"tcgen05.dealloc{self.exclusive}.cta_group::{group}.sync.aligned.b32 $0, {self.columns};",
                 ptx.load_shared(self.allocation)[0],
             )
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from cutlass import Int32, Int64
 
-from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Context, Place, Work, row_of_b, rows_of
+from cutebuild.collectives import indices, ptx
+from cutebuild.collectives.contracts import Context, Place, Work, row_of_a, row_of_b, rows_of
 from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.mma.warp_mma import WarpMma
 from cutebuild.collectives.mma.wgmma import PromotingWgmma, Wgmma
 from cutebuild.collectives.pipelines import Consumer, PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, indexing
 from cutebuild.spec.formats import FORMATS
 
 
@@ -58,14 +58,21 @@ class Scales:
     def fetch(self, work: Work, k: Int32) -> None:
         """Start loading a K tile's scales."""
         ctx = self.ctx.within(work) if self.ctx.plan.group_by == "list" else self.ctx
-        first_row = work.m + self.place.row + (ctx.lane >> 2)
+        first_row = self.place.row + (ctx.lane >> 2)
         first_column = self.place.column + (0 if self.run else ctx.lane)
         places = [
-            *(("a", first_row + row) for row in self.rows),
+            *(("a", row_of_a(ctx, work, first_row + row)) for row in self.rows),
             *(("b", row_of_b(ctx, work, first_column + column)) for column in self.columns),
         ]
         for i, (operand, row) in enumerate(places):
-            ptx.asm(f"ld.global.b32 {self.names[1]}{i}, [$0];", scale_address(ctx, work, operand, row, k))
+            load = f"ld.global.b32 {self.names[1]}{i}, [$0];"
+            if name := indexing.gathered(ctx.plan).get(operand):
+                entry = indices.read_once(ctx, name, row, row < rows_of(ctx.within(work).args, operand))
+                row = indices.checked(ctx, name, entry)
+                address = _line_address(ctx, work, operand, row, _block(ctx, operand, k))
+                ptx.asm(f"mov.b32 {self.names[1]}{i}, 0;\n@$1 {load}", address, row >= 0)
+            else:
+                ptx.asm(load, scale_address(ctx, work, operand, row, k))
 
     def advance(self, work: Work, k: Int32) -> None:
         """Make those that were fetched last the present ones, and fetch the next."""
@@ -73,13 +80,13 @@ class Scales:
         ptx.asm("\n".join(f"mov.b32 {now}{i}, {ahead}{i};" for i in range(count)))
         self.fetch(work, k + 1)
 
-    def read(self, pipe_state: PipelineState) -> None:
+    def read(self, work: Work, pipe_state: PipelineState) -> None:
         """Make a stage's the present ones, where a loader has put them there."""
         ctx, (rows, _) = self.ctx, geometry.staged_scales(self.ctx.plan)
         start = ctx.start_of("f32_scales") + scale_slot(ctx, pipe_state) * (
             ctx.layout.regions["f32_scales"].bytes // 2
         )
-        of_a = start + 4 * (self.place.row + (ctx.lane >> 2))
+        of_a = start + 4 * (scale_skew(ctx, work) + self.place.row + (ctx.lane >> 2))
         first = ptx.divide(self.place.column, self.run)[0] if self.run else self.place.column
         last = geometry.warp_tile(ctx.plan).columns - 1
         places = [of_a + 4 * row for row in self.rows]
@@ -114,12 +121,24 @@ def scale_slot(ctx: Context, pipe_state: PipelineState) -> Int32:
     return pipe_state.stage + pipe_state.phase * ctx.plan.stages
 
 
+def scale_skew(ctx: Context, work: Work) -> ptx.Int:
+    """A group may start at any row, and its slot starts at the multiple of four before that."""
+    return work.m & 3 if geometry.staged_scales(ctx.plan)[0] > geometry.cta_tile(ctx.plan)[0] else 0
+
+
 def scale_address(ctx: Context, work: Work, operand: str, row: Int32, k: Int32) -> Int64:
     """Past an end they are the last scales, and multiply zeros."""
-    args, name = ctx.args, f"{operand}_scales"
-    block = ptx.minimum(k, ptx.divide(args["k"] - 1, ctx.plan.tile[2])[0])
-    row = ptx.minimum(row, rows_of(args, operand) - 1)
+    block, row = _block(ctx, operand, k), ptx.minimum(row, rows_of(ctx.args, operand) - 1)
     line = ptx.divide(row, FORMATS[getattr(ctx.plan, operand)].block_rows)[0]
+    return _line_address(ctx, work, operand, line, block)
+
+
+def _block(ctx: Context, operand: str, k: Int32) -> Int32:
+    return ptx.minimum(k, ptx.divide(ctx.args["k"] - 1, FORMATS[getattr(ctx.plan, operand)].block)[0])
+
+
+def _line_address(ctx: Context, work: Work, operand: str, line: Int32, block: Int32) -> Int64:
+    args, name = ctx.args, f"{operand}_scales"
     start = args[name] + Int64(work.batch) * args[f"{name}_batch_pitch"] + Int64(line) * args[f"{name}_pitch"]
     return start + Int64(block) * args[f"{name}_block_pitch"]
 
@@ -128,11 +147,10 @@ def scale_address(ctx: Context, work: Work, operand: str, row: Int32, k: Int32) 
 class BlockwiseWgmma(PromotingWgmma):
     scales: Scales
 
-    @staticmethod
-    def create(ctx: Context, warp: Int32) -> Wgmma:
+    @classmethod
+    def create(cls, ctx: Context, warp: Int32) -> Wgmma:
         plain = Wgmma.create(ctx, warp)
-        kind = BlockwiseWgmma if "f32_scales" in ctx.layout.regions else FetchingWgmma
-        return kind(**vars(plain), scales=Scales(ctx, plain.place).declare())
+        return cls(**vars(plain), scales=Scales(ctx, plain.place).declare())
 
     def issue_piece(self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, column: int) -> None:
         super().issue_piece(work, k, pipe_state, mma_row, column)
@@ -140,14 +158,14 @@ class BlockwiseWgmma(PromotingWgmma):
             self.take_scales(work, k, pipe_state)
 
     def take_scales(self, work: Work, k: Int32, pipe_state: PipelineState) -> None:
-        self.scales.read(pipe_state)
+        self.scales.read(work, pipe_state)
 
     def promote(self, mma_row: int, column: int) -> None:
         self.scales.add(self.acc, mma_row, column, self.partial.names(0, 0, self.partial.columns))
 
 
 class FetchingWgmma(BlockwiseWgmma):
-    """Beside a user's loader, which puts no scales in the stages."""
+    """Where the stages leave no room for the scales, or a gathering or a user's loader puts none there."""
 
     def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
         self.scales.fetch(work, work.k_begin)

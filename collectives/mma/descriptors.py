@@ -17,7 +17,7 @@ TCGEN05_VERSION = 1 << 14
 
 def address_field(address: Int32) -> Int32:
     """Drop the cluster rank, which a shared address carries in its upper bits, and count in 16 bytes."""
-    return (address & 0x3FFFF) >> 4
+    return (address & 0x7FFFF) >> 4
 
 
 def descriptor(low: Int32, high: int) -> Int64:

@@ -6,7 +6,7 @@ eight from 8t on, of both operands, and gives them to two MMAs: weights need no 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from math import gcd
 
 from cutlass import Int32
 
@@ -19,23 +19,26 @@ STEP = 32
 
 
 class NarrowReader(FragmentReader):
-    """A lane's eight elements and their scale as they are stored, for each 8 rows."""
+    """A lane's eight elements and their scales as they are stored, for each 8 rows."""
 
     def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
         source, lane = Converter(self.ctx, self.operand), self.ctx.lane
         format, row = source.format, self.first_row + (lane >> 2)
         k_offset, along = STEP * step, 8 * (lane & 3)
-        first, rows = source.address(stage, row, k_offset, along), range(0, self.rows, 8)
-        words = tuple(
-            x for i in rows for x in ptx.load_shared(first + i * source.tile.swizzle_bytes, format.bits)
-        )
-        if not format.scale or (previous and k_offset % format.block):
+        rows, pitch = range(0, self.rows, 8), source.tile.swizzle_bytes
+        if format.is_prepared:
+            first = source.address(stage, row, k_offset)
+            words = tuple(source.restored(ptx.load_shared(first + i * pitch, 16), lane & 3) for i in rows)
+        else:
+            first = source.address(stage, row, k_offset, along)
+            words = tuple(x for i in rows for x in ptx.load_shared(first + i * pitch, format.bits))
+        if not format.scale or (previous and source.grain % STEP == 0 and k_offset % source.grain):
             return Fragment(words, previous.scales if previous else ())
-        along = along if format.block < STEP else 0
-        return Fragment(words, tuple(source.scale(work, k, stage, row + i, k_offset, along) for i in rows))
+        places = [along + j for j in range(0, 8, gcd(source.grain, 8))] if source.grain % STEP else [0]
+        scales = (source.scale(work, k, stage, row + i, k_offset, place) for i in rows for place in places)
+        return Fragment(words, tuple(scales))
 
 
-@dataclass(frozen=True)
 class MixedInputWarpMma(WarpMma):
     readers = NarrowReader, NarrowReader
 
@@ -53,10 +56,5 @@ class MixedInputWarpMma(WarpMma):
     def converted(self, operand: str, stored: Fragment) -> list[list[Int32]]:
         """Four pairs for each 8 rows."""
         source = Converter(self.ctx, operand)
-        count = source.format.bits // 4
-        blocks = [stored.registers[i : i + count] for i in range(0, len(stored.registers), count)]
-        scales = stored.scales or [None] * len(blocks)
-        return [
-            [pair for word in words for pair in source.pairs(word, scale)]
-            for words, scale in zip(blocks, scales, strict=True)
-        ]
+        pairs = source.pairs(stored.registers, stored.scales)
+        return [pairs[i : i + 4] for i in range(0, len(pairs), 4)]

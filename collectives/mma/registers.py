@@ -9,11 +9,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from cutlass import Float32
+
 from cutebuild.collectives import convert, ptx
+from cutebuild.collectives.contracts import Accumulator
 
 
 @dataclass(frozen=True)
-class RegisterTile:
+class RegisterTile(Accumulator):
     name: str
     mma_rows: int
     columns: int
@@ -35,11 +38,19 @@ class RegisterTile:
     def operand(self, mma_row: int, column: int, width: int) -> str:
         return "{ " + ", ".join(self.names(mma_row, column, width)) + " }"
 
-    def clear(self) -> None:
-        ptx.asm("\n".join(f"mov.b32 {name}, 0;" for name in self.names(0, 0, self.mma_rows * self.columns)))
+    @property
+    def every_name(self) -> list[str]:
+        return self.names(0, 0, self.mma_rows * self.columns)
 
-    def fork(self) -> RegisterTile:
-        return self
+    def clear(self) -> None:
+        ptx.asm("\n".join(f"mov.b32 {name}, 0;" for name in self.every_name))
+
+    def scale(self, factor: float) -> None:
+        ptx.asm("\n".join(f"mul.rn.f32 {name}, {name}, $0;" for name in self.every_name), Float32(factor))
+
+    def add(self, other: RegisterTile) -> None:
+        pairs = zip(self.every_name, other.every_name, strict=True)
+        ptx.asm("\n".join(f"add.f32 {total}, {total}, {part};" for total, part in pairs))
 
     def read(self, mma_row: int, column: int, width: int) -> list[Any]:
         words = ptx.read_registers(*self.names(mma_row, column, width))

@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cutlass import Int32
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Work
-from cutebuild.collectives.load.metadata import first_half
+from cutebuild.collectives.load.metadata import atom_k, first_half
 from cutebuild.collectives.mma import descriptors
-from cutebuild.collectives.mma.metadata import steps_per_half
 from cutebuild.collectives.mma.umma import UNSWIZZLED, Umma
 from cutebuild.collectives.pipelines import PipelineState
 from cutebuild.spec import geometry
-from cutebuild.spec.sparsity import ATOM_ROWS, LINE_BYTES
+from cutebuild.spec.sparsity import ATOM_ROWS, LINE_BYTES, pattern_of
 
 _SPARSE = 1 << 2  # in the instruction descriptor, above the selector
+_SINGLE_FP4 = 1 << 12  # its sparsity version: the metadata names elements, not pairs
 
 
-@dataclass(frozen=True)
 class SparseUmma(Umma):
     def multiply_stage(self, work: Work, k: Int32, pipe_state: PipelineState, acc: Int32) -> None:
-        """An atom of metadata is four columns. An MMA names two, and with wide elements selects one."""
+        """An atom of metadata is four columns. An MMA takes two or four, or selects one of two."""
         plan, stage = self.ctx.plan, pipe_state.stage
         columns = self.tmem + geometry.tmem_map(plan).a_metadata
+        flags = _SPARSE | (_SINGLE_FP4 if plan.kind.startswith("mxf4") and pattern_of(plan) == "2:4" else 0)
         self.copy_metadata(stage, columns)
         for k_atom in range(geometry.scale_tile(plan, "a").k_atoms):
             self.copy_scales(stage, k_atom, k_atom)
-        for step, k_offset in enumerate(range(0, plan.tile[2], plan.instruction_k)):
-            half, selector = divmod(step, steps_per_half(plan))
+        for k_offset in range(0, plan.tile[2], plan.instruction_k):
+            half, selector = divmod(4 * k_offset // atom_k(plan), 2)
             operands = self.a.at(stage, k_offset // 2), self.b.at(stage, k_offset)
             keep = True if k_offset else k != work.k_begin
             metadata = columns + 2 * (first_half(plan, k) + half)
-            self.issue(work, acc, operands, k_offset, keep, _SPARSE | selector, metadata)
+            self.issue(work, acc, operands, k_offset, keep, flags | selector, metadata)
 
     def copy_metadata(self, stage: Int32, columns: Int32) -> None:
         ctx, plan = self.ctx, self.ctx.plan

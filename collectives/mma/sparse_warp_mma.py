@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cutlass import Int32
 
 from cutebuild.collectives.contracts import Work
-from cutebuild.collectives.mma.metadata import MetadataReader, steps_per_half
+from cutebuild.collectives.mma.metadata import metadata_word, steps_per_half
 from cutebuild.collectives.mma.warp_mma import Fragment, FragmentReader, WarpMma
 
 
-@dataclass(frozen=True)
 class CompressedReader(FragmentReader):
     def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
         fragment = super().read(work, k, stage, step, previous)
         if previous and step % steps_per_half(self.ctx.plan):
             return fragment._replace(metadata=previous.metadata)
-        reader = MetadataReader(self.ctx, self.first_row)
-        words = tuple(reader.word(work, k, stage, row, step) for row in range(0, self.rows, 16))
+        rows = (self.first_row + row for row in range(0, self.rows, 16))
+        words = tuple(metadata_word(self.ctx, work, k, stage, row, step) for row in rows)
         return fragment._replace(metadata=words)
 
 
-@dataclass(frozen=True)
 class DoubleDepthReader(FragmentReader):
     def matrices(self, stage: Int32, step: int, row: int) -> tuple[Int32, ...]:
         near, far = super().matrices(stage, 2 * step, row), super().matrices(stage, 2 * step + 1, row)
         return (*near[:2], *far[:2], *near[2:], *far[2:])
 
 
-@dataclass(frozen=True)
 class SparseWarpMma(WarpMma):
     readers = CompressedReader, DoubleDepthReader
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cutlass import Int32
 
 from cutebuild.collectives.contracts import Context, Work
-from cutebuild.collectives.mma.metadata import MetadataReader, steps_per_half
+from cutebuild.collectives.mma.metadata import metadata_word, steps_per_half
 from cutebuild.collectives.mma.wgmma import Metadata, PromotingWgmma, Wgmma
 from cutebuild.collectives.pipelines import Consumer, PipelineState
 
 
-@dataclass(frozen=True)
 class SparseWgmma(Wgmma):
     """An MMA in flight still reads its metadata register. So a stage goes in two groups, each with its own
     registers, and one group runs while the other's are loaded."""
@@ -34,15 +31,14 @@ class SparseWgmma(Wgmma):
     def metadata(
         self, work: Work, k: Int32, pipe_state: PipelineState, mma_row: int, steps: range
     ) -> dict[int, Metadata]:
-        reader, count = MetadataReader(self.ctx, self.place.row), steps_per_half(self.ctx.plan)
+        row, count = self.place.row + 64 * mma_row, steps_per_half(self.ctx.plan)
         halves = sorted({step // count for step in steps})
-        words = {half: reader.word(work, k, pipe_state.stage, 64 * mma_row, half * count) for half in halves}
+        words = {i: metadata_word(self.ctx, work, k, pipe_state.stage, row, i * count) for i in halves}
         return {step: (words[step // count], step % count) for step in steps}
 
     def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:
         return super().multiply(work, stages.after_reads(), pipe_state)  # of the metadata
 
 
-@dataclass(frozen=True)
 class SparsePromotingWgmma(SparseWgmma, PromotingWgmma):
     """The promoting loop, with the sparse one's metadata and fence."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,25 @@ def fence_after_sync() -> None:
 
 def fence_before_sync() -> None:
     ptx.asm("tcgen05.fence::before_thread_sync;")
+
+
+def store_rows(address: Int32, words: Sequence[Int32]) -> None:
+    """Each lane's words, to as many columns of its own lane there. They arrive by `wait_for_stores`."""
+    ptx.asm(
+        f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {ptx.vector('$', len(words), 1)};",
+        address,
+        *words,
+    )
+
+
+def load_row(address: Int32) -> Int32:
+    """One column, of which each lane gets the word of its own lane there."""
+    text = "tcgen05.ld.sync.aligned.32x32b.x1.b32 { #0 }, [$0];\ntcgen05.wait::ld.sync.aligned;"
+    return ptx.asm(text, address, out=[Int32])[0]
+
+
+def wait_for_stores() -> None:
+    ptx.asm("tcgen05.wait::st.sync.aligned;")
 
 
 @dataclass

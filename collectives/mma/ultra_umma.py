@@ -7,8 +7,6 @@ one shape run in order, so those wait until the last with K = 96 is complete.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cutlass import Boolean, Int32, Int64, cute
 
 from cutebuild.collectives import flow, ptx
@@ -31,9 +29,10 @@ def _straddling(operand: OperandDescriptors, stage: Int32, k: int, following: In
     return descriptors.descriptor(start | rest << 16, operand.high | _ABSOLUTE_LEADING)
 
 
-@dataclass(frozen=True)
 class UltraUmma(Umma):
     """Scales arrive with their stage, and pass through three atoms' worth of tensor memory in turn."""
+
+    step_k = 64  # of what is left after the last three stages
 
     def multiply(
         self, work: Work, pipeline: Pipeline, pipe_state: PipelineState, acc: Int32, release: Release
@@ -55,7 +54,7 @@ class UltraUmma(Umma):
         flow.when(
             (count > 0) & (rest < work.k_end), lambda: pipeline.wait_released(pipeline.before(pipe_state, 1))
         )
-        return self.multiply_from(rest, work, pipeline, pipe_state, acc, release)
+        return flow.repeat(rest, work.k_end, pipe_state, self.step(work, pipeline, acc, release))
 
     def multiply_into_last(
         self, pipe_states: list[PipelineState], work: Work, acc: Int32, keep: Boolean, release: Release

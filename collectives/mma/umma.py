@@ -18,11 +18,12 @@ from cutebuild.spec.abi import FORMAT_CODES
 _ELEMENT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "f32": 2, "u8": 0, "s8": 1, **FORMAT_CODES}
 _PACKED_FP4_CODE = 1
 _ACCUMULATOR_CODES = {"f16": 0, "f32": 1, "s32": 2}
-STEP_BITS = 256  # of each row's K, in one MMA
+_DOUBLE_K = {"f8f6f4": 1 << 29, "mxf8f6f4": -(1 << 31), "mxf4nvf4": 1 << 3}  # by kind
 # A descriptor's upper half: 8 lines of 16 bytes to a group.
 UNSWIZZLED = 128 >> 4 | descriptors.TCGEN05_VERSION
 
 Release = Callable[[PipelineState], None]
+Step = Callable[[Int32, PipelineState], PipelineState]  # the body of a loop over K tiles
 
 
 def instruction_descriptor(ctx: Context) -> Int32:
@@ -43,6 +44,8 @@ def instruction_descriptor(ctx: Context) -> Int32:
         | plan.tile[1] // 8 << 17
         | plan.tile[0] // 16 << 24
     )
+    if geometry.has_double_k(plan):
+        fixed |= _DOUBLE_K[plan.tcgen05_kind]
     return Int32(fixed) | element("a") << 7 | element("b") << 10
 
 
@@ -70,20 +73,16 @@ class Umma:
     def create(cls, ctx: Context, tmem: Int32) -> Umma:
         return cls(ctx, tmem, OperandDescriptors.create(ctx, "a"), OperandDescriptors.create(ctx, "b"))
 
+    @property
+    def step_k(self) -> int:
+        return self.ctx.plan.instruction_k
+
     def multiply(
         self, work: Work, pipeline: Pipeline, pipe_state: PipelineState, acc: Int32, release: Release
     ) -> PipelineState:
-        return self.multiply_from(work.k_begin, work, pipeline, pipe_state, acc, release)
+        return flow.repeat(work.k_begin, work.k_end, pipe_state, self.step(work, pipeline, acc, release))
 
-    def multiply_from(
-        self,
-        first: Int32,
-        work: Work,
-        pipeline: Pipeline,
-        pipe_state: PipelineState,
-        acc: Int32,
-        release: Release,
-    ) -> PipelineState:
+    def step(self, work: Work, pipeline: Pipeline, acc: Int32, release: Release) -> Step:
         def stage(k: Int32, pipe_state: PipelineState) -> PipelineState:
             pipeline.wait_full(pipe_state)
             tensor_memory.fence_after_sync()
@@ -92,7 +91,7 @@ class Umma:
                 release(pipe_state)
             return pipeline.after(pipe_state)
 
-        return flow.repeat(first, work.k_end, pipe_state, stage)
+        return stage
 
     def multiply_stage(self, work: Work, k: Int32, pipe_state: PipelineState, acc: Int32) -> None:
         """The tensor core runs copies and MMAs in order, so one set of scale columns serves every stage."""
@@ -102,7 +101,7 @@ class Umma:
         self.issue_stages(work, k, pipe_state.stage, pipe_state.stage, acc)
 
     def issue_stages(self, work: Work, k: Int32, of_a: Int32, of_b: Int32, acc: Int32) -> None:
-        for k_offset in range(0, self.a.tile.k, STEP_BITS // self.a.tile.smem_bits):
+        for k_offset in range(0, self.a.tile.k, self.step_k):
             operands = self.a.at(of_a, k_offset), self.b.at(of_b, k_offset)
             self.issue(work, acc, operands, k_offset, True if k_offset else k != work.k_begin)
 
@@ -129,13 +128,17 @@ class Umma:
         self,
         work: Work,
         acc: Int32,
-        operands: tuple[Int64, Int64],
+        operands: tuple[Int64 | Int32, Int64],
         k_offset: int,
         keep: Boolean | bool,
         flags: int = 0,
         metadata: Int32 | None = None,
+        shift: int = 0,
     ) -> None:
-        """`k_offset` counts K from the first scale in tensor memory. `flags` join the descriptor's bits."""
+        """`k_offset` counts K from the first scale in tensor memory. `flags` join the descriptor's bits.
+
+        A is a descriptor, or an address in tensor memory. What is kept is first divided by 2 to the `shift`.
+        """
         plan, format = self.ctx.plan, self.ctx.plan.multiplied("a")
         opcode = (
             f"tcgen05.mma{'.sp' if plan.sparse else ''}.cta_group::{plan.cta_group}.kind::{plan.tcgen05_kind}"
@@ -149,9 +152,10 @@ class Umma:
             opcode, where = f"{opcode}.block_scale.block{format.block >> plan.sparse}", "[$5], [$6], "
             shape |= byte << 29 | byte << 4
         sparsity = f"[${5 + len(scales)}], " if plan.sparse else ""
+        a = "[$1]" if isinstance(operands[0], Int32) else "$1"
         ptx.asm(
             "{\n.reg .pred keep;\nsetp.ne.b32 keep, $4, 0;\n"
-            f"{opcode} [$0], $1, $2, {sparsity}$3, {where}keep;\n}}",
+            f"{opcode} [$0], {a}, $2, {sparsity}$3, {where}keep{f', {shift}' if shift else ''};\n}}",
             acc,
             *operands,
             shape,

@@ -1,8 +1,8 @@
-"""Warp-level MMA (mma.sync), plain and block-scaled: SM120's math, most of which Hopper runs too."""
+"""Warp-level MMA (mma.sync), plain and block-scaled: the math of Ampere, Ada and SM120."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -39,12 +39,15 @@ class FragmentReader:
     rows: int
 
     def read(self, work: Work, k: Int32, stage: Int32, step: int, previous: Fragment | None) -> Fragment:
-        registers = tuple(x for row in range(0, self.rows, 16) for x in self.matrices(stage, step, row))
+        registers = self.registers(stage, step)
         format = FORMATS[getattr(self.ctx.plan, self.operand)]
         atom, byte = divmod(step * self.ctx.plan.instruction_k // format.block, 4)
         if format.mma_scale is None:
             return Fragment(registers, ())
         return Fragment(registers, previous.scales if byte and previous else self.scales(work, stage, atom))
+
+    def registers(self, stage: Int32, step: int) -> tuple[Int32, ...]:
+        return tuple(x for row in range(0, self.rows, 16) for x in self.matrices(stage, step, row))
 
     def matrices(self, stage: Int32, step: int, row: int) -> tuple[Int32, ...]:
         """16 rows (or a last 8) by 32 bytes, as the 8 x 16-byte matrices that the instruction lists."""
@@ -70,6 +73,8 @@ class FragmentReader:
         base = ctx.start_of(self.operand) + varying + stage * tile.bytes
         text = f"ldmatrix.sync.aligned.{form} {ptx.vector('#', count)}, [$0+{fixed}];"
         words = ptx.asm(text, base, out=[Int32] * count)
+        if ctx.plan.kind == "tf32" and self.operand in ctx.plan.cp_async:  # TMA would have rounded them
+            return tuple(map(ptx.rounded_to_tf32, words))
         # ldmatrix leaves FP4 in the low bits of each byte, and the MMA looks for it in bits 2 to 5.
         return tuple(word << 2 for word in words) if (tile.bits, tile.smem_bits) == (4, 8) else words
 
@@ -82,7 +87,10 @@ class FragmentReader:
         start = (work.m if is_a else work.n) >> halved & 127
         if (geometry.cta_tile(ctx.plan)[not is_a] >> halved) % 128 == 0:
             start = 0
-        first = start + (self.first_row >> halved) + (ctx.lane >> 2) + (8 * (ctx.lane & 1) if is_a else 0)
+        own, half_rows = (ctx.lane >> 2) + (8 * (ctx.lane & 1) if is_a else 0), 128 * tile.row_atoms >> halved
+        if is_a and halved:  # its rows come from the halves in turn
+            own = (own >> 1) + (own & 1) * half_rows
+        first = start + (self.first_row >> halved) + own
 
         # Rows 32 apart have their words side by side, so a warp with whole runs of 64 loads them in pairs.
         run = 64 if isinstance(start, int) and (self.rows >> halved) % 64 == 0 else 32
@@ -94,8 +102,8 @@ class FragmentReader:
             place = atom * geometry.SCALE_ATOM_BYTES + geometry.place_in_scale_atom(row)
             return ptx.load_shared(base + place, run // 8)
 
-        halves = range(0, 128 * tile.row_atoms, 128 * tile.row_atoms >> halved)
-        rows = range(0, self.rows >> halved, 16 if is_a else 8)
+        halves = [0] if is_a else range(0, 128 * tile.row_atoms, half_rows)
+        rows = range(0, self.rows >> halved, 16 >> halved if is_a else 8)
         return tuple(words(half + row - (row % run & 32))[row % run >> 5] for half in halves for row in rows)
 
 
@@ -133,16 +141,16 @@ class WarpMma:
         a = self.readers[0](self.ctx, "a", self.place.row, 16 * self.acc.mma_rows)
         b = self.readers[1](self.ctx, "b", self.place.column, self.acc.columns)
 
+        def read(k: Int32, stage: Int32, step: int, before: Sequence[Fragment | None]) -> Fragments:
+            return a.read(work, k, stage, step, before[0]), b.read(work, k, stage, step, before[1])
+
         def first_step(k: Int32, pipe_state: PipelineState) -> Fragments:
             stages.pipeline.wait_full(pipe_state)
-            return a.read(work, k, pipe_state.stage, 0, None), b.read(work, k, pipe_state.stage, 0, None)
+            return read(k, pipe_state.stage, 0, (None, None))
 
         def all_but_last_step(k: Int32, pipe_state: PipelineState, now: Fragments) -> Fragments:
             for step in range(1, steps):
-                ahead = (
-                    a.read(work, k, pipe_state.stage, step, now[0]),
-                    b.read(work, k, pipe_state.stage, step, now[1]),
-                )
+                ahead = read(k, pipe_state.stage, step, now)
                 self.issue(step - 1, *now)
                 now = ahead
             stages.after_reads().release(pipe_state, None)

@@ -22,6 +22,12 @@ def mma_elements(plan: Plan) -> str:
     return ".".join("tf32" if plan.kind == "tf32" else plan.multiplied(x).element for x in "ab")
 
 
+def warpgroup_place(plan: Plan, warp: Int32) -> Place:
+    """The first row and column of the warp's warpgroup."""
+    tile, (group_n, group_m) = geometry.warp_tile(plan), ptx.divide(warp >> 2, plan.warp_grid[0] // 4)
+    return Place(group_m * tile.mma_rows * 64, group_n * tile.columns)
+
+
 @dataclass(frozen=True)
 class Wgmma:
     """Keeps one stage's MMAs in flight while it waits for the next stage."""
@@ -34,9 +40,7 @@ class Wgmma:
 
     @staticmethod
     def create(ctx: Context, warp: Int32) -> Wgmma:
-        plan, tile = ctx.plan, geometry.warp_tile(ctx.plan)
-        group_n, group_m = ptx.divide(warp >> 2, plan.warp_grid[0] // 4)
-        row, column = group_m * tile.mma_rows * 64, group_n * tile.columns
+        plan, tile, (row, column) = ctx.plan, geometry.warp_tile(ctx.plan), warpgroup_place(ctx.plan, warp)
         parts = (
             ctx,
             RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, plan.acc).declare(),
@@ -113,15 +117,19 @@ class Wgmma:
         width: int,
         keep: Boolean | bool,
         metadata: Metadata | None,
+        sign: int = 1,
     ) -> None:
         plan = self.ctx.plan
         types = f"{plan.acc}.{mma_elements(plan)}"
-        options = {"i8": "", "f16": f", 1, 1, {int(not self.a.tile.k_major)}, {int(not self.b.tile.k_major)}"}
+        options = {
+            "i8": "",
+            "f16": f", {sign}, 1, {int(not self.a.tile.k_major)}, {int(not self.b.tile.k_major)}",
+        }
         sp, sparsity = (".sp", f"$3, {metadata[1]}, ") if metadata else ("", "")
         ptx.asm(
             "{\n.reg .pred keep;\nsetp.ne.b32 keep, $2, 0;\n"
             f"wgmma.mma_async{sp}.sync.aligned.m64n{width}k{plan.instruction_k}.{types} "
-            f"{into}, $0, $1, {sparsity}keep{options.get(plan.kind, ', 1, 1')};\n}}",
+            f"{into}, $0, $1, {sparsity}keep{options.get(plan.kind, f', {sign}, 1')};\n}}",
             self.a.at(pipe_state.stage, k_offset >> plan.sparse, 64 * mma_row),
             self.b.at(pipe_state.stage, k_offset, column),
             Int32(keep),

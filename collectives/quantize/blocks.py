@@ -57,10 +57,8 @@ def quantize(job: Job, args: dict[str, Any], warp: Int32, lane: Int32) -> None:
 def store_run(share: Share, index: int, words: list[Int32]) -> None:
     """In one of the thread's rows."""
     bits, inside = FORMATS[share.job.format].bits, share.has(share.rows[index], share.column)
-    start, step = (
-        share.addresses("data", Int64(share.column >> 3) * bits)[index],
-        1 if bits == 6 else len(words),
-    )
+    start = share.addresses("data", Int64(share.column >> 3) * bits)[index]
+    step = 1 if bits == 6 else len(words)
     for at in range(0, len(words), step):
         ptx.store("global", start + 4 * at, 4 * step, words[at : at + step], inside)
 
@@ -74,7 +72,7 @@ def unscaled(share: Share, values: list[Float32], factor: Float32 | None) -> lis
         values = [f32("mul.rn", value, factor) for value in values]
     if format.bits < 8:  # NaN becomes the largest value, whatever its sign
         values = [f32("min", value, LARGEST[format.element]) for value in values]
-    return narrow.pack(values, format.element, share.job.target)
+    return narrow.pack(values, format.element)
 
 
 def _global_scales(share: Share) -> list[Any]:
@@ -122,18 +120,18 @@ def _scaled(
     byte, factor = block_scale(format, largest, share.args["carry"], overall)
     if overall is not None:
         spoilt |= faults.is_nan(overall)
-    words = narrow.pack([f32("mul.rn", value, factor) for value in values], format.element, share.job.target)
+    words = narrow.pack([f32("mul.rn", value, factor) for value in values], format.element)
     return ptx.select(spoilt, _NAN[str(format.scale)], byte), [ptx.select(spoilt, 0, word) for word in words]
 
 
 def _store_f32_scale(share: Share, format: Format, row: Int32, bits: Int32) -> None:
-    blocks = ptx.ceil_divide(share.args["columns"], format.block)
     line = Int64(share.batch) * Int64(share.args["rows"]) + Int64(row)
-    index = line * Int64(blocks) + Int64(ptx.divide(share.column, format.block)[0])
-    first_of_block = share.column & (format.block - 1) == 0
-    ptx.store(
-        "global", share.args["scales"] + 4 * index, 4, (bits,), share.has(row, share.column) & first_of_block
+    block = Int64(ptx.divide(share.column, format.block)[0])
+    address = (
+        share.args["scales"] + line * share.args["scales_pitch"] + block * share.args["scales_block_pitch"]
     )
+    first_of_block = share.column & (format.block - 1) == 0
+    ptx.store("global", address, 4, (bits,), share.has(row, share.column) & first_of_block)
 
 
 def _store_scales(share: Share, format: Format, word: Int32) -> None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from cutebuild.spec.formats import FORMATS
+
 RUN = 16  # consecutive elements that one thread converts
 WARP_COLUMNS = 16 * RUN
 WARPS_DOWN = 16  # that share 128 rows, which is the height of a tile of scales
@@ -14,6 +16,7 @@ ARGUMENTS = {
     **dict.fromkeys(("x", "x_step", "x_pitch", "x_batch_pitch"), "i64"),
     **dict.fromkeys(("data", "data_pitch", "data_batch_pitch", "scales"), "i64"),
 }
+F32_SCALE_ARGUMENTS = dict.fromkeys(("scales_pitch", "scales_block_pitch"), "i64")
 SCALE_ARGUMENTS = {
     **dict.fromkeys(("global_scale", "global_scale_pitch", "global_scale_batch_pitch"), "i64"),
     "number": "f32",  # the global scale, if its address is 0
@@ -36,7 +39,12 @@ class Job(NamedTuple):
     has_global_scale: bool
 
     @property
+    def module(self) -> str:
+        return "cutebuild.collectives.quantize.kernel"
+
+    @property
     def arguments(self) -> dict[str, str]:
         """A `fault_word` of 0 reports nothing."""
         scale = SCALE_ARGUMENTS if self.has_global_scale else {}
+        scale = F32_SCALE_ARGUMENTS | scale if FORMATS[self.format].is_blockwise else scale
         return ARGUMENTS | scale | ({"row_warps": "i32"} if self.step == "by_rows" else {"fault_word": "i64"})

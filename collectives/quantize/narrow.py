@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from cutlass import Float32, Int32
 
-from cutebuild.collectives import convert, ptx
+from cutebuild.collectives import convert, ptx, target
 from cutebuild.collectives.ptx import f32
-from cutebuild.spec.arch import CHIPS, Capability
+from cutebuild.spec.arch import Capability
 from cutebuild.spec.formats import ELEMENT_BITS, LARGEST
 
 
-def pack(values: list[Float32], element: str, target: str) -> list[Int32]:
+def pack(values: list[Float32], element: str) -> list[Int32]:
     """Element i goes to bits `i * width` and up of the words."""
     bits = ELEMENT_BITS[element]
-    if bits == 8 or any(chip.target == target and chip.has(Capability.FP4) for chip in CHIPS.values()):
+    if bits == 8 or target.has(Capability.FP4):
         pairs = [convert.encode_pair(values[i], values[i + 1], element)[0] for i in range(0, len(values), 2)]
         return _join(pairs, 2 * bits)
-    if bits == 4:  # Hopper has no conversion to FP4 or FP6
+    if bits == 4:  # chips before Blackwell have no conversion to FP4 or FP6
         return [_eight_fp4(values[i : i + 8]) for i in range(0, len(values), 8)]
     return _join([_four_fp6(values[i : i + 4], element) for i in range(0, len(values), 4)], 24)
 

@@ -66,8 +66,4 @@ class Share:
         source = self.job.source
         if len(words) == RUN:
             return [convert.decode(word, source) for word in words]
-        return [value for word in words for value in (convert.decode(word, source), _high_half(word, source))]
-
-
-def _high_half(word: Int32, source: str) -> Float32:
-    return (word & -0x10000).bitcast(Float32) if source == "bf16" else convert.decode(word >> 16, source)
+        return [value for word in words for value in convert.decode_pair(word, source)]

@@ -100,19 +100,13 @@ class Slot:
         return (self.region.row < self.region.rows) & (self.region.column < self.region.columns)
 
     def pieces(self) -> Iterator[Piece]:
-        mma_rows = range(len(self.region.row_offsets) // 2)
-        return (
-            (mma_row, column) for column in range(0, self.region.width, self.width) for mma_row in mma_rows
-        )
+        for column in range(0, self.region.width, self.width):
+            yield from ((mma_row, column) for mma_row in range(len(self.region.row_offsets) // 2))
 
     def place(self, buffer: Int64, index: Int32) -> Int64:
         """Where this lane's part of one of the half's slot-sized places begins."""
-        return (
-            buffer
-            + self.data
-            + Int64(index) * exchange.slot_bytes(self.ctx.plan)
-            + Int64(self.ctx.lane * self.lane_bytes)
-        )
+        start = buffer + self.data + Int64(index) * exchange.slot_bytes(self.ctx.plan)
+        return start + Int64(self.ctx.lane * self.lane_bytes)
 
     def locate(self, place: Int64, piece: Piece) -> tuple[Int64, Boolean]:
         (mma_row, column), region, lane = piece, self.region, self.ctx.lane
@@ -155,7 +149,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Total:
+class Total(Accumulator):
     """The accumulator that the epilogue reads: the sum of some places, or NaN if a rank never came."""
 
     slot: Slot
@@ -166,9 +160,6 @@ class Total:
         start = ptx.select(self.arrived, 0.0, math.nan, Float32)
         columns = range(column, column + width, self.slot.width)
         return [x for at in columns for x in self.slot.total(self.places, (mma_row, at), start)]
-
-    def fork(self) -> Total:
-        return self
 
 
 def _one_shot(slot: Slot, parts: Iterator[tuple[Piece, list[Int32]]]) -> Total:
@@ -197,9 +188,8 @@ def _two_shot(slot: Slot, parts: Iterator[tuple[Piece, list[Int32]]]) -> Total:
     def total(piece: Piece) -> Sequence[Int32]:
         if ctx.plan.multimem:
             return slot.total_in_switch(slot.number, piece)
-        return slot.packed(
-            slot.total([slot.place(own, inbox + i) for i in range(ranks)], piece, Float32(0.0))
-        )
+        places = [slot.place(own, inbox + i) for i in range(ranks)]
+        return slot.packed(slot.total(places, piece, Float32(0.0)))
 
     def send_total() -> None:
         # Several pieces are loaded before any is stored, so that their loads are in flight together.

@@ -52,12 +52,8 @@ class Flags:
         self.fence_aliases()
         cute.arch.sync_warp()
         address = buffer_of(ctx, ctx.lane) + self.offset + Int64(ctx.args["rank"] * exchange.FLAG_BYTES)
-        ptx.asm(
-            "st.release.sys.global.u64 [$0], $1;",
-            address,
-            self.value,
-            only_if=ranks & (ctx.lane < ctx.plan.ranks),
-        )
+        value, tells = self.value, ranks & (ctx.lane < ctx.plan.ranks)
+        ptx.asm("st.release.sys.global.u64 [$0], $1;", address, value, only_if=tells)
 
     def wait_for(self, ranks: Boolean) -> Boolean:
         """Whether they all came. Once one wait has failed, no later one lasts."""

@@ -63,10 +63,8 @@ class ClcScheduler(TileScheduler):
         cancelled: Boolean = block >= 0
         work, cursor = self.order.tile(*locate(ctx, ptx.maximum(block, 0)), cursor)
         adopted = ptx.select(cancelled, block + ctx.rank, -1)
-        return work._replace(valid=work.valid & cancelled, adopted=(adopted,)), (
-            self.pipeline.after(pipe_state),
-            cursor,
-        )
+        work = work._replace(valid=work.valid & cancelled, adopted=(adopted,))
+        return work, (self.pipeline.after(pipe_state), cursor)
 
     def end(self, position: State) -> None:
         pipe_state: PipelineState = position[0]

@@ -20,7 +20,8 @@ def read(ctx: Context, group: Int32) -> Int32:
 
 def _first_bad(ctx: Context) -> Int32:
     """Of the entries that this lane reads."""
-    limit, count = ctx.args["k" if ctx.plan.group_by == "k" else "m"], ctx.args["batches"]
+    limit = ctx.args["k" if ctx.plan.group_by == "k" else "mn"[ctx.plan.is_transposed]]
+    count = ctx.args["batches"]
 
     def step(turn: Int32, state: tuple[Int32, Int32]) -> tuple[Int32, Int32]:
         (first, earlier), groups = state, [turn * _AT_ONCE + at + ctx.lane for at in range(0, _AT_ONCE, 32)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from math import gcd
@@ -12,19 +11,12 @@ from typing import NamedTuple
 from cutlass import Int32
 
 from cutebuild.collectives import flow, ptx
-from cutebuild.collectives.contracts import Arguments, Context, Cta, State, Work, listed
+from cutebuild.collectives.contracts import Arguments, Context, Cta, Order, State, Work, listed
 from cutebuild.collectives.scheduler import counts
 from cutebuild.collectives.scheduler.order import Batches, RasterGroups, tile_counts
 from cutebuild.spec import abi, geometry
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
-
-
-def _scan(ctx: Context, value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
-    """Each lane's value combined with those of the lanes before it."""
-    for distance in (1, 2, 4, 8, 16):
-        value = ptx.select(ctx.lane >= distance, combine(value, ptx.shuffle(value, distance, "up")), value)
-    return value
 
 
 class Cursor(NamedTuple):
@@ -40,7 +32,10 @@ class Cursor(NamedTuple):
 
 @dataclass(frozen=True)
 class RowGroups:
-    """Groups of rows that follow each other, or batches that each have their own count of valid rows."""
+    """Groups of rows that follow each other, or batches that each have their own count of valid rows.
+
+    Rows and columns are the caller's.
+    """
 
     ctx: Context
     tiles: tuple[Int32, Int32, Int32]
@@ -52,7 +47,7 @@ class RowGroups:
         return start._replace(next_group=ptx.select(counts.are_bad(self.ctx), self.ctx.args["batches"], 0))
 
     def tile(self, index: Int32, cta: Cta, cursor: Cursor) -> tuple[Work, Cursor]:
-        ctx, (_, columns, k_tiles) = self.ctx, self.tiles
+        ctx, axis, k_tiles = self.ctx, self.ctx.plan.m_axis, self.tiles[2]
         if not ctx.parts.scheduler.rising:
             cursor = Cursor(*(ptx.select(index < cursor.first_tile, 0, each) for each in cursor))
         cursor = flow.repeat_while(
@@ -61,10 +56,17 @@ class RowGroups:
         lane = ptx.minimum(ptx.count_lanes(cursor.own_end_tile <= index), 31)
         end_tile, first, end = (ptx.shuffle(own, lane) for own in cursor[3:])
         top, rows = self.rows(first, end)
-        raster_groups = RasterGroups.of(ctx.plan, ptx.maximum(rows, 1), columns, ctx.args["band"])
-        m, n = raster_groups.corner(ctx, index - end_tile + rows * columns, cta)
+        down, across = (self.columns, ptx.maximum(rows, 1)) if axis else (ptx.maximum(rows, 1), self.columns)
+        raster_groups = RasterGroups.of(ctx.plan, down, across, ctx.args["band"])
+        m, n = raster_groups.corner(ctx, index - end_tile + rows * self.columns, cta)
+        m, n = (m, top + n) if axis else (top + m, n)
         group = cursor.next_group - 32 + lane
-        return Work(top + m, n, group, Int32(0), k_tiles, index < end_tile, (first, end)), cursor
+        return Work(m, n, group, Int32(0), k_tiles, index < end_tile, (first, end)), cursor
+
+    @property
+    def columns(self) -> Int32:
+        """The tiles along the caller's N."""
+        return self.tiles[1 - self.ctx.plan.m_axis]
 
     def rows(self, first: Int32, end: Int32) -> tuple[Int32, Int32]:
         """Where a group's tiles start, and how many rows of them it has.
@@ -74,8 +76,10 @@ class RowGroups:
         plan = self.ctx.asked
         top = first
         if FORMATS[plan.a].scale_bytes:
-            top &= -gcd(geometry.cta_tile(plan)[0], geometry.SCALE_ATOM_ROWS)
-        return top, ptx.select(end > first, ptx.ceil_divide(end - top, abi.cluster_tile(plan)[0]), 0)
+            top &= -gcd(geometry.cta_tile(plan)[plan.m_axis], geometry.SCALE_ATOM_ROWS)
+        return top, ptx.select(
+            end > first, ptx.ceil_divide(end - top, abi.cluster_tile(plan)[plan.m_axis]), 0
+        )
 
     def read_on(self, after: Cursor) -> Cursor:
         ctx, group = self.ctx, after.next_group + self.ctx.lane
@@ -83,13 +87,12 @@ class RowGroups:
             first, end = Int32(0), counts.read(ctx, group)
         else:
             start, given = ptx.shuffle(after.own_end_row, 31), counts.read(ctx, group)
-            end = ptx.maximum(start, _scan(ctx, given, ptx.maximum))
+            end = ptx.maximum(start, ptx.scan(given, ctx.lane, ptx.maximum))
             first = ptx.select(ctx.lane == 0, start, ptx.shuffle(end, 1, "up"))
-        end_tile = after.next_tile + _scan(ctx, self.rows(first, end)[1] * self.tiles[1], operator.add)
+        end_tile = after.next_tile + ptx.scan(self.rows(first, end)[1] * self.columns, ctx.lane, operator.add)
         return Cursor(after.next_group + 32, after.next_tile, ptx.shuffle(end_tile, 31), end_tile, first, end)
 
 
-@dataclass(frozen=True)
 class KGroups(Batches):
     """Groups along K, each with a result of its own. An empty one multiplies one stage of zeros."""
 
@@ -106,7 +109,7 @@ class KGroups(Batches):
 
 
 @dataclass(frozen=True)
-class ProblemList:
+class ProblemList(Order):
     """Unrelated problems. Each has its own launch arguments and tensor maps, so no map is rewritten."""
 
     ctx: Context
@@ -119,9 +122,6 @@ class ProblemList:
         return tuple(
             accumulate(ptx.select(args["batches"] > i, x[0] * x[1], 0) for i, x in enumerate(counts))
         )
-
-    def begin(self) -> State:
-        return ()
 
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
         ctx, problem, first_tile = self.ctx, Int32(0), Int32(0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cutlass import Int32, Int64, Uint64
 
 from cutebuild.collectives import ptx
-from cutebuild.collectives.contracts import Arguments, Context, Cta, State, Work
+from cutebuild.collectives.contracts import Arguments, Context, Cta, Order, State, Work
 from cutebuild.spec import abi, geometry
 from cutebuild.spec.plan import Plan
 
@@ -77,7 +77,7 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batches:
+class Batches(Order):
     """Equal problems, one after the other."""
 
     ctx: Context
@@ -94,9 +94,6 @@ class Batches:
     def count(self) -> Int32:
         """How many tiles there are."""
         return self.grid.per_batch.value * self.ctx.args["batches"]
-
-    def begin(self) -> State:
-        return ()
 
     def tile(self, index: Int32, cta: Cta, cursor: State) -> tuple[Work, State]:
         batch, in_batch = self.grid.per_batch.divide(index)

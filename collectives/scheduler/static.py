@@ -5,19 +5,17 @@ With as many clusters as fit on the GPU it is persistent, and with one a tile it
 
 from __future__ import annotations
 
-from cutlass import cute
-
-from cutebuild.collectives.contracts import State, TileScheduler, Work, locate
+from cutebuild.collectives.contracts import State, TileScheduler, Work
 
 
 class StaticScheduler(TileScheduler):
     def first(self) -> tuple[Work, State]:
-        return self.next((locate(self.ctx, cute.arch.block_idx()[0])[0], self.order.begin()))
+        return self.next((self.cluster, self.order.begin()))
 
     def next(self, position: State) -> tuple[Work, State]:
         index, cursor = position
-        cta, following = locate(self.ctx, cute.arch.block_idx()[0])[1], index + self.ctx.args["clusters"]
-        work, cursor = self.order.tile(index, cta, cursor)
+        following = index + self.ctx.args["clusters"]
+        work, cursor = self.tile(index, cursor)
         if not self.order.reads_device:
-            work = work._replace(followed=(self.order.tile(following, cta, cursor)[0].valid,))
+            work = work._replace(followed=(self.tile(following, cursor)[0].valid,))
         return work, (following, cursor)

@@ -30,7 +30,7 @@ class StreamKScheduler(TileScheduler):
 
     def first(self) -> tuple[Work, Position]:
         args, grid = self.ctx.args, self.order.grid
-        cluster, tiles = locate(self.ctx, cute.arch.block_idx()[0])[0], self.order.count
+        cluster, tiles = self.cluster, self.order.count
         left = ptx.select(grid.k_tiles < _DEEPEST, ptx.divide(tiles, args["clusters"])[1], 0)
         fair = ptx.ceil_divide(left * grid.k_tiles, args["clusters"])
         run = ptx.maximum(fair, ptx.ceil_divide(ptx.minimum(grid.k_tiles, _DEEPEST), STREAM_K_PIECES))

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from cutebuild.api import build_gemm
 from cutebuild.bench import rivals
 from cutebuild.bench.rivals import Rival, Run, of_torch
 from cutebuild.bench.shapes import DENSE, GROUPS, Shape
 from cutebuild.ops.functional import grouped_matmul, linear, matmul, quantize
+from cutebuild.ops.product import gpu_of
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import compress, prune
 from cutebuild.spec.arch import Capability
@@ -38,11 +40,11 @@ class Source:
     def scales(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape, device=self.device) / 8 + 1 / 16
 
-    def quantized(self, rows: int, k: int, format: str) -> Quantized:
+    def quantized(self, rows: int, k: int, format: str, scale: float = 1.0) -> Quantized:
         if self.blank:
             quantize(self.normal(1, k), format, global_scale=1)
             return Quantized._empty(FORMATS[format], torch.Size((rows, k)), torch.device(self.device))
-        return quantize(self.normal(rows, k), format, global_scale=1)._with(
+        return quantize(self.normal(rows, k, scale=scale), format, global_scale=1)._with(
             global_scale=None
         )  # as the rivals
 
@@ -53,20 +55,24 @@ class Case:
     ours: Callable[..., Any]  # takes the operands
     rivals: tuple[Rival, ...]
     groups: tuple[str, ...] = DENSE  # of its listed shapes
-    needs: Capability = Capability.TMA
+    needs: Capability = Capability(0)  # noqa: RUF009 (a flag is immutable)
+    is_tunable: bool = True  # False: it names its own kernel
 
     def takes(self, shape: Shape) -> bool:
         return len(shape) == len(GROUPS[self.groups[0]][0])
 
 
 @contextmanager
-def allowing_tf32() -> Iterator[None]:
+def f32_precision(name: str) -> Iterator[None]:
     setting = torch.backends.cuda.matmul
-    before, setting.fp32_precision = setting.fp32_precision, "tf32"
+    before, setting.fp32_precision = setting.fp32_precision, name
     try:
         yield
     finally:
         setting.fp32_precision = before
+
+
+allowing_tf32 = partial(f32_precision, "tf32")
 
 
 def _layer(make: Source, m: int, n: int, k: int, dtype: torch.dtype = BF16) -> tuple[Any, ...]:
@@ -94,6 +100,12 @@ def _dense(operands: Callable[..., tuple[Any, ...]]) -> Case:
 
 def _tf32(operands: Callable[..., tuple[Any, ...]]) -> Case:
     return Case(partial(operands, dtype=torch.float32), matmul, (rivals.CUBLAS,), ("square", "prefill"))
+
+
+def _on_warp_mma(schedule: str) -> Callable[..., torch.Tensor]:
+    """One tile under either loader, so that only they differ."""
+    built = cache(lambda arch: build_gemm(arch=arch, schedule=schedule, mma="warp", tile=(128, 128, 64)))
+    return lambda a, b: built(gpu_of(a).arch)(a, b)
 
 
 def _fp8(by_row: bool) -> Case:
@@ -135,17 +147,23 @@ def _sparse(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
     return make.normal(m, k), replace(few, values=make.normal(n, few.values.shape[-1]), metadata=metadata)
 
 
-def _narrow_weights(format: str, ours: Callable[..., Any], *others: Rival) -> Case:
-    return Case(
-        lambda make, m, n, k: (make.normal(m, k), make.quantized(n, k, format)), ours, others, ("weights",)
-    )
+def _narrow_weights(format: str, *others: Rival) -> Case:
+    def operands(make: Source, m: int, n: int, k: int) -> tuple[Any, ...]:
+        weights = make.quantized(n, k, format)
+        if make.blank:  # only the form is needed
+            return make.normal(m, k), weights._with(format=weights[:1].prepared().format)
+        return make.normal(m, k), weights.prepared()
+
+    return Case(operands, linear, others, ("weights",))
 
 
 _BF16_WEIGHTS = Rival(
     "cuBLAS in bf16", lambda x, w: partial(torch.mm, x, w.dequantize(BF16).T), like_for_like=False
 )
 _OUR_INT4 = Rival(
-    "our int4", lambda x, w: partial(linear, x, quantize(w.dequantize(BF16), "int4")), like_for_like=False
+    "our int4",
+    lambda x, w: partial(linear, x, quantize(w.dequantize(BF16), "int4").prepared()),
+    like_for_like=False,
 )
 
 
@@ -169,6 +187,20 @@ CASES = {
     "bf16_dw": _dense(_weight_gradient),
     "tf32": _tf32(_forward),
     "tf32_dx": _tf32(_input_gradient),
+    "f32": Case(
+        partial(_forward, dtype=torch.float32),
+        f32_precision("ieee")(matmul),
+        (of_torch("cuBLAS", f32_precision("ieee")(torch.mm)),),
+        ("square",),
+    ),
+    "cp_async": Case(
+        _forward,
+        _on_warp_mma("KernelMultistage"),
+        (of_torch("our warp MMA, fed by TMA", _on_warp_mma("KernelTmaWarpSpecializedCooperative")),),
+        ("square",),
+        Capability.TMA | Capability.WARP_MMA,
+        is_tunable=False,
+    ),
     "gelu": Case(
         lambda make, m, n, k: (*_layer(make, m, n, k), make.normal(n)),
         lambda x, w, bias: linear(x, w, bias, "gelu_tanh"),  # the form that cuBLASLt fuses
@@ -192,15 +224,15 @@ CASES = {
         _even_blockwise_experts, grouped_matmul, (rivals.GROUPED_DEEP_GEMM,), ("even_experts",)
     ),
     "sparse": Case(_sparse, linear, (rivals.CUSPARSELT,)),
-    "int4": _narrow_weights("int4", linear, rivals.humming("bfloat16"), _BF16_WEIGHTS),
-    "int4_fp8": _narrow_weights(
-        "int4",
+    "int4": _narrow_weights("int4", rivals.humming("bfloat16"), _BF16_WEIGHTS),
+    "int4_fp8": Case(
+        lambda make, m, n, k: (make.normal(m, k), make.quantized(n, k, "int4")),
         lambda x, w: linear(quantize(x, "e4m3", per="row"), w),
-        rivals.humming("float8e4m3"),
-        _BF16_WEIGHTS,
+        (rivals.humming("float8e4m3"), _BF16_WEIGHTS),
+        ("weights",),
     ),
-    "nvfp4_weights": _narrow_weights("nvfp4", linear, _OUR_INT4),
-    "mxfp4_weights": _narrow_weights("mxfp4", linear, _OUR_INT4),
+    "nvfp4_weights": _narrow_weights("nvfp4", _OUR_INT4),
+    "mxfp4_weights": _narrow_weights("mxfp4", _OUR_INT4),
     "nvfp4": _block_scaled("nvfp4"),
     "mxfp8": _block_scaled("mxfp8"),
 }

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from cutebuild.api import build_gemm
 from cutebuild.bench import timing, trial
 from cutebuild.bench.cases import Source
-from cutebuild.ops.functional import linear, matmul, quantize
+from cutebuild.ops.functional import grouped_matmul, linear, matmul, quantize
 
 QUANTIZE_SHAPE = (16384, 8192)
 _HOST_SIZE = 128
@@ -30,19 +31,36 @@ def host_calls(source: Source) -> dict[str, Callable[[], Any]]:
     x, w = (source.normal(_HOST_SIZE, _HOST_SIZE) for _ in range(2))
     gemm, b = build_gemm(a="bf16", problem=(_HOST_SIZE,) * 3), w.T
     hidden, trained = (each.clone().requires_grad_() for each in (x, w))
-    return {
+    wide = trained.detach().float().requires_grad_()
+    experts = torch.stack([w, w]).mT.requires_grad_()
+    offs = torch.tensor([_HOST_SIZE // 2, _HOST_SIZE], dtype=torch.int32, device=x.device)
+    calls: dict[str, Callable[[], Any]] = {
         "gemm(a, b)": lambda: gemm(x, b),
         "matmul": lambda: matmul(x, b),
         "torch.mm": lambda: torch.mm(x, b),
         "linear": lambda: linear(x, w),
-        "F.linear": lambda: torch.nn.functional.linear(x, w),
-        "linear with a gradient": lambda: linear(x, trained),
-        "F.linear with a gradient": lambda: torch.nn.functional.linear(x, trained),
-        "linear and backward": lambda: torch.autograd.grad(linear(hidden, trained), (hidden, trained), x),
-        "F.linear and backward": lambda: torch.autograd.grad(
-            torch.nn.functional.linear(hidden, trained), (hidden, trained), x
-        ),
+        "F.linear": lambda: F.linear(x, w),
     }
+
+    def under_autocast(product: Callable[..., Any], *operands: Any) -> Any:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return product(*operands)
+
+    def with_backward(product: Callable[..., Any], weight: torch.Tensor) -> Any:
+        return torch.autograd.grad(product(hidden, weight), (hidden, weight), x)
+
+    trainings: dict[str, tuple[Callable[..., Any], torch.Tensor]] = {
+        "linear": (linear, trained),
+        "F.linear": (F.linear, trained),
+        "linear under autocast": (partial(under_autocast, linear), wide),
+        "F.linear under autocast": (partial(under_autocast, F.linear), wide),
+        "grouped_matmul": (partial(grouped_matmul, offs=offs), experts),
+        "torch._grouped_mm": (partial(torch._grouped_mm, offs=offs), experts),
+    }
+    for name, (product, weight) in trainings.items():
+        calls[f"{name} with a gradient"] = partial(product, x, weight)
+        calls[f"{name} and backward"] = partial(with_backward, product, weight)
+    return calls
 
 
 def host_us() -> dict[str, float]:

@@ -8,6 +8,7 @@ from rich.table import Table
 
 _COLUMNS = {
     "group": ("group", "{}"),
+    "label": ("size", "{}"),
     "format": ("format", "{}"),
     "size": ("shape", "{}"),
     "kernel": ("kernel", "{}"),
@@ -18,6 +19,7 @@ _COLUMNS = {
     "tflop_per_s": ("TFLOP/s", "{:.0f}"),
     "tb_per_s": ("TB/s", "{:.2f}"),
     "share_of_ceiling": ("of ceiling", "{:.0%}"),
+    "outside_products": ("outside the products", "{:.1%}"),
     "tuned_kernel": ("tuned kernel", "{}"),
 }
 _MEANS = {"Geometric means": "geometric_means", "Tuned": "tuned_geometric_means", "By rival": "rivals"}
@@ -38,11 +40,11 @@ class Printer:
         if results["not_installed"]:
             self._console.print(f"Left out, as not installed: {', '.join(results['not_installed'])}")
 
-    def row(self, name: str, row: dict[str, Any]) -> None:
+    def row(self, name: str, row: dict[str, Any], label: str = "") -> None:
         facts = [f"{row['us']:.1f} µs"] if row["us"] else []
         facts += [f"{ratio:.3f} of {rival}" for rival, ratio in row["ratios"].items()]
         facts += [f"{who}: {failure}" for who, failure in _failures(row)]
-        self._progress.print(f"{name} {_size(row['shape'])}: {', '.join(facts)}")
+        self._progress.print(f"{name} {label or _size(row['shape'])}: {', '.join(facts)}")
 
     def case(self, name: str, case: dict[str, Any]) -> None:
         show = self._console.print
@@ -54,6 +56,13 @@ class Printer:
         for title, key in _MEANS.items():
             if case[key]:
                 show(f"{title}: {', '.join(f'{group} {mean:.3f}' for group, mean in case[key].items())}")
+
+    def layer(self, name: str, layer: dict[str, Any]) -> None:
+        rows = [row | {"group": "", "label": row["group"]} for row in layer["rows"]]
+        self._console.print(f"\n{name}", _table(rows))
+        for row in rows:
+            for who, failure in _failures(row):
+                self._console.print(f"Left out, {row['label']}: {who}: {failure}")
 
     def quantize(self, quantize: dict[str, Any]) -> None:
         self._console.print(

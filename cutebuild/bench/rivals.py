@@ -12,9 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from cutebuild.quantization.elements import as_integers
 from cutebuild.quantization.quantized import Quantized
 
-Run = Callable[[], torch.Tensor]
+Run = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Rival:
     package: str = "torch"
     like_for_like: bool = True  # False: a yardstick, which is not checked and counts only where it is alone
     answer: Callable[..., torch.Tensor] = lambda result, *operands: result  # in the form that ours has
+    captures: bool = (
+        True  # False, for a whole layer: no graph can hold it, so its kernels' times are added up
+    )
 
     @property
     def is_installed(self) -> bool:
@@ -61,9 +65,8 @@ def _into_new(
 def _deep_gemm_operand(x: torch.Tensor | Quantized) -> Any:
     if isinstance(x, torch.Tensor):
         return x
-    return x.data, _deep_gemm().get_mn_major_tma_aligned_tensor(
-        x.scales
-    ) if x.format == "fp8_1x128" else x.scales
+    is_by_rows = x.format == "fp8_1x128"
+    return x.data, _deep_gemm().get_mn_major_tma_aligned_tensor(x.scales) if is_by_rows else x.scales
 
 
 def _deep_gemm_dense(a: Any, b: Any) -> Run:
@@ -89,12 +92,8 @@ def _deep_gemm_grouped(a: Any, b: Any, offs: torch.Tensor) -> Run:
     places, rows = _padded_places(offs)
 
     def spread(x: torch.Tensor, filler: int) -> torch.Tensor:
-        as_integers = x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize])
-        return (
-            as_integers.new_full((rows, *x.shape[1:]), filler)
-            .index_copy_(0, places, as_integers)
-            .view(x.dtype)
-        )
+        bits = as_integers(x)
+        return bits.new_full((rows, *x.shape[1:]), filler).index_copy_(0, places, bits).view(x.dtype)
 
     homes = torch.searchsorted(offs, torch.arange(len(places), device=offs.device).int(), right=True).int()
     if isinstance(a, torch.Tensor):
@@ -121,7 +120,10 @@ def humming(inputs: str) -> Rival:
         layer = importlib.import_module("humming.layer").HummingLayer(
             *w.shape, {"dtype": "uint4", "group_size": 128}, {"dtype": inputs}, torch_dtype=x.dtype
         )
-        tensors = {"weight": w.data.contiguous().view(torch.int32), "weight_scale": w.scales_as("linear")}
+        tensors = {
+            "weight": w.unprepared().data.contiguous().view(torch.int32),
+            "weight_scale": w.scales_as("linear"),
+        }
         layer.cuda().load_from_tensors(tensors)
         layer.transform()
         return partial(layer, x)

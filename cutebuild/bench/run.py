@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from cutebuild.bench import extras, suite, timing
+from cutebuild.bench import experts, extras, layers, llama, suite, timing
 from cutebuild.bench.cases import CASES, Source, allowing_tf32, case_named
 from cutebuild.bench.report import Printer
 from cutebuild.bench.shapes import GROUPS, Shape, drawn_shapes
@@ -25,6 +25,7 @@ from cutebuild.spec.spelling import UnknownName
 
 REPORT_VERSION = 2
 HOST, QUANTIZE = "host", "quantize"
+LAYERS: dict[str, layers.Layer] = {**experts.LAYERS, **llama.LAYERS}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Choice:
         candidates: int,
         seed: int | None = None,
     ) -> Choice:
-        chosen = _names("a case", cases, [*CASES, QUANTIZE, HOST])
+        chosen = _names("a case", cases, [*CASES, *LAYERS, QUANTIZE, HOST])
         own = [_shape(text) for text in shapes]
         listed = (
             _names("a group of shapes", groups, GROUPS) if groups else [] if own or seed is not None else None
@@ -68,6 +69,14 @@ class Choice:
             if name in CASES and (self.named or CHIPS[arch].has(CASES[name].needs))
         }
         return {name: shapes for name, shapes in found.items() if shapes}
+
+    def layers(self) -> list[str]:
+        """They have sizes of their own, so unless they are named, asking for shapes leaves them out."""
+        return [name for name in self.cases if name in LAYERS and (self.named or self.groups is None)]
+
+
+def layer_named(name: str) -> layers.Layer:
+    return LAYERS[name]
 
 
 def _names(what: str, given: Sequence[str], known: Collection[str]) -> list[str]:
@@ -94,19 +103,23 @@ def build_only(choice: Choice, arch: str) -> dict[str, Any]:
             for _, shape in shapes:
                 with suppress(IllegalConfig):  # `run` reports it
                     operands = CASES[name].operands(source, *shape)
-                    tune(CASES[name].ours, *operands, candidates=max(choice.candidates, 1))
+                    if CASES[name].is_tunable:
+                        tune(CASES[name].ours, *operands, candidates=max(choice.candidates, 1))
+                    else:
+                        CASES[name].ours(*operands)
+        for layer in map(layer_named, choice.layers()):
+            for size in layer.sizes.values():
+                with suppress(IllegalConfig):
+                    layer.ours(*layer.operands(source, *size))()
         if QUANTIZE in choice.cases:
             extras.build_quantizers(source)
         if HOST in choice.cases:
-            for name in ("matmul", "linear and backward"):
-                extras.host_calls(source)[name]()
+            for name, call in extras.host_calls(source).items():
+                if not name.startswith(("torch.", "F.")):
+                    call()
             extras.new_m_us(source)
-    folder = cache.cache_folder()
-    return {
-        "arch": arch,
-        "kernels": len(list(folder.glob(f"{CHIPS[arch].target}-*.cbk"))),
-        "cache": str(folder),
-    }
+    kernels = list(cache.cache_folder().glob(f"{CHIPS[arch].target}-*.cbk"))
+    return {"arch": arch, "kernels": len(kernels), "cache": str(cache.cache_folder())}
 
 
 def run(choice: Choice, printer: Printer) -> dict[str, Any]:
@@ -118,25 +131,26 @@ def run(choice: Choice, printer: Printer) -> dict[str, Any]:
     results: dict[str, Any] = {"version": REPORT_VERSION, "gpu": gpu.name, "torch": torch.__version__}
     products = choice.products(select(arch=gpu.arch).arch)
     rivals = {rival.name: rival for name in products for rival in CASES[name].rivals}
+    rivals |= {rival.name: rival for name in choice.layers() for rival in LAYERS[name].rivals}
     results["not_installed"] = [name for name, rival in rivals.items() if not rival.is_installed]
-    if (
-        "quack" in rivals and rivals["quack"].is_installed
-    ):  # importing it changes the compiler, so ours come first
-        build_only(choice, gpu.arch)
+    if "quack" in rivals and rivals["quack"].is_installed:
+        build_only(choice, gpu.arch)  # importing quack changes the compiler, so ours come first
     with closing(Worker()) as worker:
         results["ceiling_tb_per_s"] = bandwidth = worker.call(timing.copy_tb_per_s)
         printer.heading(results)
-        results["cases"], results["lost"] = {}, {}
+        results["cases"], results["layers"], results["lost"] = {}, {}, {}
         for name, shapes in products.items():
             case, rows = partial(case_named, name), []
             installed = [rival for rival in CASES[name].rivals if rival.is_installed]
             for group, shape in shapes:
-                rows.append(
-                    suite.measure_apart(worker, case, installed, group, shape, gpu, choice.candidates)
-                )
-                printer.row(name, asdict(rows[-1]))
+                row = suite.measure_apart(worker, case, installed, group, shape, gpu, choice.candidates)
+                printer.row(name, asdict(row))
+                rows.append(row)
             results["cases"][name] = suite.summarise(rows, bandwidth)
             printer.case(name, results["cases"][name])
+        for name in choice.layers():
+            results["layers"][name] = _measure_layer(worker, name, printer)
+            printer.layer(name, results["layers"][name])
         for name, key, job, show in (
             (QUANTIZE, "quantize", partial(extras.quantizer_table, bandwidth), printer.quantize),
             (HOST, "host_us", extras.host_us, printer.host),
@@ -151,6 +165,17 @@ def run(choice: Choice, printer: Printer) -> dict[str, Any]:
     return results
 
 
+def _measure_layer(worker: Worker, name: str, printer: Printer) -> dict[str, Any]:
+    rows, installed = [], [rival for rival in LAYERS[name].rivals if rival.is_installed]
+    for label, size in LAYERS[name].sizes.items():
+        row = suite.measure_apart(
+            worker, partial(layer_named, name), installed, label, size, by=layers.measure
+        )
+        rows.append(asdict(row))
+        printer.row(name, rows[-1], label)
+    return {"rows": rows}
+
+
 def failed(results: dict[str, Any]) -> bool:
-    tables = [*results["cases"].values(), results.get("quantize", {"rows": []})]
+    tables = [*results["cases"].values(), *results["layers"].values(), results.get("quantize", {"rows": []})]
     return bool(results["lost"]) or any(row["failure"] for table in tables for row in table["rows"])

@@ -1,16 +1,16 @@
 """Check and time one GEMM case beside its rivals."""
 
 import math
-import statistics
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from statistics import geometric_mean
 from typing import Any
 
 import torch
 
-from cutebuild.bench import check, timing, trial, tune
+from cutebuild.bench import timing, trial, tune
 from cutebuild.bench.cases import Case, Source, allowing_tf32
 from cutebuild.bench.rivals import Rival
 from cutebuild.bench.shapes import Shape
@@ -39,6 +39,7 @@ class Row:
     tflop_per_s: float | None = None
     tb_per_s: float | None = None
     share_of_ceiling: float | None = None
+    outside_products: float | None = None  # the share of a whole layer's time
     failure: str | None = None  # ours was refused, or gave a wrong answer
     left_out: dict[str, str] = field(default_factory=dict)  # rivals, each with the reason
 
@@ -52,12 +53,19 @@ class Row:
 
 
 def measure_apart(
-    worker: Worker, case: Callable[[], Case], rivals: Sequence[Rival], group: str, shape: Shape, *options: Any
+    worker: Worker,
+    case: Callable[[], Any],
+    rivals: Sequence[Rival],
+    group: str,
+    shape: Shape,
+    *options: Any,
+    by: Callable[..., Row] | None = None,
 ) -> Row:
-    """`measure` in the worker. If that fails, ours is measured alone and then beside each rival in turn."""
+    """`measure`, or `by`, in the worker. If that fails, ours is measured alone and then beside each rival."""
 
     def beside(*some: Rival) -> Row:
-        return worker.call(partial(_measure_made, case, group, shape, *options, only=[x.name for x in some]))
+        only = [rival.name for rival in some]
+        return worker.call(partial(_measure_made, by or measure, case, group, shape, *options, only=only))
 
     with suppress(Lost):
         return beside(*rivals)
@@ -76,35 +84,32 @@ def measure_apart(
     return row
 
 
-def _measure_made(case: Callable[[], Case], *arguments: Any, **keywords: Any) -> Row:
-    return measure(case(), *arguments, **keywords)
+def _measure_made(by: Callable[..., Row], case: Callable[[], Any], *arguments: Any, **keywords: Any) -> Row:
+    return by(case(), *arguments, **keywords)
 
 
 def summarise(rows: Sequence[Row], tb_per_s: float) -> dict[str, Any]:
     """The ceiling is the lower of memory's and the best rate of arithmetic that either side reached."""
     rates = [_teraflops(row.shape, us) for row in rows for us in (row.us, row.peer_us) if us]
-    names = dict.fromkeys(name for row in rows for name in row.ratios)
     for row in rows:
         if row.tflop_per_s and row.tb_per_s:
             row.share_of_ceiling = max(row.tflop_per_s / max(rates), row.tb_per_s / tb_per_s)
     return {
-        "rivals": {
-            name: statistics.geometric_mean(row.ratios[name] for row in rows if name in row.ratios)
-            for name in names
-        },
+        "rivals": _geometric_means([each for row in rows for each in row.ratios.items()]),
         "ceiling_tflop_per_s": max(rates, default=0.0),
         "rows": [asdict(row) for row in rows],
-        "geometric_means": geometric_means(rows, "ratio"),
-        "tuned_geometric_means": geometric_means(rows, "tuned_ratio"),
+        "geometric_means": _by_group(rows, "ratio"),
+        "tuned_geometric_means": _by_group(rows, "tuned_ratio"),
     }
 
 
-def geometric_means(rows: Sequence[Row], figure: str) -> dict[str, float]:
-    groups = {row.group: {row.group} for row in rows}
-    groups["all"] = {row.group for row in rows}
+def _by_group(rows: Sequence[Row], figure: str) -> dict[str, float]:
     known = [(row.group, getattr(row, figure)) for row in rows if getattr(row, figure)]
-    ratios = {name: [x for group, x in known if group in members] for name, members in groups.items()}
-    return {name: statistics.geometric_mean(each) for name, each in ratios.items() if each}
+    return _geometric_means([*known, *(("all", x) for _, x in known)])
+
+
+def _geometric_means(figures: list[tuple[str, float]]) -> dict[str, float]:
+    return {name: geometric_mean(x for each, x in figures if each == name) for name in dict(figures)}
 
 
 @allowing_tf32()
@@ -135,32 +140,32 @@ def measure(
     finally:
         kernel_cache.ignore_tuning(False)
     row.kernel, wanted = tune.describe(gemm.plan), exact(gemm.plan, call)
-    row.failure = check.failure(gemm, call, wanted)
+    row.failure = trial.failure(gemm, call, wanted)
     if row.failure:
         return row
     rivals = [rival for rival in case.rivals if only is None or rival.name in only]
     for rival in rivals:
         try:
             result = rival.answer(rival.bind(*first)(), *first)
-            if rival.like_for_like and (wrong := check.mismatch(gemm.plan, result, wanted, lenient=True)):
+            if rival.like_for_like and (wrong := trial.mismatch(gemm.plan, result, wanted, lenient=True)):
                 row.left_out[rival.name] = wrong
         except (RuntimeError, ValueError, AssertionError) as error:
             row.left_out[rival.name] = f"refused: {str(error).partition(chr(10))[0]}"
     binders = {rival.name: rival.bind for rival in rivals if rival.name not in row.left_out}
     binders = {_OURS: lambda *operands: partial(ours, True, operands)} | binders
-    if candidates:
+    if candidates and case.is_tunable:
         tune.tune(case.ours, *first, candidates=candidates)
     if tuning_results.find(query.tuning_key, query.request):
         winner = kernel_cache.gemm_for(query)
-        row.tuned_kernel, row.failure = tune.describe(winner.plan), check.failure(winner, call, wanted)
+        row.tuned_kernel, row.failure = tune.describe(winner.plan), trial.failure(winner, call, wanted)
         binders[_TUNED] = lambda *operands: partial(ours, False, operands)
-    read, written = trial.stored_bytes(call["a"]) + trial.stored_bytes(call["b"]), 2 * wanted.numel()
+    read, written = trial.stored_bytes((call["a"], call["b"])), 2 * wanted.numel()
     del wanted
 
     copies = timing.copies_to_defeat(gpu.l2_bytes, read)
     inputs = [first, *(make() for _ in range(copies - 1))]
     runs = [{name: bind(*operands) for name, bind in binders.items()} for operands in inputs]
-    times = timing.device_us({name: partial(_run, name) for name in binders}, runs)
+    times = timing.device_us({name: partial(run_named, name) for name in binders}, runs)
     kernel_cache.ignore_tuning(False)
     row.us, row.tuned_us = (us := times.pop(_OURS)), times.pop(_TUNED, None)
     row.ratios = {name: theirs / us for name, theirs in times.items()}
@@ -169,7 +174,7 @@ def measure(
     return row
 
 
-def _run(name: str, runs: dict[str, Callable[[], Any]]) -> Any:
+def run_named(name: str, runs: dict[str, Callable[[], Any]]) -> Any:
     return runs[name]()
 
 

@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 Inputs = TypeVar("Inputs")
 Name = TypeVar("Name")
 
 _LEAST_REPLAY_US = 1000  # long enough to hide a graph's own launch
 _MOST_CALLS = 512
+_TURNS = 15  # of each contender
+_BURST = 200  # calls
 _CACHES = 40
 _SPACER_VALUES = 1024
 
@@ -27,7 +30,7 @@ def copies_to_defeat(l2_bytes: int, input_bytes: int) -> int:
 
 
 def device_us(
-    contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs], replays: int = 15
+    contenders: Mapping[Name, Callable[[Inputs], Any]], inputs: Sequence[Inputs]
 ) -> dict[Name, float]:
     """Each contender's median time for a call, from CUDA graphs that call it on each input in turn.
 
@@ -35,32 +38,28 @@ def device_us(
     model, it keeps a kernel from overlapping its set-up with the end of the last.
     """
     spacer = torch.zeros(_SPACER_VALUES, device="cuda")
-    contenders = {name: partial(_followed_by, spacer.neg_, run) for name, run in contenders.items()}
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        graphs = [_capture(run, inputs, rounds=1) for run in contenders.values()]
+        graphs = [_capture(run, inputs, spacer) for run in contenders.values()]
         rounds = math.ceil(_LEAST_REPLAY_US / min(_replay_us(graphs, 1)))
         rounds = max(min(rounds, _MOST_CALLS // len(inputs)), 1)
         if rounds > 1:
-            graphs = [_capture(run, inputs, rounds) for run in contenders.values()]
-        times = _replay_us(graphs, replays)
+            graphs = [_capture(run, list(inputs) * rounds, spacer) for run in contenders.values()]
+        times = _replay_us(graphs, _TURNS)
     return {name: us / (rounds * len(inputs)) for name, us in zip(contenders, times, strict=True)}
 
 
-def _followed_by(after: Callable[[], Any], run: Callable[[Inputs], Any], inputs: Inputs) -> None:
-    run(inputs)
-    after()
-
-
-def _capture(run: Callable[[Inputs], Any], inputs: Sequence[Inputs], rounds: int) -> torch.cuda.CUDAGraph:
+def _capture(run: Callable[[Inputs], Any], inputs: Sequence[Inputs], spacer: Tensor) -> torch.cuda.CUDAGraph:
     run(inputs[0])  # loading, and whatever else happens once for a stream
+    spacer.neg_()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()  # `torch.cuda.graph` would also empty the allocator's cache, which is slow
     try:
-        for each in list(inputs) * rounds:
+        for each in inputs:
             run(each)
+            spacer.neg_()
     finally:
         graph.capture_end()
     return graph
@@ -83,19 +82,32 @@ def _replay_us(graphs: Sequence[torch.cuda.CUDAGraph], replays: int) -> list[flo
     return [typical * statistics.median(each[i] / sum(each) for each in rounds) for i in range(len(graphs))]
 
 
-def host_us(
-    contenders: Mapping[str, Callable[[], Any]], calls: int = 200, bursts: int = 15
-) -> dict[str, float]:
+def kernels_us(run: Callable[[], Any]) -> float:
+    """The times of a call's kernels and copies, added up. The gaps between them do not count."""
+    for _ in range(_TURNS):
+        run()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(_TURNS):
+            run()
+        torch.cuda.synchronize()
+    on_device = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    if not on_device:
+        raise RuntimeError("torch's profiler saw no kernel, as when this host does not allow CUPTI")
+    return sum(each.time_range.elapsed_us() for each in on_device) / _TURNS
+
+
+def host_us(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """The CPU's time for a call. A burst is short enough never to wait for room in the launch queue."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(bursts):
+    for _ in range(_TURNS):
         for name, run in contenders.items():
             run()
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(calls):
+            for _ in range(_BURST):
                 run()
-            times[name].append((time.perf_counter() - start) / calls * 1e6)
+            times[name].append((time.perf_counter() - start) / _BURST * 1e6)
     torch.cuda.synchronize()
     return {name: statistics.median(each) for name, each in times.items()}
 

@@ -10,7 +10,7 @@ from typing import Any, Unpack, overload
 
 import torch
 
-from cutebuild.bench import check, timing, trial
+from cutebuild.bench import timing, trial
 from cutebuild.ops import kernel_cache, tuning_results
 from cutebuild.ops.functional import matmul
 from cutebuild.ops.kernel_cache import KernelQuery
@@ -18,9 +18,9 @@ from cutebuild.ops.tuning_results import TuningKey
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.program import GemmProgram
-from cutebuild.schedules.heuristics import shortlist
+from cutebuild.runtime.progress import progress_bar
 from cutebuild.schedules.resolve import ranked
-from cutebuild.schedules.select import select
+from cutebuild.schedules.select import choose, select
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.request import RequestKeywords, takes_request
 from cutebuild.testing.reference import exact
@@ -92,9 +92,8 @@ def tune(*arguments: Any, candidates: int = CANDIDATES, **keywords: Any) -> list
         parallel.fill_cache([GemmProgram(plan) for each in plans for plan in each])
         if isinstance(machine.current(), machine.Absent):
             return []
-        with parallel.progress_bar() as bar:
-            pairs = bar.track(list(zip(products, plans, strict=True)), description="Timing")
-            return [_race(*product, each) for product, each in pairs]
+        with progress_bar("Timing", iterable=products, unit="product") as counted:
+            return [_race(query, call, each) for (query, call), each in zip(counted, plans, strict=True)]
 
 
 def products_of(function: Callable[[], object]) -> list[Product]:
@@ -125,17 +124,11 @@ def _from_request(gpu: machine.Gpu, request: Mapping[str, Any]) -> Product:
             f"the request is for {plan.arch}, and the local {gpu.name} is {gpu.arch}: leave out arch"
         )
     call = trial.operands(plan, plan.problem)
-    if (
-        plan.c
-        or plan.grouped
-        or plan.valid_rows
-        or plan.layout_d == "col"
-        or not isinstance(plan.epilogue, str | None)
-    ):
+    is_unusual = plan.c or plan.grouped or plan.valid_rows or plan.layout_d == "col"
+    if is_unusual or plan.gathers or plan.scatter_d or not isinstance(plan.epilogue, str | None):
         # No call of `matmul` asks for this, so the winner is only returned.
-        return KernelQuery(
-            gpu, {name: x for name, x in request.items() if name != "problem"}, plan.problem
-        ), call
+        sizeless = {name: x for name, x in request.items() if name != "problem"}
+        return KernelQuery(gpu, sizeless, plan.problem), call
     options: dict[str, Any] = {"activation": plan.epilogue, "out_dtype": plan.d, "bias": call.get("bias")}
     options |= {"fast_accum": plan.fast_accum, "batch_invariant": plan.batch_invariant}
     return products_of(lambda: matmul(call["a"], call["b"], **options))[0]
@@ -145,7 +138,7 @@ def _candidates(query: KernelQuery, fixed: Mapping[str, Any], count: int) -> lis
     """The untuned choice comes first."""
     knobs = {name: value for name, value in fixed.items() if name in _KNOBS and value is not None}
     request = {name: tuple(x) if isinstance(x, list) else x for name, x in {**query.request, **knobs}.items()}
-    default = shortlist.choose(request, query.size)
+    default = choose(request, query.size)
     others = (plan for plan in ranked({**request, "problem": query.size}) if plan != default)
     if default.batch_invariant:  # a winner for some values of M must give the bits of the others' kernels
         others = (plan for plan in others if kernel_cache.sums_alike(plan, default))
@@ -157,7 +150,7 @@ def _race(query: KernelQuery, call: dict[str, Any], plans: list[Plan]) -> Tuned:
     for plan in plans:
         gemm = build(plan)
         try:
-            failure = check.failure(gemm, call, wanted)
+            failure = trial.failure(gemm, call, wanted)
         except ValueError:  # this GPU cannot hold its cluster, or it needs more of the operands
             if plan is plans[0]:
                 raise
@@ -166,7 +159,7 @@ def _race(query: KernelQuery, call: dict[str, Any], plans: list[Plan]) -> Tuned:
             raise RuntimeError(
                 f"a kernel is wrong at {query.size}: {failure}. Its request is {plan.keywords()}"
             )
-        contenders[plan] = partial(check.run, gemm)
+        contenders[plan] = partial(trial.run, gemm)
     del wanted
     times = timing.device_us(contenders, trial.rotation(call, query.gpu))
     times = dict(sorted(times.items(), key=lambda each: each[1]))

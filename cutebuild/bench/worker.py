@@ -20,8 +20,7 @@ class Lost(RuntimeError):
 
 
 class Worker:
-    def __init__(self) -> None:
-        self._pool: ProcessPoolExecutor | None = None
+    _pool: ProcessPoolExecutor | None = None
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

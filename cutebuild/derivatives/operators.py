@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 from typing import Any
 
@@ -15,37 +17,36 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._library.utils import fill_defaults
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._pytree import tree_map
 
-# Each takes the operator's arguments. A gradient is also given the result's gradient and which arguments
-# want theirs, and a tangent the arguments' tangents. All of these are nested as the arguments are.
-Gradient = Callable[[list[Any], Any, list[Any]], Sequence[Any]]
-Tangent = Callable[[list[Any], list[Any]], Any]
-Refusal = Callable[[list[Any]], str | None]  # why a call with these arguments has no derivative
+# An operator's arguments by name. A gradient is also given the result's gradient and which arguments want
+# theirs, and a tangent the arguments' tangents. Those, and the gradients, are named and nested likewise.
+Named = dict[str, Any]
+Gradient = Callable[[Named, Any, Named], Named]
+Tangent = Callable[[Named, Named], Any]
 
 _library = torch.library.Library("cutebuild", "FRAGMENT")
 
 
 def define(
-    name: str,
+    schema: str,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
-    refusal: Refusal,
+    refusal: Callable[..., str | None],
     gradient: Gradient | None = None,
     tangent: Tangent | None = None,
     batched: Callable[..., Any] | None = None,
+    keeps: bool = False,
 ) -> Any:
-    """The operator, with the signature of `kernel`.
+    """The operator. `kernel`, `fake` and `refusal` are given all of its arguments, as keywords.
 
-    Where the derivative is refused, only the last of a list of results has a history. `batched` is a rule
-    for `torch.vmap`, which may return None to have each sample run on its own.
+    `refusal` says why a call has no derivative, and then only the last of a list of results has a history.
+    `batched` is a rule for `torch.vmap`, which may return None to have each sample run on its own.
+    With `keeps`, the results before the last are only for `gradient`, which finds them under "kept".
     """
-    _library.define(
-        name + torch.library.infer_schema(kernel, mutates_args=()), tags=torch.Tag.pt2_compliant_tag
-    )
+    name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
     operator = getattr(torch.ops.cutebuild, name).default
 
     def run(*arguments: Any) -> Any:
@@ -53,7 +54,7 @@ def define(
         torch._C._set_grad_enabled(False)  # as `untracked` does, at a tenth of its cost
         torch._C._set_fwd_grad_enabled(False)
         try:
-            return kernel(*arguments)
+            return kernel(**by_name(operator, arguments))
         finally:
             torch._C._set_grad_enabled(reverse)
             torch._C._set_fwd_grad_enabled(forward)
@@ -63,7 +64,9 @@ def define(
         if not (is_traced() or _any_is_followed(given, torch.is_grad_enabled())):
             with torch._C._AutoDispatchBelowAutograd():
                 return operator.redispatch(keys & torch._C._after_autograd_keyset, *given)
-        call = _Call(operator, keys, given, refusal, gradient, tangent)
+        named = by_name(operator, given)
+        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        call = _Call(operator, keys, named, modes, refusal(**named), gradient, tangent, keeps)
         # Under torch.func this kernel is entered once for each transform, so the function is for one level.
         with enable_single_level_autograd_function() if _are_functorch_transforms_active() else nullcontext():
             result = _Derivative.apply(call, *call.take_tensors())  # type: ignore[attr-defined]
@@ -75,18 +78,34 @@ def define(
 
     _library.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
     _library.impl(name, torch._disable_dynamo(differentiate), "Autograd", with_keyset=True)
-    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_fake(operator, lambda *given: fake(**by_name(operator, given)), lib=_library)
     torch.library.register_vmap(operator, map_over, lib=_library)
     return operator
 
 
-def is_traced() -> bool:
-    return (
-        is_compiling()
-        or _len_torch_dispatch_stack() > 0
+def by_name(operator: Any, arguments: Sequence[Any]) -> Named:
+    """The dispatcher passes arguments by position, and leaves out the last if they have their defaults."""
+    defaults = _defaults(operator)
+    return defaults | dict(zip(defaults, arguments, strict=False))
+
+
+@cache
+def _defaults(operator: Any) -> Named:
+    return {each.name: each.default_value for each in operator._schema.arguments}
+
+
+def is_eager() -> bool:
+    """Every repeated call asks this. Any tracer but Dynamo has a dispatch mode while it runs a program."""
+    return not (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
     )
+
+
+def is_traced() -> bool:
+    return is_compiling() or not is_eager()
 
 
 def _any_is_followed(values: Sequence[Any], in_reverse: bool) -> bool:
@@ -119,55 +138,44 @@ def _one_by_one(operator: Any, size: int, dims: Any, given: Sequence[Any]) -> An
     return tree_map(lambda *samples: torch.stack(samples), *results)
 
 
+@dataclass
 class _Call:
     """One call, with its tensors taken out: autograd sees only those that are not inside lists."""
 
-    def __init__(
-        self,
-        operator: Any,
-        keys: Any,
-        given: Sequence[Any],
-        refusal: Refusal,
-        gradient: Gradient | None,
-        tangent: Tangent | None,
-    ) -> None:
-        self.operator, self.keys, self.gradient, self.tangent = operator, keys, gradient, tangent
-        self.arguments = list(fill_defaults(operator._schema, given, {})[0])
-        self.refusal = refusal(self.arguments)
-        self.modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    operator: Any
+    keys: Any
+    arguments: Named
+    modes: tuple[bool, bool]  # whether reverse mode and forward mode are on
+    refusal: str | None
+    gradient: Gradient | None
+    tangent: Tangent | None
+    keeps: bool
 
     def take_tensors(self) -> list[Tensor]:
-        tensors = []
-
-        def take(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                tensors.append(x)
-                return Tensor
-            return [take(each) for each in x] if isinstance(x, list | tuple) else x
-
-        self.arguments = take(self.arguments)
+        tensors = [x for values in self.arguments.values() for x in _listed(values) if isinstance(x, Tensor)]
+        self.arguments = _mapped(lambda x: Tensor if isinstance(x, Tensor) else x, self.arguments)
         return tensors
 
-    def nested(self, values: Sequence[Any], with_constants: bool = False) -> list[Any]:
+    def nested(self, values: Sequence[Any], with_constants: bool = False) -> Named:
         """One value for each tensor, in the arguments' places."""
         rest = iter(values)
+        return _mapped(lambda x: next(rest) if x is Tensor else x if with_constants else None, self.arguments)
 
-        def put(x: Any) -> Any:
-            if isinstance(x, list):
-                return [put(each) for each in x]
-            return next(rest) if x is Tensor else x if with_constants else None
+    def flat(self, values: Named) -> list[Any]:
+        """The inverse of `nested`. Any argument may be left out."""
+        pairs = (zip_longest(_listed(x), _listed(values.get(name))) for name, x in self.arguments.items())
+        return [value for each in pairs for x, value in each if x is Tensor]
 
-        return put(self.arguments)
 
-    def flat(self, values: Sequence[Any]) -> list[Any]:
-        """The inverse of `nested`. Values at the end may be left out."""
-        found = []
-        for x, value in zip_longest(self.arguments, values):
-            if isinstance(x, list):
-                found += [each for y, each in zip(x, value or [None] * len(x), strict=True) if y is Tensor]
-            elif x is Tensor:
-                found.append(value)
-        return found
+def _listed(x: Any) -> Sequence[Any]:
+    return x if isinstance(x, (list, tuple)) else (x,)
+
+
+def _mapped(function: Callable[[Any], Any], arguments: Named) -> Named:
+    """`tree_map`, at a fraction of its host time."""
+    return {
+        name: [*map(function, x)] if isinstance(x, list) else function(x) for name, x in arguments.items()
+    }
 
 
 class _Derivative(torch.autograd.function._SingleLevelFunction):
@@ -180,15 +188,16 @@ class _Derivative(torch.autograd.function._SingleLevelFunction):
             torch._C._AutoDispatchBelowAutograd(),
         ):
             keys = call.keys & torch._C._after_autograd_keyset
-            result = call.operator.redispatch(keys, *call.nested(tensors, with_constants=True))
+            result = call.operator.redispatch(keys, *call.nested(tensors, with_constants=True).values())
         results = result if isinstance(result, list) else [result]
         ctx.call, ctx.is_list, ctx.result_forms = call, isinstance(result, list), list(map(form_of, results))
         ctx.set_materialize_grads(False)
-        if call.refusal:
+        if call.refusal or call.keeps:
             ctx.mark_non_differentiable(*results[:-1])
+        if call.refusal:
             ctx.forms = list(map(form_of, tensors))
         else:
-            ctx.save_for_backward(*tensors)
+            ctx.save_for_backward(*tensors, *(results[:-1] if call.keeps else ()))
             ctx.save_for_forward(*tensors)
         return tuple(result) if ctx.is_list else result
 
@@ -200,13 +209,15 @@ class _Derivative(torch.autograd.function._SingleLevelFunction):
             return None, *[None] * len(wanted)
         if call.refusal:
             return None, *refused_gradients(call.refusal, some, ctx.forms, wanted)
-        whole = [
-            some.new_zeros(form[0]) if x is None else x
-            for x, form in zip(grads, ctx.result_forms, strict=True)
-        ]
-        arguments = call.nested(ctx.saved_tensors, with_constants=True)
+        arguments = call.nested(saved := ctx.saved_tensors, with_constants=True)
+        grad: Any = some
+        if call.keeps:
+            arguments["kept"] = saved[len(wanted) :]
+        elif ctx.is_list:
+            pairs = zip(grads, ctx.result_forms, strict=True)
+            grad = [some.new_zeros(form[0]) if x is None else x for x, form in pairs]
         with torch._C._DisableAutocast():  # the forward pass has settled the types
-            found = call.gradient(arguments, whole if ctx.is_list else some, call.nested(wanted))
+            found = call.gradient(arguments, grad, call.nested(wanted))
         return None, *call.flat(found)
 
     @staticmethod
@@ -259,8 +270,8 @@ def _raise_unless_zero(
 
 
 _zeros_or_raise = define(
-    "no_derivative",
+    "no_derivative(Tensor x, str why, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
     _raise_unless_zero,
     fake=lambda x, why, shape, dtype, device: x.new_empty(shape, dtype=dtype, device=device),
-    refusal=lambda arguments: arguments[1],
+    refusal=lambda why, **_: why,
 )

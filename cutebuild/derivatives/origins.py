@@ -123,4 +123,5 @@ def _copy(result: Tensor, sources: Sequence[Tensor], why: str) -> Tensor:
     return result.clone()
 
 
-_refused_copy = operators.define("without_derivative", _copy, fake=_copy, refusal=lambda given: given[2])
+_SCHEMA = "without_derivative(Tensor result, Tensor[] sources, str why) -> Tensor"
+_refused_copy = operators.define(_SCHEMA, _copy, fake=_copy, refusal=lambda why, **_: why)

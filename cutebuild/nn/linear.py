@@ -34,10 +34,7 @@ class Linear(torch.nn.Linear):
         if torch.jit.is_scripting():
             return torch.ops.cutebuild.linear(input, weight, bias)
         else:  # TorchScript does not compile this branch
-            if type(input) is Tensor and type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):
-                if input.layout is torch.strided and not input.is_nested:
-                    return linear(input, weight, bias)
-            return _unusual(input, weight, bias)
+            return linear_of(input, weight, bias)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         replaced = name in self._parameters
@@ -48,6 +45,13 @@ class Linear(torch.nn.Linear):
 
     def _get_name(self) -> str:
         return "cutebuild.Linear"
+
+
+def linear_of(x: Any, weight: Any, bias: Any) -> Tensor:
+    if type(x) is Tensor and type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):
+        if x.layout is torch.strided and not x.is_nested:
+            return linear(x, weight, bias)
+    return _unusual(x, weight, bias)
 
 
 def _unusual(x: Any, weight: Any, bias: Any) -> Tensor:

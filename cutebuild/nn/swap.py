@@ -3,74 +3,158 @@
 from __future__ import annotations
 
 import dis
+import importlib
 import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import CodeType, MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
+from cutebuild.nn import coverage, layers, quantize
 from cutebuild.nn.linear import Linear, log, why_not_a_parameter
+from cutebuild.nn.quantize import Formats
+from cutebuild.nn.quantized import QuantizedModule
+from cutebuild.quantization import from_torchao
+from cutebuild.quantization.frozen import Frozen
+from cutebuild.runtime.launch import PLAIN
 
 Model = TypeVar("Model", bound=nn.Module)
+Only = Callable[[str, Any], bool] | None
 
 
-def swap_linear_layers(model: Model, only: Callable[[str, nn.Linear], bool] | None = None) -> Model:
-    """Make the model's `nn.Linear` layers, or `only(name, layer)` ones, `cutebuild.Linear`, and return it.
+def swap_linear_layers(
+    model: Model, only: Only = None, *, weights: Any = None, activations: Any = None, arch: Any = None
+) -> Model:
+    """Put the model's layers, or those for which `only(name, layer)` is true, on our kernels, and return it.
 
-    Each stays the same object, so its hooks, tied weights and optimiser state hold. A layer that would not
-    run on our kernels is left alone, and logged with the reason.
+    They are `nn.Linear`, and transformers' `Conv1D` and expert modules. Each stays the same object, so its
+    hooks hold. With `weights`, a format, they are quantised in place, one at a time. With `activations` too,
+    each call quantises its input. `arch` is the chip that will run them, by default the local GPU. A layer
+    that would not run on our kernels is left alone, and logged with the reason.
     """
+    chosen = [*candidates(model, only)]
+    # Asking for the local GPU starts CUDA, which a process that will fork must not do.
+    has_torchaos = any(map(from_torchao.is_torchaos, model.parameters()))
+    formats = Formats.of(weights, activations, arch, needs_a_chip=weights is not None or has_torchaos)
+    formats.check()
     left: dict[str, list[str]] = defaultdict(list)
-    modules = dict(model.named_modules())
-    for name, layer in modules.items():
-        if (
-            isinstance(layer, nn.Linear)
-            and not isinstance(layer, Linear)
-            and (only is None or only(name, layer))
-        ):
-            path, _, attribute = name.rpartition(".")
-            if reason := _why_not(layer) or (name and _why_not_called(modules[path], attribute)):
-                left[reason].append(name or "the model")
-            else:
-                _swap(layer)
+    wide = quantize.left_in_16_bits(model, only is not None) if formats.weights else {}
+    for name, layer, reason in chosen:
+        if reason or (reason := _take_torchaos(layer, formats.arch)):
+            left[reason].append(name or "the model")
+        elif isinstance(layer, QuantizedModule):
+            continue
+        elif formats.weights and not wide.setdefault(layer, why_not_quantized(layer)):
+            matrices = layers.matrices(layer)
+            frozen = [Frozen(quantize.quantized(x, formats.weights), formats.activations) for x in matrices]
+            quantize.install(layer, frozen, formats.arch, matrices[0].dtype)
+            del matrices, frozen
+        else:
+            _swap(layer)
     for reason, names in left.items():
         log.warning("swap_linear_layers left alone %s: %s", ", ".join(names), reason)
+    coverage.report(model, wide, formats.arch)
     return model
 
 
-def _swap(layer: nn.Linear) -> None:
-    if name := _bound_forward(layer):
-        setattr(layer, name, MethodType(Linear.forward, layer))
-    if parametrize.is_parametrized(layer):  # its class holds the properties, and its copies share that class
-        layer.__class__ = type(type(layer).__name__, (Linear,), dict(vars(type(layer))))
-    else:
-        layer.__class__ = Linear
+def candidates(model: nn.Module, only: Only) -> Iterator[tuple[str, Any, str | None]]:
+    """Each chosen layer that is not quantised yet, with its name and any reason to leave it alone."""
+    modules = dict(model.named_modules())
+    for name, layer in modules.items():
+        if layers.is_layer(layer) and not isinstance(layer, QuantizedModule):
+            if only is None or only(name, layer):
+                path, _, attribute = name.rpartition(".")
+                yield (
+                    name,
+                    layer,
+                    _why_not(layer) or (name and _why_not_called(modules[path], attribute)) or None,
+                )
 
 
-def _bound_forward(layer: nn.Linear) -> str | None:
+def _classes(layer: nn.Module) -> tuple[Any, Any]:
+    """The one that it must have, and ours."""
+    if layers.is_experts(layer):
+        return type(layer), type(layer)
+    ours = importlib.import_module("cutebuild.nn.conv1d").Conv1D if layers.is_conv1d(layer) else Linear
+    return ours.__base__, ours
+
+
+def _swap(layer: nn.Module) -> None:
+    theirs, ours = _classes(layer)
+    if layers.is_experts(layer):
+        layers.experts().swap(layer)
+    elif not isinstance(layer, ours):
+        if name := _bound_forward(layer, theirs):
+            setattr(layer, name, MethodType(ours.forward, layer))
+        if parametrize.is_parametrized(layer):  # its class holds the properties, and its copies share that
+            ours = type(type(layer).__name__, (ours,), dict(vars(type(layer))))
+        layer.__class__ = ours
+
+
+def _take_torchaos(layer: nn.Module, arch: str) -> str | None:
+    """A layer that torchao has quantised keeps its values. It gives the reason if that cannot be."""
+    if parametrize.is_parametrized(layer):
+        return None
+    held = [getattr(layer, name) for name in layers.weight_names(layer)]
+    if not any(map(from_torchao.is_torchaos, held)):
+        return None
+    try:
+        frozen = [*map(from_torchao.frozen, held)]
+        if layers.is_transposed(layer) or any(x.weight.block_axis != -1 for x in frozen):
+            raise ValueError("its blocks do not run along the input")
+        if layers.is_experts(layer) and frozen[1].input_factors is not None:
+            raise ValueError("its second product has an act_pre_scale")
+        quantize.activations_for(layer, frozen, arch)
+    except (TypeError, ValueError) as error:
+        return f"its weight is a {type(held[0]).__name__}: {error}"
+    quantize.install(layer, frozen, arch, held[0].dtype)
+    return None
+
+
+def _bound_forward(layer: nn.Module, kind: Any) -> str | None:
     """Where the layer itself holds its class's `forward`: accelerate's hook calls it as `_old_forward`."""
     name = "_old_forward" if "_hf_hook" in vars(layer) else "forward"
-    return name if vars(layer).get(name) == MethodType(nn.Linear.forward, layer) else None
+    return name if vars(layer).get(name) == MethodType(kind.forward, layer) else None
 
 
-def _why_not(layer: nn.Linear) -> str | None:
+def _why_not(layer: nn.Module) -> str | None:
     kind = parametrize.type_before_parametrizations(layer)
-    if kind is not nn.Linear:
+    if layers.is_experts(layer):
+        if reason := layers.experts().why_not(layer):
+            return reason
+    elif kind not in _classes(layer):
         return f"{kind.__name__} is a subclass, which may have its own arithmetic"
-    if "forward" in vars(layer) and not _bound_forward(layer):
+    if "forward" in vars(layer) and not _bound_forward(layer, kind):
         return "its forward was replaced"
-    for name in ("weight", "bias"):
-        # Computing a parametrized tensor may change the layer's state, as in spectral_norm.
-        stored = getattr(layer, "parametrizations", {})
+    # Computing a parametrized tensor may change the layer's state, as in spectral_norm.
+    stored = getattr(layer, "parametrizations", {})
+    for name in (*layers.weight_names(layer), "bias"):
         for x in stored[name].parameters(recurse=False) if name in stored else [getattr(layer, name, None)]:
-            if reason := why_not_a_parameter(x):
+            if layers.is_experts(layer) and type(x).__name__ == "DTensor":
+                return f"its {name} is a DTensor"
+            is_taken = from_torchao.is_torchaos(x) and name != "bias" and not stored
+            if not is_taken and (reason := why_not_a_parameter(x)):
                 return f"its {name} {reason}"
     return None
+
+
+def why_not_quantized(layer: Any) -> str:
+    """Why a layer that we can run keeps its weights as they are, or nothing."""
+    for name in layers.weight_names(layer):
+        if name not in layer._parameters:
+            return f"its {name} is computed"
+        if type(x := layer._parameters[name]) not in PLAIN:
+            return f"its {name} is a {type(x).__name__}"
+        if x.is_meta and "_hf_hook" in vars(layer):
+            return f"its {name} is offloaded"
+        if not x.numel():
+            return f"its {name} is empty"
+    return ""
 
 
 def _why_not_called(owner: nn.Module, name: str) -> str | None:

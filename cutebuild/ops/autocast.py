@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
+from torch.utils._pytree import tree_map
+
+from cutebuild.derivatives.operators import by_name
 
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -22,21 +25,23 @@ def register(operator: Any) -> None:
         )
 
 
-def cast_operands(given: dict[str, Any], device: str) -> dict[str, Any]:
-    """The same arguments, with the plain tensors of a, b and bias in autocast's type."""
+def cast(a: Any, b: Any, bias: Any) -> tuple[Any, Any, Any]:
+    """The same operands, with the plain tensors in autocast's type if it is on for the device of `a`."""
+    device = "cuda" if getattr(a, "is_cuda", False) else getattr(getattr(a, "device", None), "type", "meta")
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return a, b, bias
     dtype = torch.get_autocast_dtype(device)
-    return {name: _cast(x, dtype) if name in ("a", "b", "bias") else x for name, x in given.items()}
+    return _cast(a, dtype), _cast(b, dtype), _cast(bias, dtype)
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:
-    if isinstance(x, (list, tuple)):
-        return [_cast(each, dtype) for each in x]
-    return x.to(dtype) if isinstance(x, Tensor) and x.dtype in _ELIGIBLE else x
+    return x.to(dtype=dtype) if isinstance(x, Tensor) and x.dtype != dtype and x.dtype in _ELIGIBLE else x
 
 
 def _cast_and_call(operator: Any, device: str, key: DispatchKey, *arguments: Any) -> Any:
-    given = {each.name: x for each, x in zip(operator._schema.arguments, arguments, strict=False)}
+    given = by_name(operator, arguments)
     if not given.get("as_f16"):
-        given = cast_operands(given, device)
+        to_autocasts = partial(_cast, dtype=torch.get_autocast_dtype(device))
+        given |= {x: tree_map(to_autocasts, given[x]) for x in given.keys() & {"a", "b", "bias"}}
     with _ExcludeDispatchKeyGuard(DispatchKeySet(key)):
         return operator(*given.values())

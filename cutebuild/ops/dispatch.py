@@ -8,28 +8,24 @@ from __future__ import annotations
 import importlib
 import numbers
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import (
-    _are_functorch_transforms_active,
     _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
-from cutebuild.derivatives.operators import is_traced, untracked
+from cutebuild.derivatives.operators import Named, is_traced, untracked
 from cutebuild.derivatives.origins import constant_in_a_trace
 from cutebuild.ops import autocast, fused, library, narrow, row_parallel
-from cutebuild.ops.expressions import Activation, Fused, gating_of
+from cutebuild.ops.expressions import Fused, gating_of
 from cutebuild.ops.product import Caller, product
 from cutebuild.ops.request import Options
 from cutebuild.quantization.elements import STORAGE
+from cutebuild.quantization.from_torchao import is_torchaos
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
@@ -38,40 +34,36 @@ from cutebuild.runtime.launch import PLAIN
 from cutebuild.runtime.tensors import FORMAT_OF
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.indexing import INDICES
+
+Flags = tuple[Any, Any, bool, bool, bool]  # the fields of `Options`, as the caller spelt them
 
 
 def run(
-    keywords: dict[str, Any],
-    activation: Activation,
-    out_dtype: Any,
-    fast_accum: bool,
-    batch_invariant: bool,
-    zero_rest: bool = True,
-    group: Any = None,
-    caller: Caller | None = None,
-    scalars: Mapping[str, float] | None = None,
+    keywords: Named, flags: Flags, group: Any = None, caller: Caller | None = None, scalars: Any = None
 ) -> Any:
-    given, direct = operands_of(keywords, activation)
+    options = options_of(*flags)
+    given, direct = operands_of(keywords, options.activation)
     if (out := given.get("out")) is not None:
-        if out_dtype is not None and format_of(out_dtype) != format_of(out.dtype):
-            raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {out_dtype}: leave one out")
-        out_dtype = out.dtype
+        if options.d not in (None, format_of(out.dtype)):
+            raise TypeError(f"out is a tensor of {out.dtype}, and out_dtype is {flags[1]}: leave one out")
+        options = options._replace(d=format_of(out.dtype))
     if _is_any_autocast_enabled():
-        device = given["a"].device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            given = autocast.cast_operands(given, device)
-    options = options_of(activation, out_dtype, fast_accum, batch_invariant, zero_rest)
+        given["a"], given["b"], bias = autocast.cast(given["a"], given["b"], given.get("bias"))
+        given |= {} if bias is None else {"bias": bias}
     if options.d == "s32":
         _refuse_global_scales(keywords)
     if direct and group is not None:
         return row_parallel.row_parallel(given, options, group)
     if direct:
         return product(given, options, caller, scalars)
-    if isinstance(activation, Fused):
+    if out is not None and "scatter_d" in given:
+        raise TypeError("with scatter_d, out is only for an eager call that needs no gradient: leave it out")
+    if isinstance(options.activation, Fused):
         result = fused.matmul(given, options, scalars or {})
     elif _is_narrow(given, options) and not is_traced() and (sources := guards.tracked(given)):
         with untracked():
-            result = run(keywords, activation, out_dtype, fast_accum, batch_invariant, zero_rest, group)
+            result = run(keywords, flags, group)
         return guards.refused(result, sources)
     else:
         result = _dispatch(given, options, group)
@@ -82,7 +74,7 @@ def run(
 
 def options_of(activation: Any, out_dtype: Any, *flags: Any) -> Options:
     activation = activation.lower() if isinstance(activation, str) else activation
-    return Options(activation, out_dtype and format_of(out_dtype), *map(bool, flags))
+    return Options(activation, out_dtype and format_of(out_dtype), *map(bool, flags))  # type: ignore[arg-type]
 
 
 def operands_of(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, Any], bool]:
@@ -112,10 +104,7 @@ def operands_of(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, An
     for name in ("a", "b"):
         if type(x := given[name]) in (Quantized, Compressed) and x.global_scale is not None:
             _move_global_scale(name, x, given)
-    if (
-        activation
-        and gating_of(activation.lower() if isinstance(activation, str) else activation) == "halves"
-    ):
+    if activation and gating_of(activation) == "halves":
         given["b"] = halves.with_row_scales(given["b"])
     return given, direct
 
@@ -123,47 +112,29 @@ def operands_of(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, An
 def _is_narrow(given: dict[str, Any], options: Options) -> bool:
     """Whether an operand or the result is no tensor."""
     d = FORMATS[options.d or "bf16"]
-    return (
-        not isinstance(given["a"], Tensor)
-        or not isinstance(given["b"], Tensor)
-        or bool(d.scale)
-        or d.bits < 8
-    )
+    return not all(isinstance(given[x], Tensor) for x in "ab") or bool(d.scale) or d.bits < 8
 
 
 def _dispatch(given: dict[str, Any], options: Options, group: Any) -> Any:
-    a, b = given["a"], given["b"]
-    if _is_narrow(given, options):
+    if _is_narrow(given, options) or any(name in given for name in INDICES):
         if group is not None:
             raise TypeError("with a group, quantised or sparse tensors run only eagerly")
         return narrow.matmul(given, options)
     if "out_global_scale" in given:
         raise TypeError("out_global_scale was given, and only an NVFP4 result has one")
-    rest = (
-        given.get("bias"),
-        options.activation,
-        given.get("scale_a"),
-        given.get("scale_b"),
-        dtype_of(options.d),
-    )
+    named = {name: x for name, x in given.items() if name != "out"}
+    named |= {
+        "activation": options.activation,
+        "out_dtype": dtype_of(options.d),
+        "fast_accum": options.fast_accum,
+    }
     if group is not None:
         return row_parallel.operator(
-            a, b, *rest, options.fast_accum, options.batch_invariant, group.group_name
+            **named, batch_invariant=options.batch_invariant, group_name=group.group_name
         )
     if "offs" in given:
-        return library.grouped_matmul(a, b, given["offs"], *rest, options.fast_accum, options.zero_rest)
-    return library.matmul(a, b, *rest, options.fast_accum, options.batch_invariant)
-
-
-def is_eager() -> bool:
-    """Neither `is_traced` nor under autocast. It is spelt out, since every repeated call asks."""
-    return not (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or _is_any_autocast_enabled()
-    )
+        return library.grouped_matmul(**named, zero_rest=options.zero_rest)
+    return library.matmul(**named, batch_invariant=options.batch_invariant)
 
 
 @constant_in_a_trace
@@ -183,6 +154,8 @@ def _unusual(name: str, x: Any, given: dict[str, Any], is_written: bool) -> Any:
         return torch.full((), float(x), dtype=torch.float32, device=given["a"].device)
     if isinstance(x, Quantized | Compressed) and name in ("a", "b"):
         return x
+    if name in ("a", "b") and is_torchaos(x):
+        return Quantized.from_torchao(x)
     if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, and it is {described(x)}")
     expect_dtensors()
@@ -227,8 +200,6 @@ def dtype_of(format: str | None) -> torch.dtype | None:
 def described(x: object) -> str:
     if isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided):
         return f"a {'nested' if x.is_nested else x.layout} tensor"
-    return (
-        f"of shape {tuple(x.shape)}"
-        if isinstance(x, Tensor | Quantized | Compressed)
-        else f"a {type(x).__name__}"
-    )
+    if isinstance(x, Tensor | Quantized | Compressed):
+        return f"of shape {tuple(x.shape)}"
+    return f"a {type(x).__name__}"

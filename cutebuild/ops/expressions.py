@@ -13,37 +13,44 @@ from torch.compiler import is_dynamo_compiling
 
 from cutebuild.derivatives.origins import constant_in_a_trace
 from cutebuild.schedules.select import select
-from cutebuild.spec.expression import GATED_ACTIVATIONS, MAX_DEPTH, MAX_NODES, Expr
-from cutebuild.spec.fusion import gating
+from cutebuild.spec.expression import GATED_ACTIVATIONS, MAX_DEPTH, MAX_NODES, OUTPUTS, Expr
+from cutebuild.spec.widths import Widths, widths
 
 # An expression may use these keywords of the call as its own. In a kernel they then have other names,
 # because an operand's global scale also becomes a `scale_a` or a `scale_b`.
 _RENAMED = {name: f"epilogue_{name}" for name in ("bias", "scale_a", "scale_b")}
 _KEYWORDS = {inner: name for name, inner in _RENAMED.items()}
-_OUTPUTS = ("store", "amax")
 
+_PLAIN = Widths()
 _with_functions: dict[str, Expr] = {}  # by their text, which has only a name for each function
 
 
 class Fused(NamedTuple):
     text: str
-    gating: str | None
+    widths: tuple[Any, ...]  # the fields of `Widths`
     scalars: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    stores: tuple[str, ...]  # the outputs that are overwritten, and not raised to a maximum
+    stores: tuple[str, ...]
+    sums: tuple[str, ...]
+    added: tuple[str, ...]  # the sums that do not overwrite
     rounds: bool  # to a type so narrow that it has no derivative
 
 
 Activation = str | Fused | None
 
 
-def gating_of(activation: Activation) -> str | None:
+def widths_of(activation: Activation) -> Widths:
     if isinstance(activation, Fused):
-        return activation.gating
+        return Widths(*activation.widths)
     if activation not in GATED_ACTIVATIONS:
-        return None
-    return "interleaved" if GATED_ACTIVATIONS[activation][1] else "halves"
+        return _PLAIN
+    return Widths("interleaved" if GATED_ACTIVATIONS[activation][1] else "halves", True, False, 0)
+
+
+def gating_of(activation: Activation) -> str | None:
+    own = widths_of(activation)
+    return own.pairing if own.gated else None
 
 
 @lru_cache(maxsize=1024)
@@ -84,14 +91,23 @@ def _describe(epilogue: Expr, functions: tuple[tuple[int, int], ...]) -> Fused:
     def names(*ops: str) -> tuple[str, ...]:
         return tuple(node.name for node in epilogue.find(*ops))
 
+    added = tuple(node.name for node in epilogue.find("sum") if not node.overwrite)
     rounds = any(node.dtype not in ("f32", "f16", "bf16") for node in epilogue.find("cast"))
     return Fused(
-        text, gating(epilogue), names("scalar"), names("load"), names(*_OUTPUTS), names("store"), rounds
+        text,
+        tuple(widths(epilogue)),
+        names("scalar"),
+        names("load"),
+        names(*OUTPUTS),
+        names("store"),
+        names("sum"),
+        added,
+        rounds,
     )
 
 
 def _renamed(node: Expr) -> Expr:
-    name = _RENAMED.get(node.name, node.name) if node.op in ("scalar", "load", *_OUTPUTS) else node.name
+    name = _RENAMED.get(node.name, node.name) if node.op in ("scalar", "load", *OUTPUTS) else node.name
     return replace(node, name=name, args=tuple(map(_renamed, node.args)))
 
 
@@ -100,7 +116,8 @@ def _as_tuples(node: Expr) -> tuple[Any, ...]:
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     fields = node.name, node.dtype, node.axes, guard_scalar(node.value), node.function, node.reference
-    return node.op, tuple([_as_tuples(arg) for arg in node.args]), *fields
+    ranges = tuple([guard_scalar(x) for x in node.columns]), guard_scalar(node.align), node.overwrite
+    return node.op, tuple([_as_tuples(arg) for arg in node.args]), *fields, *ranges
 
 
 @constant_in_a_trace

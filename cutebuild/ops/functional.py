@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
-from cutebuild.derivatives.operators import is_traced
-from cutebuild.ops import library, narrow, recorded
-from cutebuild.ops.dispatch import described, dtype_of, format_of, is_eager, run
+from cutebuild.derivatives.operators import is_eager, is_traced
+from cutebuild.ops import autocast, eager, library, narrow
+from cutebuild.ops.dispatch import Flags, described, dtype_of, format_of, run
 from cutebuild.ops.expressions import bind
 from cutebuild.ops.kernel_cache import routes
+from cutebuild.quantization.from_torchao import is_torchaos
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.sparse import Compressed
@@ -24,6 +26,7 @@ from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
 
 Scale = Tensor | float | None
+_GROUPED = (Tensor, Quantized)
 
 
 def matmul(
@@ -40,6 +43,8 @@ def matmul(
     out: Tensor | None = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    gather_a: Tensor | None = None,
+    scatter_d: Tensor | None = None,
     **named: Tensor | float,
 ) -> Any:
     """`activation(scale_a * scale_b * (a @ b) + bias)`, for whatever shapes and views `torch.matmul` takes.
@@ -47,24 +52,25 @@ def matmul(
     `scale_a` is one value or one for each row, and `scale_b` one or one for each column. A block-scaled
     `out_dtype`, such as "nvfp4", gives a `Quantized`. The first call for each kernel compiles it.
     An `epilogue` expression takes the place of `activation`, and its inputs and outputs are further keywords.
+    With `gather_a=i` it multiplies `a[i]`, and with `scatter_d=i` row r of the product goes to row `i[r]`.
     """
-    caller = None
-    if out is None and out_global_scale is None and epilogue is None and not named and is_eager():
-        flags = "matmul", activation, out_dtype, fast_accum, batch_invariant
-        if (result := repeat(routes, flags, (a, b, bias, scale_a, scale_b))) is not None:
-            return result
-        is_usual = None is out_dtype is scale_a is scale_b and not (fast_accum or batch_invariant)
-        if is_usual and recorded.applies(a, b, bias):
-            return recorded.Matmul.apply(matmul, a, b, bias, activation)
-        caller = flags, (a, b, bias, scale_a, scale_b)
+    if None is out is out_global_scale is epilogue is gather_a is scatter_d and not named and is_eager():
+        if out_dtype in eager.WIDE or not _is_quantised_afterwards(out_dtype, None):
+            flags = activation, out_dtype, fast_accum, batch_invariant, True
+            return eager.product(flags, a, b, None, bias, scale_a, scale_b)
     given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out": out}
+    given |= {"gather_a": gather_a, "scatter_d": scatter_d}
     last, scalars = bind(epilogue, activation, given, named)
-    if out is None and _is_quantised_afterwards(out_dtype, out_global_scale):
-        wide = run(given, last, "f32", fast_accum, batch_invariant, scalars=scalars)
-        per = "row" if batch_invariant and out_global_scale is None else "tensor"
-        return quantize(wide, out_dtype, global_scale=out_global_scale, per=per)
-    given["out_global_scale"] = out_global_scale
-    return run(given, last, out_dtype, fast_accum, batch_invariant, caller=caller, scalars=scalars)
+    return _run(given, (last, out_dtype, fast_accum, batch_invariant, True), out_global_scale, scalars)
+
+
+def _run(given: dict[str, Any], flags: Flags, out_global_scale: Scale, scalars: dict[str, float]) -> Any:
+    last, out_dtype, fast_accum, batch_invariant, _ = flags
+    if given.get("out") is not None or not _is_quantised_afterwards(out_dtype, out_global_scale):
+        return run(given | {"out_global_scale": out_global_scale}, flags, scalars=scalars)
+    wide = run(given, (last, "f32", fast_accum, batch_invariant, True), scalars=scalars)
+    per = "row" if batch_invariant and out_global_scale is None else "tensor"
+    return quantize(wide, out_dtype, global_scale=out_global_scale, per=per)
 
 
 def _is_quantised_afterwards(out_dtype: Any, out_global_scale: Scale) -> bool:
@@ -99,6 +105,8 @@ def linear(
     out: Tensor | None = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    gather_a: Tensor | None = None,
+    scatter_d: Tensor | None = None,
     group: torch.distributed.ProcessGroup | None = None,
     **named: Tensor | float,
 ) -> Any:
@@ -108,45 +116,41 @@ def linear(
     before the bias, and every rank gets the same result.
     """
     is_usual = None is epilogue is scale_a is scale_b is out_dtype is out_global_scale is out is group
-    if is_usual and not (fast_accum or batch_invariant or named) and is_eager():
+    if (
+        is_usual
+        and None is gather_a is scatter_d
+        and not (fast_accum or batch_invariant or named)
+        and is_eager()
+    ):
+        if _is_any_autocast_enabled():
+            x, w, bias = autocast.cast(x, w, bias)
         if (result := repeat(routes, activation, (x, w, bias))) is not None:  # even `w.t()` would add a tenth
             return result
-        check_weight(w)
-        if recorded.applies(x, w, bias):
-            return recorded.Matmul.apply(matmul, x, w.t(), bias, activation)
-        caller = activation, (x, w, bias)
-        return run({"a": x, "b": w.t(), "bias": bias}, activation, None, False, False, caller=caller)
-    check_weight(w)
+        w = as_weight(w)
+        flags = activation, None, False, False, True
+        if eager.needs_recording(x, w, bias):
+            return eager.record(flags, x, w.t(), None, bias)
+        return run({"a": x, "b": w.t(), "bias": bias}, flags, caller=(activation, (x, w, bias)))
+    w = as_weight(w)
+    given: dict[str, Any] = {"a": x, "b": w.t(), "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+    others: dict[str, Any] = {"epilogue": epilogue, "out": out, "out_global_scale": out_global_scale, **named}
+    others |= {"gather_a": gather_a, "scatter_d": scatter_d}
     if group is None:
-        return matmul(
-            x,
-            w.t(),
-            bias=bias,
-            activation=activation,
-            epilogue=epilogue,
-            scale_a=scale_a,
-            scale_b=scale_b,
-            out_dtype=out_dtype,
-            out_global_scale=out_global_scale,
-            out=out,
-            fast_accum=fast_accum,
-            batch_invariant=batch_invariant,
-            **named,
-        )
+        given |= {"out_dtype": out_dtype, "fast_accum": fast_accum, "batch_invariant": batch_invariant}
+        return matmul(activation=activation, **given, **others)
     if not isinstance(group, torch.distributed.ProcessGroup):
         raise TypeError(f"group must be a process group that this rank is in, not {group!r:.60}")
-    others = {"epilogue": epilogue, "out": out, "out_global_scale": out_global_scale, **named}
     if refused := [name for name, value in others.items() if value is not None]:
         raise TypeError(f"linear with a group does not take {', '.join(refused)}")
-    given = {"a": x, "b": w.t(), "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
     return run(
-        given, activation, out_dtype, fast_accum, batch_invariant, group=group if group.size() > 1 else None
+        given, (activation, out_dtype, fast_accum, batch_invariant, True), group if group.size() > 1 else None
     )
 
 
-def check_weight(w: object) -> None:
-    if not isinstance(w, Tensor | Quantized | Compressed) or w.ndim > 2:
+def as_weight(w: Any) -> Any:
+    if not isinstance(w, (Tensor, Quantized, Compressed)) or w.ndim > 2:
         raise ValueError(f"w must be a matrix, [N, K], and it is {described(w)}: for a batch, use matmul")
+    return Quantized.from_torchao(w) if is_torchaos(w) else w
 
 
 def grouped_matmul(
@@ -163,6 +167,9 @@ def grouped_matmul(
     out_global_scale: Scale = None,
     fast_accum: bool = False,
     zero_rest: bool = True,
+    gather_a: Tensor | None = None,
+    gather_b: Tensor | None = None,
+    scatter_d: Tensor | None = None,
     **named: Tensor | float,
 ) -> Any:
     """Many products in one launch, as `torch._grouped_mm`, with no host synchronisation.
@@ -170,11 +177,18 @@ def grouped_matmul(
     `offs` is int32 and holds where each group ends. It divides the rows of a [M, K] against b [G, K, N], the
     K of two matrices, or the columns of b [K, N] against a [G, M, K]. Past the last group the result is
     zero, or with `zero_rest=False` unwritten. `bias` and `scale_b` may have a row for each group. Two lists
-    give a list.
+    give a list. `gather_a` and `scatter_d` are `matmul`'s, but where `offs` divides K, `gather_a` and
+    `gather_b` index K.
     """
-    given = {"bias": bias, "scale_a": scale_a, "scale_b": scale_b, "out_global_scale": out_global_scale}
+    is_usual = None is epilogue is out_global_scale and not named and out_dtype in eager.WIDE and is_eager()
+    is_usual = is_usual and None is gather_a is gather_b is scatter_d
+    if is_usual and isinstance(a, _GROUPED) and isinstance(b, _GROUPED) and a.ndim == 2 and offs is not None:
+        flags: Flags = activation, out_dtype, fast_accum, False, zero_rest
+        return eager.product(flags, a, b, offs, bias, scale_a, scale_b)
+    given = {"bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+    given |= {"gather_a": gather_a, "gather_b": gather_b, "scatter_d": scatter_d}
     last, scalars = bind(epilogue, activation, given, named)
-    plain = last is None and all(x is None for x in given.values())
+    plain = last is None is out_global_scale and all(x is None for x in given.values())
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         if offs is not None or not plain or len(a) != len(b):
             raise ValueError(
@@ -182,21 +196,20 @@ def grouped_matmul(
                 "with group_by='list'"
             )
         return _list_matmul(a, b, out_dtype) if a else []
-    if not isinstance(a, Tensor | Quantized) or not isinstance(b, Tensor | Quantized):
+    if not isinstance(a, _GROUPED) or not isinstance(b, _GROUPED):
         raise TypeError(f"a is {described(a)} and b is {described(b)}: pass two tensors, or two lists")
     if (offs is None) != (a.ndim == b.ndim == 3):
         raise ValueError(f"a is {described(a)} and b is {described(b)}: offs is for when one is a matrix")
     if (a.ndim, b.ndim) == (3, 2):
         if not plain:
-            raise ValueError("groups of columns take no bias, epilogue or scales: group the rows of b.T")
+            raise ValueError(
+                "groups of columns take no bias, epilogue, scales or index: group the rows of b.T"
+            )
         return grouped_matmul(
             b.mT, a.mT, offs, out_dtype=out_dtype, fast_accum=fast_accum, zero_rest=zero_rest
         ).mT
-    keywords = {"a": a, "b": b, "offs": offs, **given}
-    if _is_quantised_afterwards(out_dtype, out_global_scale):
-        wide = run(keywords | {"out_global_scale": None}, last, "f32", fast_accum, False, scalars=scalars)
-        return quantize(wide, out_dtype, global_scale=out_global_scale)
-    return run(keywords, last, out_dtype, fast_accum, False, zero_rest, scalars=scalars)
+    flags = last, out_dtype, fast_accum, False, zero_rest
+    return _run({"a": a, "b": b, "offs": offs, **given}, flags, out_global_scale, scalars)
 
 
 def quantize(

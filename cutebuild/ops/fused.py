@@ -6,84 +6,74 @@ A derivative computes the product again, in f32, and follows the expression's me
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutebuild.derivatives import origins
-from cutebuild.derivatives.operators import define
+from cutebuild.derivatives.operators import Named, define
 from cutebuild.epilogue import evaluate
 from cutebuild.ops import autograd, library, narrow
 from cutebuild.ops.expressions import Fused, from_text, parse
 from cutebuild.ops.product import product
-from cutebuild.ops.request import Options, problem_of, result_format
+from cutebuild.ops.request import Options, problem_of
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.runtime import aux_tensors
 from cutebuild.runtime.guards import NO_DERIVATIVE
 from cutebuild.runtime.problem import Problem
 from cutebuild.spec.fusion import AuxTensor, steps
+from cutebuild.spec.indexing import INDICES
 
 _ROUNDS = (
     "this epilogue casts to an integer or to fewer than 16 bits, which has no derivative: detach its inputs"
 )
 _OUTPUT = (
-    "this output of an epilogue has no gradient or tangent: detach it. Only a store of bf16, f16 or f32 has "
-    "them, in a product that has them itself and has no groups"
+    "this output of an epilogue has no gradient or tangent: detach it. Only a sum, or a store of bf16, f16 "
+    "or f32, has them, in a product that has them itself and has no groups"
 )
-_A, _B, _OTHERS, _TEXT, _TENSORS, _SCALARS, _D = 0, 3, 6, 7, 8, 9, 10  # among the operator's arguments
 
 
-def _matmul(
-    a: Sequence[Tensor | None],
-    a_format: str | None,
-    a_facts: Sequence[int],
-    b: Sequence[Tensor | None],
-    b_format: str | None,
-    b_facts: Sequence[int],
-    others: Sequence[Tensor | None],  # up to here, as in `narrow`
-    epilogue: str,
-    tensors: Sequence[Tensor],  # its inputs, and then its outputs as they were before
-    scalars: Sequence[float],
-    d: str,
-    fast_accum: bool,
-    batch_invariant: bool,
-    zero_rest: bool,
-) -> list[Tensor]:
-    fused, given = _call_of(a, a_format, a_facts, b, b_format, b_facts, others, epilogue, tensors)
+def _call_of(epilogue: str, tensors: Any, scalars: Any, **named: Any) -> tuple[Fused, Named, Options, Named]:
+    """The epilogue, every operand and tensor by name, the options, and the numbers by name."""
+    given, options = narrow.call_of(fused := from_text(epilogue), **named)
+    given |= zip((*fused.inputs, *fused.outputs), tensors, strict=True)
+    return fused, given, options, dict(zip(fused.scalars, scalars, strict=True))
+
+
+def _matmul(**named: Any) -> list[Tensor]:
+    fused, given, options, scalars = _call_of(**named)
     for name in fused.outputs:
         before, given[name] = given[name], given[name].new_empty(given[name].shape)
         if not _is_overwritten(fused, name, given):
             given[name].copy_(before)
+        elif name in fused.added:
+            given[name].zero_()
     outputs = [given[name] for name in fused.outputs]
-    options = Options(fused, d, fast_accum, batch_invariant, zero_rest)
-    result = product(given, options, None, dict(zip(fused.scalars, scalars, strict=True)))
-    return [*outputs, *narrow.tensors_of(result)]
-
-
-def _call_of(*arguments: Any) -> tuple[Fused, dict[str, Any]]:
-    """The epilogue, and every operand and tensor by name."""
-    fused, given = from_text(arguments[_TEXT]), narrow.given_of(*arguments)
-    return fused, given | dict(zip((*fused.inputs, *fused.outputs), arguments[_TENSORS], strict=True))
+    return [*outputs, *narrow.tensors_of(product(given, options, None, scalars))]
 
 
 def _is_overwritten(fused: Fused, name: str, given: Mapping[str, Any]) -> bool:
-    return name in fused.stores and "offs" not in given
+    """Whether the operator's output owes nothing to the tensor's values. A sum is added to them later."""
+    return name in fused.stores + fused.sums and "offs" not in given
 
 
-def _fake_matmul(*arguments: Any) -> list[Tensor]:
-    fused, given = _call_of(*arguments)
+def _fake_matmul(**named: Any) -> list[Tensor]:
+    fused, given, options, _ = _call_of(**named)
     outputs = [given[name].new_empty(given[name].shape) for name in fused.outputs]
-    return [*outputs, *narrow.fake_result(given, fused, arguments[_D])]
+    return [*outputs, *narrow.fake_result(given, options)]
 
 
-def _refusal(given: Mapping[str, Any], fused: Fused, d: str) -> str | None:
-    a, b = given["a"], given["b"]
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and d in ("bf16", "f16", "f32")):
+def _refusal(fused: Fused, given: Named, d: str) -> str | None:
+    if not (
+        isinstance(given["a"], Tensor) and isinstance(given["b"], Tensor) and d in ("bf16", "f16", "f32")
+    ):
         return NO_DERIVATIVE
-    scales = given.get("scale_a"), given.get("scale_b")
-    return _ROUNDS if fused.rounds else autograd.refusal(a, b, STORAGE[d], *scales)
+    if any(name in given for name in INDICES):
+        return NO_DERIVATIVE
+    scales = {name: given.get(name) for name in ("scale_a", "scale_b")}
+    return _ROUNDS if fused.rounds else autograd.refusal(given["a"], given["b"], STORAGE[d], **scales)
 
 
 def _has_derivative(fused: Fused, name: str, given: Mapping[str, Any]) -> bool:
@@ -93,17 +83,15 @@ def _has_derivative(fused: Fused, name: str, given: Mapping[str, Any]) -> bool:
 class _InTorch:
     """A call that has derivatives, as a function of some of its tensors."""
 
-    def __init__(self, arguments: list[Any]) -> None:
-        self.expression = parse(arguments[_TEXT])
-        fused, self.given = _call_of(*arguments)
-        self.fused = fused
-        self.scalars = dict(zip(fused.scalars, arguments[_SCALARS], strict=True))
-        self.places = {"a": (_A, 0), "b": (_B, 0), "bias": (_OTHERS, 0)}
-        self.places |= {name: (_TENSORS, i) for i, name in enumerate(fused.inputs)}
+    def __init__(self, named: Named) -> None:
+        fused, self.given, _, self.scalars = _call_of(**named)
+        self.fused, self.expression = fused, parse(named["epilogue"])
+        self.places = {"a": ("a", 0), "b": ("b", 0), "bias": ("others", 0)}
+        self.places |= {name: ("tensors", i) for i, name in enumerate(fused.inputs)}
         self.results = [name for name in fused.outputs if _has_derivative(fused, name, self.given)] + ["d"]
 
-    def picked(self, nested: list[Any]) -> dict[str, Any]:
-        """The variables' values, by name, out of a list that is nested as the operator's arguments are."""
+    def picked(self, nested: Named) -> dict[str, Any]:
+        """The variables' values, by name, out of what is nested as the operator's arguments are."""
         values = {name: nested[argument][i] for name, (argument, i) in self.places.items()}
         return {name: x for name, x in values.items() if x is not None and x is not False}
 
@@ -121,12 +109,16 @@ class _InTorch:
         loads = {node: side for node, side, _ in steps(self.expression) if node.op == "load"}
         inputs = {}
         for node, side in loads.items():
-            aux = AuxTensor("load", node.name, node.dtype, node.axes, side is not None, "row", 1)
+            aux = AuxTensor.of(node, side is not None)
             inputs[node.name] = _lined_up(aux, given[node.name].float(), problem, group)
         values = evaluate(self.expression, problem.as_matrix(acc), **inputs, **self.scalars)
         if group is not None:
             values["d"] = values["d"].where(group < problem.batch[0], 0.0)
-        return {x: values[x].reshape(problem.result if x == "d" else given[x].shape) for x in self.results}
+        shapes = {x: problem.result if x == "d" else given[x].shape for x in self.results}
+        for name in self.fused.sums:
+            if name in shapes and values[name].numel() != given[name].numel():  # the batches share it
+                values[name] = values[name].reshape(-1, given[name].numel()).sum(0)
+        return {name: values[name].reshape(shape) for name, shape in shapes.items()}
 
 
 def _lined_up(aux: AuxTensor, x: Tensor, problem: Problem, group: Tensor | None) -> Tensor:
@@ -141,19 +133,19 @@ def _lined_up(aux: AuxTensor, x: Tensor, problem: Problem, group: Tensor | None)
     return x[..., 0] if aux.axes == "m" else x
 
 
-def _gradient(arguments: list[Any], grads: list[Tensor], wanted: list[Any]) -> list[Any]:
-    call = _InTorch(arguments)
+def _gradient(named: Named, grads: list[Tensor], wanted: Named) -> Named:
+    call = _InTorch(named)
     _, back = torch.func.vjp(call, {name: call.given[name] for name in call.picked(wanted)})[:2]
     by_name = dict(zip((*call.fused.outputs, "d"), grads, strict=True))
-    found = [[None] * len(x) if isinstance(x, list) else None for x in arguments]
+    found = {name: [None] * len(x) for name, x in named.items() if isinstance(x, list)}
     for name, grad in back({name: by_name[name].float() for name in call.results})[0].items():
         argument, i = call.places[name]
-        found[argument][i] = grad  # type: ignore[index]
+        found[argument][i] = grad
     return found
 
 
-def _tangent(arguments: list[Any], tangents: list[Any]) -> list[Tensor | None]:
-    call = _InTorch(arguments)
+def _tangent(named: Named, tangents: Named) -> list[Tensor | None]:
+    call = _InTorch(named)
     along = {name: (call.given[name], x) for name, x in call.picked(tangents).items()}
     results = call(
         {name: torch._make_dual(x, tangent.to(x.dtype), 0) for name, (x, tangent) in along.items()}
@@ -168,14 +160,16 @@ def _tangent(arguments: list[Any], tangents: list[Any]) -> list[Tensor | None]:
             return None
         return x.new_zeros(x.shape) if tangent is None else tangent.to(x.dtype)
 
-    return [*map(of_output, call.fused.outputs), of_d.to(STORAGE[arguments[_D]])]
+    return [*map(of_output, call.fused.outputs), of_d.to(STORAGE[named["d"]])]
 
 
+# `tensors` are the epilogue's inputs, and then its outputs as they were before.
 _operator = define(
-    "fused_matmul",
+    f"fused_matmul({narrow.OPERANDS}, str epilogue, Tensor[] tensors, float[] scalars, {narrow.OPTIONS}) "
+    "-> Tensor[]",
     _matmul,
     _fake_matmul,
-    lambda x: _refusal(narrow.given_of(*x[:_TEXT]), from_text(x[_TEXT]), x[_D]),
+    lambda **named: _refusal(*_call_of(**named)[:2], named["d"]),
     _gradient,
     _tangent,
 )
@@ -183,19 +177,23 @@ library.count_flops(_operator, narrow.flops_of)
 
 
 def matmul(given: dict[str, Any], options: Options, scalars: Mapping[str, float]) -> Any:
-    fused, d = options.activation, result_format(given, options)
+    fused, named = options.activation, narrow.arguments_of(given, options)
     assert isinstance(fused, Fused)
-    operands, tensors = narrow.arguments_of(given), [given[name] for name in fused.inputs]
+    tensors = [given[name] for name in fused.inputs]
     for name in fused.outputs:  # a backward pass keeps these, so they are not the tensors that change
         x = given[name].detach()
         tensors.append(x.new_empty(()).expand(x.shape) if _is_overwritten(fused, name, given) else x.clone())
-    flags = options.fast_accum, options.batch_invariant, options.zero_rest
-    results = _operator(*operands, fused.text, tensors, [scalars[x] for x in fused.scalars], d, *flags)
-    sources = [x for x in (*operands[_A], *operands[_B], *operands[_OTHERS]) if x is not None]
+    results = _operator(
+        **named, epilogue=fused.text, tensors=tensors, scalars=[scalars[x] for x in fused.scalars]
+    )
+    sources = [x for x in (*named["a"], *named["b"], *named["others"]) if x is not None]
     sources += [given[name] for name in fused.inputs]
     for i, name in enumerate(fused.outputs):
         output = results[i]
-        if _refusal(given, fused, d) or not _has_derivative(fused, name, given):
+        if _refusal(fused, given, named["d"]) or not _has_derivative(fused, name, given):
             output = origins.refuse(output.detach(), [*sources, given[name]], _OUTPUT)
-        given[name].copy_(output)
+        if name in fused.added and _is_overwritten(fused, name, given):
+            given[name].add_(output)
+        else:
+            given[name].copy_(output)
     return narrow.result_of(results[len(fused.outputs) :], given, options)

@@ -18,9 +18,8 @@ from cutebuild.runtime.compile import CompilerMissing
 from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.launch import CallCache
 from cutebuild.runtime.machine import Gpu
-from cutebuild.schedules.heuristics import shortlist
-from cutebuild.schedules.select import select
-from cutebuild.spec import geometry
+from cutebuild.schedules.select import choose, select
+from cutebuild.spec import geometry, sums
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
 
@@ -76,12 +75,13 @@ def watched(watcher: Watcher) -> Iterator[None]:
 
 
 def sums_alike(plan: Plan, other: Plan) -> bool:
-    """Whether two plans add a row's products in the same order. FP8 on wgmma is promoted by stage."""
+    """Whether two plans add a row's products in the same order."""
     first, second = (
-        (x.mma, x.kind, x.instruction_k, x.split_k, bool(geometry.promotion_columns(x)) and x.tile[2])
+        (x.mma, x.kind, x.instruction_k, x.split_k, geometry.sums_by_stage(x) and x.tile[2])
         for x in (plan, other)
     )
-    return first == second
+    cut_alike = all(getattr(plan, x) == getattr(other, x) for x in ("tile", "warp_grid", "cta_group"))
+    return first == second and (cut_alike or not sums.sums_rows(plan.epilogue))
 
 
 def plan_for(query: KernelQuery) -> Plan:
@@ -89,9 +89,14 @@ def plan_for(query: KernelQuery) -> Plan:
     if not _untuned and (keywords := tuning_results.find(query.tuning_key, request)):
         with suppress(IllegalConfig):  # another release's tuning result
             tuned = select(**{**request, **keywords})
-            if not tuned.batch_invariant or sums_alike(tuned, shortlist.choose(request, size)):
+            if not tuned.batch_invariant or sums_alike(tuned, choose(request, size)):
                 return tuned
-    return shortlist.choose(request, size)
+    return choose(request, size)
+
+
+def is_bundled(query: KernelQuery) -> bool:
+    """Whether a bundle has the request, at any size."""
+    return any(each.request == query.tuning_key.request for each in bundled)
 
 
 def gemm_for(query: KernelQuery) -> Gemm:

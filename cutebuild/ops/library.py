@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from cutebuild.derivatives.operators import define
+from cutebuild.derivatives.operators import Named, by_name, define
 from cutebuild.ops import autocast, autograd
 from cutebuild.ops.product import list_product, product
 from cutebuild.ops.request import Options, problem_of, result_format
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.runtime.tensors import FORMAT_OF
 
+# What follows the operands, in each operator for one product. `as_f16` is for derivatives: it takes matrices,
+# with an f32 result and no epilogue.
+OPTIONS = (
+    "Tensor? bias=None, str? activation=None, Tensor? scale_a=None, Tensor? scale_b=None, "
+    "ScalarType? out_dtype=None, bool fast_accum=False"
+)
 
-def present(**tensors: Any) -> dict[str, Any]:
-    return {name: x for name, x in tensors.items() if x is not None}
+
+def call_of(activation: str | None = None, out_dtype: Any = None, **named: Any) -> tuple[Named, Options]:
+    """Such an operator's arguments, as `product` takes them."""
+    given = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    flags = {name: x for name, x in named.items() if name in Options._fields}
+    return given, Options(activation, out_dtype and FORMAT_OF[out_dtype], **flags)
 
 
-def options_of(activation: str | None, dtype: torch.dtype | None, *flags: bool) -> Options:
-    return Options(activation, None if dtype is None else FORMAT_OF[dtype], *flags)
-
-
-def flops(a: Any, b: Any, offs: Tensor | None = None) -> int:
+def flops(a: Any, b: Any, offs: Tensor | None = None, **given: Any) -> int:
     """Every row counts, since only the device knows where groups end. So do a sparse operand's zeros."""
-    problem = problem_of(a, b, None, offs)
+    problem = problem_of(a, b, None, offs, given)
     return 2 * problem.m * problem.n * problem.k * (1 if problem.group_by else math.prod(problem.batch))
+
+
+def count_flops(operator: Any, formula: Callable[..., int] = flops) -> Any:
+    """`formula` takes the operator's arguments as keywords. Returns the operator."""
+    register = register_flop_formula(operator.overloadpacket, get_raw=True)
+    register(lambda *given, **_: formula(**by_name(operator, given)))
+    return operator
 
 
 def _product_as_f16(given: dict[str, Any], options: Options) -> Tensor:
@@ -52,43 +65,18 @@ def _product_as_f16(given: dict[str, Any], options: Options) -> Tensor:
     return result
 
 
-def _matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-    batch_invariant: bool = False,
-    as_f16: bool = False,  # for derivatives: matrices, with an f32 result and no epilogue
-) -> Tensor:
-    given = present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    options = options_of(activation, out_dtype, fast_accum, batch_invariant)
-    return _product_as_f16(given, options) if as_f16 else product(given, options)
+def _matmul(as_f16: bool, **named: Any) -> Tensor:
+    return _product_as_f16(*call_of(**named)) if as_f16 else product(*call_of(**named))
 
 
-def fake_matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    *rest: Any,
-    offs: Tensor | None = None,
-) -> Tensor:
-    given = present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    shape = problem_of(a, b, activation, offs).result
-    format = result_format(given, options_of(activation, out_dtype))
-    return torch.empty(shape, dtype=STORAGE[format], device=a.device)
+def _fake_matmul(**named: Any) -> Tensor:
+    given, options = call_of(**named)
+    shape = problem_of(given["a"], given["b"], options.activation, given.get("offs")).result
+    return torch.empty(shape, dtype=STORAGE[result_format(given, options)], device=given["a"].device)
 
 
-def matmul_refusal(arguments: list[Any]) -> str | None:
-    a, b, _, _, scale_a, scale_b, out_dtype, *_ = arguments
-    return autograd.refusal(a, b, out_dtype, scale_a, scale_b)
+def define_product(arguments: str, kernel: Callable[..., Tensor], *derivatives: Any) -> Any:
+    return count_flops(define(f"{arguments} -> Tensor", kernel, _fake_matmul, autograd.refusal, *derivatives))
 
 
 def _batched_matmul(dims: Sequence[Any], a: Tensor, b: Tensor, *rest: Any) -> Tensor | None:
@@ -114,15 +102,30 @@ def _batched_matmul(dims: Sequence[Any], a: Tensor, b: Tensor, *rest: Any) -> Te
     return result.squeeze(-1) if ranks[1] == 1 else result
 
 
-matmul = define(
-    "matmul",
+matmul = define_product(
+    f"matmul(Tensor a, Tensor b, {OPTIONS}, bool batch_invariant=False, bool as_f16=False)",
     _matmul,
-    fake_matmul,
-    matmul_refusal,
     autograd.of_matmul,
     autograd.along_matmul,
     _batched_matmul,
 )
+grouped_matmul = define_product(
+    f"grouped_matmul(Tensor a, Tensor b, Tensor offs, {OPTIONS}, bool zero_rest=True, bool as_f16=False)",
+    _matmul,
+    autograd.of_grouped_matmul,
+    autograd.along_matmul,
+)
+list_matmul = define(
+    "list_matmul(Tensor[] a, Tensor[] b, ScalarType? out_dtype=None) -> Tensor[]",
+    lambda a, b, out_dtype: list_product(a, b, call_of(None, out_dtype)[1]),
+    lambda a, b, **rest: [_fake_matmul(a=x, b=y, **rest) for x, y in zip(a, b, strict=True)],
+    lambda a, b, **rest: autograd.refusal(a[0], b[0], **rest),
+    autograd.of_list_matmul,
+    autograd.along_list_matmul,
+)
+count_flops(list_matmul, lambda a, b, **_: sum(map(flops, a, b)))
+for _operator in (matmul, grouped_matmul, list_matmul):
+    autocast.register(_operator)
 
 torch.library.define(
     "cutebuild::linear", "(Tensor x, Tensor w, Tensor? bias=None, str? activation=None) -> Tensor"
@@ -134,60 +137,4 @@ def _linear(x: Tensor, w: Tensor, bias: Tensor | None = None, activation: str | 
     return matmul(x, w.t(), bias, activation)
 
 
-def _grouped_matmul(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-    zero_rest: bool = True,
-    as_f16: bool = False,
-) -> Tensor:
-    given = present(a=a, b=b, offs=offs, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    options = options_of(activation, out_dtype, fast_accum, False, zero_rest)
-    return _product_as_f16(given, options) if as_f16 else product(given, options)
-
-
-grouped_matmul = define(
-    "grouped_matmul",
-    _grouped_matmul,
-    lambda a, b, offs, *rest: fake_matmul(a, b, *rest, offs=offs),
-    lambda arguments: matmul_refusal(arguments[:2] + arguments[3:]),
-    autograd.of_grouped_matmul,
-    autograd.along_grouped_matmul,
-)
-
-
-def _list_matmul(
-    a: Sequence[Tensor], b: Sequence[Tensor], out_dtype: torch.dtype | None = None
-) -> list[Tensor]:
-    return list_product(a, b, options_of(None, out_dtype))
-
-
-list_matmul = define(
-    "list_matmul",
-    _list_matmul,
-    lambda a, b, dtype=None: [fake_matmul(x, y, out_dtype=dtype) for x, y in zip(a, b, strict=True)],
-    lambda arguments: autograd.refusal(arguments[0][0], arguments[1][0], arguments[2]),
-    autograd.of_list_matmul,
-    autograd.along_list_matmul,
-)
-
-
-for _operator in (matmul, grouped_matmul, list_matmul):
-    autocast.register(_operator)
-
-
-def count_flops(operator: Any, formula: Any) -> None:
-    """`formula` takes the operator's arguments."""
-    register_flop_formula(operator.overloadpacket, get_raw=True)(lambda *given, **_: formula(*given))
-
-
-count_flops(matmul, lambda a, b, *rest: flops(a, b))
-count_flops(torch.ops.cutebuild.linear.default, lambda x, w, *rest: flops(x, w.t()))
-count_flops(grouped_matmul, lambda a, b, offs, *rest: flops(a, b, offs))
-count_flops(list_matmul, lambda a, b, *rest: sum(map(flops, a, b)))
+count_flops(torch.ops.cutebuild.linear.default, lambda x, w, **_: flops(x, w.t()))

@@ -6,15 +6,16 @@ They have no derivative. Each takes its operands' origins, and a quantised resul
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutebuild.derivatives import origins
-from cutebuild.derivatives.operators import define
-from cutebuild.ops.expressions import Activation, gating_of
-from cutebuild.ops.library import count_flops, flops, present
+from cutebuild.derivatives.operators import Named, define
+from cutebuild.ops.expressions import Activation, widths_of
+from cutebuild.ops.library import count_flops, flops
 from cutebuild.ops.product import product
 from cutebuild.ops.request import Options, problem_of, result_format
 from cutebuild.quantization.parts import as_global_scale
@@ -24,25 +25,34 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate, guards, quantizer
 from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.indexing import INDICES
 
-_NAMES = ("bias", "scale_a", "scale_b", "offs", "out_global_scale")
+_NAMES = ("bias", "scale_a", "scale_b", "offs", "out_global_scale")  # `others`, before the origins
+OPERANDS = (
+    "Tensor?[] a, str? a_format, SymInt[] a_facts, Tensor?[] b, str? b_format, SymInt[] b_facts, "
+    "Tensor?[] others"
+)
+OPTIONS = (
+    "str d, bool fast_accum, bool batch_invariant, bool zero_rest, Tensor? gather_a=None, "
+    "Tensor? gather_b=None, Tensor? scatter_d=None"
+)
 
 
-def _taken_apart(x: Operand) -> tuple[list[Tensor | None], str | None, list[int]]:
+def taken_apart(x: Operand) -> tuple[list[Tensor | None], str | None, list[int]]:
     if isinstance(x, Tensor):
         return [x], None, []
     if isinstance(x, Compressed):
-        parts, stored, facts = _taken_apart(x.values)
+        parts, stored, facts = taken_apart(x.values)
         return [x.metadata, *parts], f"{x.format} {x.pattern} {stored or ''}", [x.depth, x.block_axis, *facts]
     return [x.data, x.scales, x.global_scale], x.format, [x.block_axis, x.packed_axis, *x.shape]
 
 
-def _put_together(parts: Sequence[Tensor | None], format: str | None, facts: Sequence[int]) -> Any:
+def put_together(parts: Sequence[Tensor | None], format: str | None, facts: Sequence[int]) -> Any:
     if format is None:
         return parts[0]
     if " " in format:
         name, pattern, stored = format.split(" ")
-        values, metadata = _put_together(parts[1:], stored or None, facts[2:]), parts[0]
+        values, metadata = put_together(parts[1:], stored or None, facts[2:]), parts[0]
         assert metadata is not None
         return Compressed(values, metadata, name, pattern, facts[0], int(facts[1]) == -2)
     tensors = dict(zip(("data", "scales", "global_scale"), parts, strict=True))
@@ -67,64 +77,52 @@ def blank(format: str, shape: Sequence[int], device: torch.device) -> Operand:
     return allocate.empty(TensorSpec("out", "d", "MN", kind, "row", alignment, 1), tuple(shape), device)
 
 
-def _matmul(
-    a: Sequence[Tensor | None],
-    a_format: str | None,
-    a_facts: Sequence[int],
-    b: Sequence[Tensor | None],
-    b_format: str | None,
-    b_facts: Sequence[int],
-    others: Sequence[Tensor | None],  # as in `_NAMES`, and then the origins
-    activation: str | None,
-    d: str,
-    fast_accum: bool,
-    batch_invariant: bool,
-    zero_rest: bool,
-) -> list[Tensor]:
-    given = given_of(a, a_format, a_facts, b, b_format, b_facts, others)
-    return tensors_of(product(given, Options(activation, d, fast_accum, batch_invariant, zero_rest)))
-
-
-def arguments_of(given: dict[str, Any]) -> tuple[Any, ...]:
-    """An operator's first seven arguments."""
+def arguments_of(given: Named, options: Options) -> Named:
+    """Those in `OPERANDS` and `OPTIONS`."""
     a, b, others = given["a"], given["b"], [given.get(name) for name in _NAMES]
     others += [each for x in (a, b) if not isinstance(x, Tensor) for each in x._sources()]
-    return *_taken_apart(a), *_taken_apart(b), others
+    named = {"others": others, "d": result_format(given, options), "fast_accum": options.fast_accum}
+    named |= {name: given[name] for name in INDICES if name in given}
+    for x in "ab":
+        named[x], named[f"{x}_format"], named[f"{x}_facts"] = taken_apart(given[x])
+    return named | {"batch_invariant": options.batch_invariant, "zero_rest": options.zero_rest}
 
 
-def given_of(*arguments: Any) -> dict[str, Any]:
+def call_of(activation: Activation = None, **named: Any) -> tuple[Named, Options]:
     """The inverse of `arguments_of`."""
-    given = {"a": _put_together(*arguments[:3]), "b": _put_together(*arguments[3:6])}
-    return given | present(**dict(zip(_NAMES, arguments[6], strict=False)))
+    given = {x: put_together(named[x], named[f"{x}_format"], named[f"{x}_facts"]) for x in "ab"}
+    given |= {name: x for name, x in zip(_NAMES, named["others"], strict=False) if x is not None}
+    given |= {name: x for name in INDICES if (x := named.get(name)) is not None}
+    return given, Options(activation, **{name: named[name] for name in Options._fields[1:] if name in named})
 
 
-def fake_result(given: dict[str, Any], activation: Activation, d: str) -> list[Tensor]:
-    shape = problem_of(given["a"], given["b"], activation, given.get("offs")).result
-    return tensors_of(blank(d, shape, given["a"].device))
+def fake_result(given: Named, options: Options) -> list[Tensor]:
+    shape = problem_of(given["a"], given["b"], options.activation, given.get("offs"), given).result
+    return tensors_of(blank(str(options.d), shape, given["a"].device))
 
 
-def flops_of(*arguments: Any) -> int:
-    given = given_of(*arguments)
-    return flops(given["a"], given["b"], given.get("offs"))
+def flops_of(**named: Any) -> int:
+    return flops(**call_of(**named)[0])
 
 
-_matmul_operator = define(
-    "quantized_matmul", _matmul, lambda *x: fake_result(given_of(*x), *x[7:9]), lambda _: guards.NO_DERIVATIVE
+_matmul = define(
+    f"quantized_matmul({OPERANDS}, str? activation, {OPTIONS}) -> Tensor[]",
+    lambda **named: tensors_of(product(*call_of(**named))),
+    lambda **named: fake_result(*call_of(**named)),
+    lambda **_: guards.NO_DERIVATIVE,
 )
-count_flops(_matmul_operator, flops_of)
+count_flops(_matmul, flops_of)
 
 
-def matmul(given: dict[str, Any], options: Options) -> Operand:
-    flags = options.fast_accum, options.batch_invariant, options.zero_rest
-    parts = _matmul_operator(*arguments_of(given), options.activation, result_format(given, options), *flags)
-    return result_of(parts, given, options)
+def matmul(given: Named, options: Options) -> Operand:
+    return result_of(_matmul(**arguments_of(given, options), activation=options.activation), given, options)
 
 
 def result_of(parts: Sequence[Tensor], given: dict[str, Any], options: Options) -> Operand:
     kind = FORMATS[result_format(given, options)]
     if not kind.scale and kind.bits >= 8:
         return parts[0]
-    columns = given["b"].shape[-1] // (2 if gating_of(options.activation) else 1)
+    columns = widths_of(options.activation).of_result(given["b"].shape[-1])
     return _quantized(
         parts, given.get("out_global_scale"), kind.name, torch.Size((*parts[0].shape[:-1], columns))
     )
@@ -140,26 +138,25 @@ def _quantized(
     return Quantized._along_rows(data, scales, overall, format, shape)._with(origins=(origin,))
 
 
-def _quantize(
-    x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None, per: str | None = None
-) -> list[Tensor]:
+def _quantize(run: Any, x: Tensor, format: str, rounding: Any, global_scale: Any, per: Any) -> list[Tensor]:
     """With no `per` and no `global_scale`, only NVFP4 gets a scale."""
     kind = FORMATS[format]
     per = per or ("tensor" if kind.has_global_scale and global_scale is None else None)
-    result = quantizer.run(x, Recipe(kind, rounding or "floor", global_scale, per))
+    result = run(x, Recipe(kind, rounding or "floor", global_scale, per))
     return tensors_of(result, result.global_scale if per else None)
 
 
-def _fake_quantize(
-    x: Tensor, format: str, rounding: str | None, global_scale: Tensor | None, per: str | None = None
-) -> list[Tensor]:
-    kind, found = FORMATS[format], None
-    if per or (kind.has_global_scale and global_scale is None):
-        found = x.new_empty(x.shape[:-1] if per == "row" else (), dtype=torch.float32)
-    return tensors_of(Quantized._empty(kind, x.shape, x.device), found)
+def _unfilled(x: Tensor, recipe: Recipe) -> Quantized:
+    scale = x.new_empty(x.shape[:-1] if recipe.per == "row" else (), dtype=torch.float32)
+    return Quantized._empty(recipe.kind, x.shape, x.device)._with(global_scale=scale)
 
 
-_quantize_operator = define("quantize", _quantize, _fake_quantize, lambda _: origins.ROUNDING)
+_quantize_operator = define(
+    "quantize(Tensor x, str format, str? rounding, Tensor? global_scale, str? per=None) -> Tensor[]",
+    partial(_quantize, quantizer.run),
+    partial(_quantize, _unfilled),
+    lambda **_: origins.ROUNDING,
+)
 
 
 def quantize(x: Tensor, recipe: Recipe) -> Quantized:

@@ -1,4 +1,4 @@
-"""Any view that torch takes -> one that a kernel can load, by a copy only where TMA cannot read it."""
+"""Any view that torch takes -> one that a kernel can load, by a copy only where it cannot read that."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import allocate, aux_tensors, tensors
-from cutebuild.runtime.problem import Problem
+from cutebuild.runtime.problem import MAX_EXTENT, Problem
 from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import AuxTensor
@@ -36,6 +38,17 @@ def own_layout(keyword: str, x: Operand) -> str:
         keyword, keyword, "MK", FORMATS[format_name(keyword, x)], K_MAJOR[keyword], _TMA_ALIGNMENT, 1
     )
     return other if not fits(spec, x) and fits(replace(spec, layout=other), x) else K_MAJOR[keyword]
+
+
+def form_in_place(keyword: str, x: torch.Tensor) -> tuple[str, int] | None:
+    """The layout, and the alignment in elements, with which cp.async or TMA can read the tensor."""
+    format = FORMATS[format_name(keyword, x)]
+    for size, layout in product(
+        (_TMA_ALIGNMENT, 8, 4), sorted(K_MAJOR.values(), key=K_MAJOR[keyword].__ne__)
+    ):
+        if size >= x.itemsize and fits(TensorSpec(keyword, keyword, "MK", format, layout, size, 1), x):
+            return layout, size // x.itemsize
+    return None
 
 
 def fits(spec: TensorSpec, x: Operand) -> bool:
@@ -72,6 +85,17 @@ def aux_copier(aux: AuxTensor, x: torch.Tensor, problem: Problem) -> Callable[[O
     if tensors.FORMAT_OF.get(x.dtype) != aux.dtype or not (x.shape == shape or broadcasts):
         return None
     return lambda y: allocate.empty(aux_tensors.spec_of(aux), shape, y.device).copy_(y)  # type: ignore[union-attr, arg-type]
+
+
+def index_copier(name: str, x: torch.Tensor) -> Callable[[Any], Operand] | None:
+    """`copier` for an index vector. An entry that int32 cannot hold stays out of range."""
+    if x.dtype not in (torch.int64, torch.int32, torch.int16, torch.int8):
+        raise TypeError(
+            f"{name} is a tensor of {x.dtype}: pass row numbers as int32, such as a mask's nonzero"
+        )
+    if x.dtype == torch.int64:
+        return lambda y: y.clamp(-MAX_EXTENT, MAX_EXTENT).int().contiguous()
+    return None if x.dtype == torch.int32 and x.is_contiguous() else lambda y: y.int().contiguous()
 
 
 def _copy(spec: TensorSpec, axis: int, k: int, x: Operand) -> Operand:

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cutebuild.derivatives import origins
-from cutebuild.derivatives.operators import define
+from cutebuild.derivatives.operators import Named
 from cutebuild.epilogue import evaluate
 from cutebuild.ops import autograd, kernel_cache, library, operands
-from cutebuild.ops.product import copiers, gpu_of, product, require_tf32, route_key
+from cutebuild.ops.product import copiers, for_operands, gpu_of, product, route_key
 from cutebuild.ops.request import Options, infer, problem_of, result_format, typical_size
 from cutebuild.ops.team import Team, Unfusable, team
 from cutebuild.quantization.elements import STORAGE
@@ -23,8 +23,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.problem import Problem
-from cutebuild.schedules.heuristics import shortlist
-from cutebuild.schedules.select import explain, select
+from cutebuild.schedules.select import choose, explain, select
 from cutebuild.spec.formats import FORMATS
 
 _log = logging.getLogger("cutebuild")
@@ -50,15 +49,13 @@ def row_parallel(given: dict[str, Any], options: Options, group: Any) -> Tensor:
     d = result_format(given, options)
     if d not in ("bf16", "f16", "f32"):
         raise TypeError(f"a sum over a group is bf16, f16 or f32, not {d}: give one as out_dtype")
-    ours, options = team(group), options._replace(d=d)
+    ours, options = team(group), for_operands(given, options._replace(d=d))
     key, _ = route_key(given, options)
     if (route := ours.routes.get(key)) is None:
         route = ours.routes.keep(key, _route(ours, given, options))
     ours.path = route.path
     if route.gemm is None:
         return _unfused(given, options, group)
-    if route.gemm.plan.a == "f32":
-        require_tf32()
     given = _with_global_scales(given)
     return route.gemm(
         **given | {name: copy(given[name]) for name, copy in route.copiers.items()}, peers=route.peers
@@ -123,7 +120,7 @@ def _fused(
     size = (*typical_size(problem, shares_b=True)[:2], max(k, 1))
     invariant = request.get("batch_invariant", False)  # two shots round the sum once more than one does
     one_shot = ours.ranks == 2 or (size[0] * size[1] * ours.ranks <= _ONE_SHOT_VALUES and not invariant)
-    plan = shortlist.choose(request | {"all_reduce": "one_shot" if one_shot else "two_shot"}, size)
+    plan = choose(request | {"all_reduce": "one_shot" if one_shot else "two_shot"}, size)
     needed = max(Peers.buffer_bytes(plan, m, problem.n, rows // max(m, 1)) for m in (rows, problem.m))
     peers = ours.peers(needed, facts, device)
     multimem = bool(peers.multicast) and (one_shot or not invariant)  # a switch promises no order of its sum
@@ -153,25 +150,13 @@ def _with_global_scales(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _row_parallel_matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
-    out_dtype: torch.dtype | None,
-    fast_accum: bool,
-    batch_invariant: bool,
-    group_name: str,
-) -> Tensor:
-    given = library.present(a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    options = library.options_of(activation, out_dtype, fast_accum, batch_invariant)
-    return row_parallel(given, options, dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
+def _row_parallel_matmul(group_name: Any, **named: Any) -> Tensor:
+    return row_parallel(*library.call_of(**named), dist.distributed_c10d._resolve_process_group(group_name))
 
 
-def _sum(arguments: list[Any]) -> autograd.Product:
-    return lambda a, b, bias, dtype: operator(a, b, bias, None, None, None, dtype, *arguments[-3:])
+def _sum(named: Named) -> autograd.Product:
+    kept = {name: named[name] for name in ("fast_accum", "batch_invariant", "group_name")}
+    return lambda a, b, bias, dtype: operator(a, b, bias, out_dtype=dtype, **kept)
 
 
 def _once(grad: Tensor) -> Tensor:
@@ -181,12 +166,10 @@ def _once(grad: Tensor) -> Tensor:
 
 
 # Every rank has the whole result, and so all of its gradient: only an activation's input is summed again.
-operator = define(
-    "row_parallel_matmul",
+operator = library.define_product(
+    f"row_parallel_matmul(Tensor a, Tensor b, {library.OPTIONS}, bool batch_invariant=False, "
+    'str group_name="")',
     _row_parallel_matmul,
-    library.fake_matmul,
-    library.matmul_refusal,
-    lambda arguments, grad, wanted: autograd.of_matmul(arguments, grad, wanted, _sum(arguments), _once),
-    lambda arguments, tangents: autograd.along_matmul(arguments, tangents, _sum(arguments)),
+    lambda named, grad, wanted: autograd.of_matmul(named, grad, wanted, None, _sum(named), _once),
+    lambda named, tangents: autograd.along_matmul(named, tangents, _sum(named)),
 )
-library.count_flops(operator, lambda a, b, *rest: library.flops(a, b))

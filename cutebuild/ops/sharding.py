@@ -9,10 +9,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 from torch.distributed.tensor.experimental import register_sharding
 
+from cutebuild.derivatives.operators import by_name
 from cutebuild.ops import library
+from cutebuild.ops.autograd import DIFFERENTIABLE
 from cutebuild.spec.expression import GATED_ACTIVATIONS
 
-_SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 _WHOLE = Replicate()
 
 Strategy = tuple[list[Any], list[Any]]  # the result's placement, and each tensor argument's
@@ -33,16 +34,7 @@ def _strategy(result: Any, arguments: tuple[Any, ...], placements: tuple[Any, ..
     return [result], [placement for x, placement in zip(arguments, placements, strict=True) if x is not None]
 
 
-def _matmul(
-    a: Any,
-    b: Any,
-    bias: Any = None,
-    activation: str | None = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
-    out_dtype: torch.dtype | None = None,
-    *flags: bool,
-) -> list[Strategy]:
+def _matmul(a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any, **rest: Any) -> list[Strategy]:
     batch = max(a.ndim, b.ndim, 2) - 2
     found: list[tuple[Any, ...]] = [(_WHOLE,) * 6]  # the result, a, b, bias, scale_a and scale_b
     for axis in range(-batch - 2, -2):
@@ -52,42 +44,36 @@ def _matmul(
             found.append((Shard(axis + batch + 2), *placements))
     if _along(a, -2) != _WHOLE:
         found.append((Shard(batch), _along(a, -2), _WHOLE, _WHOLE, _along_rows(scale_a, -2), _WHOLE))
-    if b.ndim > 1 and b.shape[-1] != 1 and activation not in GATED_ACTIVATIONS:
+    if b.ndim > 1 and b.shape[-1] != 1 and rest["activation"] not in GATED_ACTIVATIONS:
         columns = Shard(batch + (a.ndim > 1))
         found.append((columns, _WHOLE, _along(b, -1), _along(bias, -1), _WHOLE, _along(scale_b, -1)))
-    if _is_summable(a, activation, out_dtype):  # as for addmm, each rank adds its share of the bias
+    if _is_summable(a, **rest):  # as for addmm, each rank adds its share of the bias
         found.append((Partial(), Shard(a.ndim - 1), Shard(max(b.ndim - 2, 0)), Partial(), _WHOLE, _WHOLE))
-    return [_strategy(result, (a, b, bias, scale_a, scale_b), tuple(rest)) for result, *rest in found]
+    return [_strategy(result, (a, b, bias, scale_a, scale_b), tuple(own)) for result, *own in found]
 
 
-def _grouped_matmul(
-    a: Any,
-    b: Any,
-    offs: Any,
-    bias: Any = None,
-    activation: str | None = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
-    out_dtype: torch.dtype | None = None,
-    *flags: bool,
-) -> list[Strategy]:
+def _grouped(a: Any, b: Any, offs: Any, bias: Any, scale_a: Any, scale_b: Any, **rest: Any) -> list[Strategy]:
     """The axis that `offs` divides stays whole."""
     found: list[tuple[Any, ...]] = [(_WHOLE,) * 7]  # the result, a, b, offs, bias, scale_a and scale_b
-    if b.shape[-1] != 1 and activation not in GATED_ACTIVATIONS:
+    if b.shape[-1] != 1 and rest["activation"] not in GATED_ACTIVATIONS:
         columns = Shard(1 if b.ndim == 3 else 2)
         found.append((columns, _WHOLE, _along(b, -1), _WHOLE, _along(bias, -1), _WHOLE, _along(scale_b, -1)))
-    if b.ndim == 3 and _is_summable(a, activation, out_dtype):
+    if b.ndim == 3 and _is_summable(a, **rest):
         found.append((Partial(), Shard(1), Shard(1), _WHOLE, Partial(), _WHOLE, _WHOLE))
     if b.ndim == 2 and scale_a is None:
         found.append((Shard(1), Shard(0), *(_WHOLE,) * 5))
-    return [_strategy(result, (a, b, offs, bias, scale_a, scale_b), tuple(rest)) for result, *rest in found]
+    return [_strategy(result, (a, b, offs, bias, scale_a, scale_b), tuple(own)) for result, *own in found]
 
 
-def _is_summable(a: Any, activation: str | None, out_dtype: torch.dtype | None) -> bool:
-    return activation is None and (out_dtype or a.tensor_meta.dtype) in _SUMMABLE
+def _is_summable(a: Any, activation: str | None, out_dtype: torch.dtype | None, **_: Any) -> bool:
+    return activation is None and (out_dtype or a.tensor_meta.dtype) in DIFFERENTIABLE
 
 
-for _operator, _strategies in ((library.matmul, _matmul), (library.grouped_matmul, _grouped_matmul)):
-    register_sharding(_operator)(_strategies)
+def _register(operator: Any, strategies: Any) -> None:
+    register_sharding(operator)(lambda *given: strategies(**by_name(operator, given)))
     # Torch remembers a choice by the tensors and integers alone, and ours depends on the activation too.
-    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[_operator] = RuntimeSchemaInfo(0)
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[operator] = RuntimeSchemaInfo(0)
+
+
+_register(library.matmul, _matmul)
+_register(library.grouped_matmul, _grouped)

@@ -10,6 +10,7 @@ from cutebuild.spec.geometry import ceil_div
 
 # The dtype that holds each element, and each scale. FP4 and FP6 are packed in plain bytes.
 STORAGE = {
+    "c64": torch.complex64,
     "f32": torch.float32,
     "tf32": torch.float32,
     "f16": torch.float16,
@@ -26,6 +27,10 @@ STORAGE = {
     "ue4m3": torch.float8_e4m3fn,
     "ue8m0": torch.float8_e8m0fnu,
 }
+
+
+def as_integers(x: torch.Tensor) -> torch.Tensor:
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
 
 
 def packed_bytes(count: int, bits: int) -> int:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from cutebuild.quantization import elements
+from cutebuild.quantization import elements, zero_points
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
-from cutebuild.spec.formats import Format
+from cutebuild.spec.formats import Format, integers_in_groups
 from cutebuild.spec.geometry import ceil_div, round_up
 from cutebuild.spec.scaling import LARGEST_F32, LEAST_GLOBAL_SCALE
 
@@ -28,15 +30,23 @@ def in_bytes(scales_shape: tuple[int, ...], kind: Format) -> tuple[int, ...]:
     return (*scales_shape[:-1], scales_shape[-1] * (kind.scale_bytes or 1))
 
 
+def scale_storage(kind: Format) -> torch.dtype:
+    return torch.int32 if kind.zero_points else STORAGE[str(kind.scale)]
+
+
 def empty_scales(
     shape: tuple[int, ...], kind: Format, device: torch.device, zero_padding: bool
 ) -> Callable[[], torch.Tensor]:
     """A function that makes room for the scales of a tensor of that shape, in the kernels' layout."""
-    logical, dtype = in_bytes(scale_shape(shape, kind), kind), STORAGE[str(kind.scale)]
+    logical, dtype = in_bytes(scale_shape(shape, kind), kind), scale_storage(kind)
+    if kind.name == "fp8_1x128":  # each block's column is one aligned run, which a kernel copies whole
+        rows = [math.prod(logical[axis + 1 : -1]) for axis in range(-1, len(logical) - 1)]
+        strides = *rows[1:], round_up(rows[0], 4)
+        return partial(torch.empty_strided, logical, strides, dtype=dtype, device=device)
     stored = layouts.stored_shape(logical, layouts.native(kind))
     make = torch.zeros if zero_padding and stored != logical else torch.empty
     words = torch.int32 if kind.is_blockwise else torch.uint8
-    return lambda: make(stored, dtype=words, device=device).view(dtype)
+    return lambda: layouts.viewed(make(stored, dtype=words, device=device), dtype)
 
 
 def padded(data: torch.Tensor) -> torch.Tensor:
@@ -122,29 +132,51 @@ def wrap_scales(
     layouts.check_layout(layout)
     if kind.is_blockwise:
         return _wrap_f32_scales(scales, kind, shape, layout, device)
-    dtype = STORAGE[str(kind.scale)]
+    dtype = scale_storage(kind)
     if not isinstance(scales, torch.Tensor) or scales.dtype not in (dtype, torch.uint8):
-        fix = "int4 has bf16 scales, and int4_f16 has f16 ones"
-        raise TypeError(
-            f"{kind.name} scales must be a tensor of {dtype}, or its bytes as torch.uint8, not "
-            f"{getattr(scales, 'dtype', type(scales))}: "
-            + (fix if kind.element == "s4" else "other scales need the values quantised again")
-        )
+        raise _wrong_scale_type(scales, kind)
     _check_device(scales, device)
     logical = scale_shape(shape, kind)
-    if layout == "linear" and scales.itemsize == 2:
+    if layout == "linear" and scales.itemsize > 1:
         _check_scale_shape(tuple(scales.shape), logical, layout, kind, shape)
         scales = scales.contiguous()
     stored, logical = scales.detach().view(torch.uint8), in_bytes(logical, kind)
     _check_scale_shape(tuple(stored.shape), logical, layout, kind, shape)
     if layout == "128x4" and stored.is_contiguous() and not _padding_may_poison(stored, logical):
-        return stored.view(layouts.stored_shape(logical, layout)).view(dtype)
+        return layouts.viewed(stored.view(layouts.stored_shape(logical, layout)), dtype)
     if layout != "linear" and not stored.is_contiguous():
         raise ValueError(
             f"{layout} scales have strides {stored.stride()}, so the order of their bytes is ambiguous: pass "
             "the buffer as its quantiser wrote it, not a transpose or a slice, and use .T on the result"
         )
-    return layouts.arrange(layouts.to_linear(stored, logical, layout), "128x4").view(dtype)
+    return layouts.viewed(layouts.arrange(layouts.to_linear(stored, logical, layout), "128x4"), dtype)
+
+
+def wrap_with_zero_points(
+    scales: Any, points: Any, kind: Format, shape: torch.Size, layout: Any, device: torch.device
+) -> torch.Tensor:
+    """Without `points`, the scales may be the words that another `Quantized` holds."""
+    if points is None and getattr(scales, "dtype", None) == torch.int32 and layout == "128x4":
+        return wrap_scales(scales, kind, shape, layout, device)
+    alone, logical = replace(kind, zero_points=False), scale_shape(shape, kind)
+    stored = wrap_scales(scales, alone, shape, layout, device)
+    zero_points.check(points, kind, logical, device)
+    linear = layouts.to_linear(stored.view(torch.uint8), in_bytes(logical, alone), "128x4")
+    words = zero_points.join(layouts.viewed(linear, stored.dtype), points.reshape(logical), kind)
+    return layouts.viewed(layouts.arrange(words.contiguous().view(torch.uint8), "128x4"), torch.int32)
+
+
+def _wrong_scale_type(scales: Any, kind: Format) -> TypeError:
+    fix = "other scales need the values quantised again"
+    if kind.in_groups:
+        bf16, f16 = (
+            integers_in_groups(kind.element, x, kind.block, "_zp" in kind.name) for x in ("bf16", "f16")
+        )
+        fix = f"{bf16.name} has bf16 scales, and {f16.name} has f16 ones"
+    return TypeError(
+        f"{kind.name} scales must be a tensor of {scale_storage(kind)}, or its bytes as torch.uint8, not "
+        f"{getattr(scales, 'dtype', type(scales))}: {fix}"
+    )
 
 
 def _wrap_f32_scales(
@@ -184,8 +216,8 @@ def _check_scale_shape(
         hint = " If data holds one code a byte, pass packed=False." if kind.bits < 8 else ""
         raise ValueError(
             f"scales have shape {given}, but {kind.name} elements of shape {tuple(shape)} have a scale for "
-            f"each {kind.block} along the last axis, which in the {layout} layout is {wanted}, "
-            f"{math.prod(wanted)} in all. Wrap a weight as [N, K], and use .T on the result.{hint}"
+            f"each {min(kind.block, shape[-1])} along the last axis, which in the {layout} layout is "
+            f"{wanted}, {math.prod(wanted)} in all. Wrap a weight as [N, K], and use .T on the result.{hint}"
         )
     if math.prod(batch) > 1 and wanted[-2] != logical[-2] and given[: len(batch)] != batch:
         raise ValueError(

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from cutebuild.derivatives import origins as history
 from cutebuild.quantization import elements, tiles
 from cutebuild.quantization import scales as layouts
+from cutebuild.quantization import zero_points as words
 from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.operand import StoredOperand, register, with_history
@@ -23,27 +24,25 @@ from cutebuild.quantization.parts import (
     scale_shape,
     wrap_data,
     wrap_scales,
+    wrap_with_zero_points,
 )
-from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.quantization.prepared import prepare, restore
+from cutebuild.schedules.select import select
+from cutebuild.spec.arch import CHIPS, Capability
+from cutebuild.spec.formats import FORMATS, PREPARED, WHOLE_ROW, Format
 from cutebuild.spec.geometry import round_up
 from cutebuild.spec.operands import QUANTIZED_FIELDS
-
-_TORCHAO_MX = {
-    torch.float4_e2m1fn_x2: "mxfp4",
-    "fp6_e2m3": "mxfp6_e2m3",
-    "fp6_e3m2": "mxfp6_e3m2",
-    torch.float8_e4m3fn: "mxfp8",
-    torch.float8_e5m2: "mxfp8_e5m2",
-}
+from cutebuild.spec.prepared import RUN
 
 
 class Quantized(StoredOperand):
-    """A tensor whose value is element × block scale × global scale.
+    """A tensor whose value is (element - zero point) × block scale × global scale.
 
     The constructor wraps what was quantised elsewhere, as [..., rows, K] with blocks along K. It never copies
     packed `data`. Scales are kept in the 128x4 layout that the kernels read, so others are converted, once;
     blockwise FP8's f32 scales stay as they are.
     `packed=False` takes FP4 or FP6 with one code a byte, which is how torchao stores FP6.
+    `zero_points` are signed integers, [..., rows, groups]. Each is kept in one int32 with its scale.
     """
 
     data: torch.Tensor  # float8, or packed bytes
@@ -69,12 +68,25 @@ class Quantized(StoredOperand):
         scale_layout: str | None = None,
         global_scale: torch.Tensor | float | None = None,
         packed: bool = True,
+        zero_points: torch.Tensor | None = None,
     ) -> None:
         kind = narrow_format(format)
         self.format, self.block_axis = kind.name, -1
         self.data, self.shape, self.packed_axis = wrap_data(data, kind, packed)
+        if kind.is_prepared and self.shape[-1] % RUN:
+            raise ValueError(
+                f"{kind.name} comes in runs of 32 elements, and K is {self.shape[-1]}: is it prepared?"
+            )
         self.scales = None
-        if kind.scale:
+        if kind.zero_points:
+            self.scales = wrap_with_zero_points(
+                scales, zero_points, kind, self.shape, scale_layout, data.device
+            )
+        elif zero_points is not None:
+            raise ValueError(
+                f"{kind.name} has no zero points: leave them out, or name a format such as int4_zp"
+            )
+        elif kind.scale:
             self.scales = wrap_scales(scales, kind, self.shape, scale_layout, data.device)
         elif scales is not None:
             raise ValueError(
@@ -119,25 +131,10 @@ class Quantized(StoredOperand):
 
     @classmethod
     def from_torchao(cls, tensor: Any) -> Quantized:
-        """The same values as an `NVFP4Tensor` or an `MXTensor`, in the same memory where that can be."""
-        kind = type(tensor).__name__
-        if kind not in ("NVFP4Tensor", "MXTensor"):
-            raise TypeError(f"expected torchao's NVFP4Tensor or MXTensor, not {kind}")
-        if tensor.ndim > 1 and tensor.qdata.stride(-1) != 1:
-            return cls.from_torchao(tensor.t() if tensor.ndim == 2 else tensor.transpose(1, 2)).T
-        format = "nvfp4"
-        if kind == "MXTensor":
-            format = _TORCHAO_MX[tensor.elem_dtype] + (
-                "" if tensor.block_size == 32 else f"_{tensor.block_size}"
-            )
-        return cls(
-            tensor.qdata,
-            tensor.scale if tensor.is_swizzled_scales else tensor.scale.flatten(),
-            format,
-            scale_layout="128x4" if tensor.is_swizzled_scales else "linear",
-            global_scale=getattr(tensor, "per_tensor_scale", None),
-            packed="fp6" not in format,
-        )._made_from(tensor)
+        """The same values as one of torchao's quantised tensors, in the same memory where that can be."""
+        from cutebuild.quantization.from_torchao import quantized  # which builds on this class
+
+        return quantized(tensor)
 
     @classmethod
     def from_groups(
@@ -194,8 +191,8 @@ class Quantized(StoredOperand):
                 first.format,
             )
         elif first.scales is not None:
-            linear = combine([part.scales_as("linear").view(torch.uint8) for part in parts])
-            scales = layouts.arrange(linear, first.scale_layout).view(first.scales.dtype)
+            linear = combine([part._stored_scales("linear").view(torch.uint8) for part in parts])
+            scales = layouts.viewed(layouts.arrange(linear, first.scale_layout), first.scales.dtype)
         if any(part.global_scale is not None for part in parts):
             one = torch.ones((), device=first.device)
             by_row = [(one if x.global_scale is None else x.global_scale).expand(x.shape[:-1]) for x in parts]
@@ -335,8 +332,49 @@ class Quantized(StoredOperand):
         copy = self._with(data=data.view(self.data.dtype), scales=scales, packed_axis=-1, is_view=False)
         return copy._made_from(*self._tracked_parts())
 
+    def prepared(self, arch: Any = None) -> Quantized:
+        """The same values, in the order in which a chip reads weights fastest against bf16 or f16.
+
+        `arch` is by default the local GPU's. On Hopper, 4-bit elements whose K is a multiple of 32 are copied
+        into another order, which their format names, as in "int4_prepared". Nothing else has such an order.
+        """
+        kind, is_hopper = FORMATS[self.format], CHIPS[select(arch=arch).arch].has(Capability.WGMMA)
+        if is_hopper and kind.can_be_prepared and self.shape[self.block_axis] % RUN == 0:
+            return self._reordered(kind.name + PREPARED, prepare)
+        return self if is_hopper else self.unprepared()
+
+    def unprepared(self) -> Quantized:
+        """The same values in their plain order, which is that of checkpoints and of other libraries."""
+        if not FORMATS[self.format].is_prepared:
+            return self
+        return self._reordered(self.format.removesuffix(PREPARED), restore)
+
+    def _reordered(self, format: str, order: Callable[[torch.Tensor, str], torch.Tensor]) -> Quantized:
+        if self.block_axis == -2:
+            return self.T._reordered(format, order).T._with(is_view=False)
+        data = torch.empty((*self.shape[:-1], self.shape[-1] // 2), dtype=torch.uint8, device=self.device)
+        for tile in tiles.tiles(self.shape, self.device):
+            packed = elements.pack(self._elements(tile)._codes(), 4)
+            data[tiles.scaled(tile, 4, 8)] = order(packed, FORMATS[format].element)
+        changes = {"data": data.view(self.data.dtype), "format": format, "packed_axis": -1, "is_view": False}
+        return self._with(**changes)._made_from(*self._tracked_parts())
+
     def scales_as(self, scale_layout: str) -> torch.Tensor:
         """The block scales in a layout: "linear" is [..., rows, blocks]."""
+        if not (kind := FORMATS[self.format]).zero_points:
+            return self._stored_scales(scale_layout)
+        layouts.check_layout(scale_layout)
+        linear = words.scales_of(self._stored_scales("linear"), kind)
+        return layouts.viewed(layouts.arrange(linear.view(torch.uint8), scale_layout), linear.dtype)
+
+    @property
+    def zero_points(self) -> torch.Tensor | None:
+        """As int8, [..., rows, groups], if the format has them."""
+        kind = FORMATS[self.format]
+        return words.points_of(self._stored_scales("linear"), kind) if kind.zero_points else None
+
+    def _stored_scales(self, scale_layout: str) -> torch.Tensor:
+        """With their zero points."""
         layouts.check_layout(scale_layout)
         if self.scales is None:
             raise ValueError(f"{self.format} has no block scales")
@@ -347,23 +385,23 @@ class Quantized(StoredOperand):
         kind = FORMATS[self.format]
         shape = in_bytes(scale_shape(self.shape if self.block_axis == -1 else self.T.shape, kind), kind)
         linear = layouts.to_linear(self.scales.view(torch.uint8), shape, self.scale_layout)
-        return layouts.arrange(linear, scale_layout).view(self.scales.dtype)
+        return layouts.viewed(layouts.arrange(linear, scale_layout), self.scales.dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if self.block_axis == -2:
             return self.T.dequantize(dtype).mT
-        plain = self.detach()
+        plain = self.detach().unprepared()
         kind, wide = FORMATS[self.format], torch.float64 if dtype == torch.float64 else torch.float32
         linear = plain.scales_as("linear") if kind.scale else None
-        result, parts = None, tiles.tiles(self.shape, self.device)
+        points, result, parts = plain.zero_points, None, tiles.tiles(self.shape, self.device, kind.block)
         for tile in parts:
             values = elements.decode(plain._elements(tile)._codes(), kind.element).to(wide)
             if linear is not None:
                 rows = tiles.scaled(tile, 1, kind.block_rows, -2) if self.ndim > 1 else (slice(None), *tile)
-                blocks = _row_scales(linear[tiles.scaled(rows, 1, kind.block)], kind, values.shape)
-                values = values * blocks.repeat_interleave(kind.block, -1)[..., : values.shape[-1]].view_as(
-                    values
-                )
+                blocks = tiles.scaled(rows, 1, kind.block)
+                if points is not None:
+                    values = values - _by_element(points[blocks], kind, values)
+                values = values * _by_element(_row_scales(linear[blocks], kind, values.shape), kind, values)
             if plain.global_scale is not None:
                 values = values * plain.global_scale.expand(self.shape[:-1])[tile[:-1]].unsqueeze(-1)
             if len(parts) == 1:
@@ -386,8 +424,16 @@ class Quantized(StoredOperand):
         return elements.unpack(self.data, FORMATS[self.format].bits, self.shape[-1])
 
     def __repr__(self) -> str:
-        device = getattr(self.data, "device", None)  # a pytree's leaves need not be tensors
-        return f"Quantized({self.format}, shape={tuple(self.shape)}, device={device})"
+        parts, facts = self._parts(), [self.format, f"shape={tuple(self.shape)}"]
+        if all(isinstance(x, torch.Tensor) for x in parts.values()):  # a pytree's leaves need not be
+            if (kind := FORMATS[self.format]).scale:
+                block = "row" if kind.block == WHOLE_ROW else f"{kind.block_rows}x{kind.block} block"
+                facts.append(f"scales={kind.scale} for each {block}")
+            if self.global_scale is not None:
+                facts.append(f"global_scale=f32{list(self.global_scale.shape)}")
+            size = sum(x.numel() * x.element_size() for x in parts.values())
+            facts += [f"bytes={size}", f"device={self.device}"]
+        return f"Quantized({', '.join(facts)})"
 
 
 _FIELDS = tuple(Quantized.__annotations__)
@@ -398,6 +444,13 @@ def _row_scales(linear: torch.Tensor, kind: Format, shape: Sequence[int]) -> tor
     if not kind.is_blockwise:
         return elements.decode(linear, str(kind.scale))
     return linear.repeat_interleave(kind.block_rows, -2)[..., : (1, *shape)[-2], :]
+
+
+def _by_element(by_block: torch.Tensor, kind: Format, values: torch.Tensor) -> torch.Tensor:
+    if kind.block == WHOLE_ROW:
+        return by_block if values.ndim > 1 else by_block[0]
+    block = torch.arange(values.shape[-1], device=values.device) // kind.block
+    return by_block[..., block].view_as(values)
 
 
 def _by_blocks(by_row: torch.Tensor, format: str) -> torch.Tensor:

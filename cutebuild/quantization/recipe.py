@@ -9,7 +9,7 @@ import torch
 
 from cutebuild.quantization.names import NARROW, narrow_format
 from cutebuild.quantization.parts import as_global_scale, checked_number
-from cutebuild.spec.formats import Format
+from cutebuild.spec.formats import PREPARED, Format
 from cutebuild.spec.scaling import PER, ROUNDINGS
 from cutebuild.spec.spelling import UnknownName
 
@@ -27,6 +27,11 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, x: Any, format: Any, rounding: str | None, global_scale: Any, per: str) -> Recipe:
         kind = (type(format) is str and NARROW.get(format)) or narrow_format(format)
+        if kind.is_prepared:
+            plain = kind.name.removesuffix(PREPARED)
+            raise ValueError(
+                f"{kind.name} is {plain} in another order: call quantize(x, {plain!r}).prepared()"
+            )
         if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.dtype not in _SOURCES:
             found = getattr(x, "dtype", type(x).__name__)
             raise TypeError(f"x must be a dense tensor of bf16, f16, f32 or f64, not {found}")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from cutebuild.quantization import elements, tiles
+from cutebuild.quantization import elements, tiles, zero_points
 from cutebuild.quantization import scales as layouts
 from cutebuild.quantization.elements import STORAGE
-from cutebuild.quantization.parts import as_global_scale, scale_shape
+from cutebuild.quantization.parts import as_global_scale, scale_shape, scale_storage
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.spec import scaling
@@ -26,8 +26,10 @@ def quantize(x: torch.Tensor, recipe: Recipe) -> Quantized:
         )
     elif overall is not None:
         result.global_scale = overall.clone()
-    linear = x.new_empty(scale_shape(x.shape, kind), dtype=STORAGE[kind.scale]) if kind.scale else None
-    for tile in tiles.tiles(matrices.shape, x.device):
+    linear = result.scales
+    if kind.scale and not kind.is_blockwise:
+        linear = x.new_empty(scale_shape(x.shape, kind), dtype=scale_storage(kind))
+    for tile in tiles.tiles(matrices.shape, x.device, kind.block):
         values, by_row = matrices[tile].float(), result.global_scale
         if by_row is not None:
             by_row = by_row.expand(matrices.shape[:-1])[tile[:-1]].unsqueeze(-1)
@@ -46,12 +48,8 @@ def quantize(x: torch.Tensor, recipe: Recipe) -> Quantized:
         data[tiles.scaled(tile, kind.bits, 8)] = elements.pack(
             elements.encode(values, kind.element), kind.bits
         )
-    if linear is not None:
-        result.scales = (
-            linear
-            if kind.is_blockwise
-            else layouts.arrange(linear.view(torch.uint8), "128x4").view(linear.dtype)
-        )
+    if linear is not None and not kind.is_blockwise:
+        result.scales = layouts.viewed(layouts.arrange(linear.view(torch.uint8), "128x4"), linear.dtype)
     return result
 
 
@@ -88,10 +86,14 @@ def _in_blocks(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scaled values, and the scales or their bytes."""
     kind, length = recipe.kind, values.shape[-1]
-    blocks = F.pad(values, (0, -length % kind.block)).reshape(*scale_shape(values.shape, kind), kind.block)
+    size = max(min(kind.block, length), 1)
+    blocks = F.pad(values, (0, -length % size)).reshape(*scale_shape(values.shape, kind), size)
+    if kind.zero_points:
+        scaled, codes = _with_zero_points(blocks, kind)
+        return scaled.flatten(-2)[..., :length], codes
     amax = blocks.abs().amax(-1)
-    if kind.element == "s4":
-        codes, factor = _int4_scales(amax, kind)
+    if kind.in_groups:
+        codes, factor = _group_scales(amax / ((2**kind.bits - 1) / 2), kind)
     elif overall is not None:
         codes, factor = _ue4m3_scales(amax, overall)
     else:
@@ -112,11 +114,20 @@ def _blockwise(values: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.
     return scaled[..., :rows, :columns], scales[..., 0, :, 0].contiguous()
 
 
-def _int4_scales(amax: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.Tensor]:
-    """As compressed-tensors has them: the 16 steps span from minus to plus the largest magnitude."""
+def _group_scales(steps: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """As compressed-tensors has them: the integers span from minus to plus the largest magnitude."""
     limits = torch.finfo(dtype := STORAGE[str(kind.scale)])
-    scales = (amax / 7.5).clamp(max(limits.tiny * limits.eps, scaling.LEAST_F32_SCALE), limits.max).to(dtype)
+    scales = steps.clamp(max(limits.tiny * limits.eps, scaling.LEAST_F32_SCALE), limits.max).to(dtype)
     return scales, scales.float().reciprocal()
+
+
+def _with_zero_points(blocks: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """The shifted values, and the words. The integers span a group's values and zero."""
+    low, high, steps = blocks.amin(-1).clamp(max=0), blocks.amax(-1).clamp(min=0), 2**kind.bits - 1
+    scales, factor = _group_scales(high / steps - low / steps, kind)
+    points = (-low * factor).nan_to_num(0.0).round().clamp(0, steps) - (steps + 1) // 2
+    scaled = (blocks * factor.unsqueeze(-1)).nan_to_num(0.0) + points.unsqueeze(-1)
+    return scaled, zero_points.join(scales, points, kind)
 
 
 def _ue4m3_scales(amax: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -35,6 +35,11 @@ def stored_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     return (*batch, round_up(rows, TILE_ROWS[layout]), round_up(columns, 4))
 
 
+def viewed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Rows of bytes as rows of scales. torch cannot view empty rows as a wider type."""
+    return data.view(dtype) if data.shape[-1] else torch.empty_like(data, dtype=dtype)
+
+
 def arrange(linear: torch.Tensor, layout: str) -> torch.Tensor:
     """Bytes in rows and columns -> bytes in the layout's order, padded with zeros, in `stored_shape`."""
     if layout == "linear":

@@ -18,6 +18,7 @@ from cutebuild.quantization.quantized import Quantized
 from cutebuild.schedules.select import explain, select
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec import local, sparsity
+from cutebuild.spec.arch import Capability, chips_with
 from cutebuild.spec.formats import DOUBLED, FORMATS, HALVED, Format
 from cutebuild.spec.geometry import ceil_div, round_up
 from cutebuild.spec.operands import COMPRESSED_FIELDS, METADATA
@@ -26,7 +27,6 @@ from cutebuild.spec.spelling import UnknownName
 Dense = torch.Tensor | Quantized
 
 _KEPT_SLOTS = (0x4, 0xE, 0x8, 0xC, 0x9, 0xD)  # the first two are the only ones that TF32 has
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,10 +144,10 @@ def prune(w: Dense, pattern: str | None = None) -> Dense:
     """A copy of `w` in which each group along the last axis keeps only its largest half.
 
     The pattern is by default its type's: "1:2" for f32, "4:8" in pairs for block-scaled FP4, and else "2:4".
-    Name it to prune a tensor that will be converted or quantised afterwards.
+    On an SM107 GPU, FP4's is "2:4" too. Name it to prune a tensor that is converted or quantised later.
     """
     _check_dense(w, least_ndim=1)
-    pattern = _pattern(w, pattern)
+    pattern = _pattern(w, pattern, _packed_pattern(local.probe()))
     parts = tiles.tiles(w.shape, w.device)
     if isinstance(w, Quantized):
         narrow = _zeros(w, w.shape, w.format)
@@ -186,8 +186,10 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     can transpose them.
     """
     _check_dense(w, least_ndim=2)
-    format, pattern = _format(w), _pattern(w, pattern)
-    takes = {"1:2": format.bits == 32, "4:8": _packs(format), "2:4": format.bits < 32 and format.block != 32}
+    packed = _packed_pattern(select(arch=arch).arch if arch else local.probe())
+    format, pattern = _format(w), _pattern(w, pattern, packed)
+    takes = {"1:2": format.bits == 32, "4:8": False, "2:4": format.bits < 32 and format.block != 32}
+    takes[packed] |= _packs(format)
     patterns = [each for each, is_taken in takes.items() if is_taken]
     if pattern not in patterns:
         raise ValueError(
@@ -195,18 +197,16 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
         )
     if arch := arch or local.probe():
         request: dict[str, Any] = {"arch": arch, "a": format.name, "sparse": True}
+        if _packs(format) and pattern != packed:  # it is for the MMA that unpacks FP4
+            request["b"] = "mxfp8"
         select(**request)
         if is_column_major(w.data) and not explain(**request, layout_a="col").legal:
             w = w.contiguous()
     unit = sparsity.padding(format.bits, pattern)
     *batch, rows, depth = *w.shape[:-1], round_up(w.shape[-1], unit)
     values = _zeros(w, (*batch, rows, depth // 2), _stored(format))
-    size = (
-        ceil_div(depth, sparsity.atom_k(pattern)),
-        round_up(rows, sparsity.ATOM_ROWS),
-        sparsity.LINE_BYTES,
-    )
-    metadata = torch.empty((*batch, *size), dtype=torch.uint8, device=w.device)
+    size = *batch, ceil_div(depth, sparsity.atom_k(pattern)), round_up(rows, sparsity.ATOM_ROWS)
+    metadata = torch.empty((*size, sparsity.LINE_BYTES), dtype=torch.uint8, device=w.device)
     for tile in tiles.tiles(w.shape, w.device):
         part = _part(w, tile)
         depth = round_up(part.shape[-1], unit)
@@ -248,7 +248,7 @@ def _check_dense(w: Dense, least_ndim: int) -> None:
 def _format(w: Dense) -> Format:
     if isinstance(w, Quantized):
         format = FORMATS[w.format]
-        if format.element == "s4" or format.is_blockwise:
+        if format.is_weight_only or format.is_blockwise:
             raise ValueError(f"w is {w.format}, which no sparse MMA takes")
         if format.scale and format.name not in HALVED:
             raise ValueError(
@@ -272,9 +272,14 @@ def _packs(format: Format) -> bool:
     return format.bits == 4 and bool(format.scale)
 
 
-def _pattern(w: Dense, pattern: str | None) -> str:
+def _packed_pattern(arch: str | None) -> str:
+    """That of a chip's MMA for packed FP4."""
+    return "2:4" if arch in chips_with(Capability.SPARSE_FP4_2_4) else "4:8"
+
+
+def _pattern(w: Dense, pattern: str | None, packed: str) -> str:
     if pattern is None and isinstance(w, Quantized):
-        return "4:8" if _packs(FORMATS[w.format]) else "2:4"
+        return packed if _packs(FORMATS[w.format]) else "2:4"
     if pattern is None:
         return "1:2" if w.dtype == torch.float32 else "2:4"  # type: ignore[union-attr]
     if pattern not in tuple(sparsity.GROUPS):
@@ -325,7 +330,7 @@ def _grouped(x: torch.Tensor, group: int, depth: int | None = None) -> torch.Ten
 
 def _slots(w: Dense, pattern: str, count: int, depth: int | None = None) -> torch.Tensor:
     """The bits as [..., rows, groups, count], with zeros up to `depth` elements."""
-    words = w._codes() if isinstance(w, Quantized) else w.detach().view(_WORDS[w.itemsize])
+    words = w._codes() if isinstance(w, Quantized) else elements.as_integers(w.detach())
     groups = _grouped(words, sparsity.GROUPS[pattern] * count // 4, depth)
     if pattern == "1:2":
         return groups.unsqueeze(-1).contiguous().view(torch.int16).flatten(-2)
@@ -396,12 +401,8 @@ def _interleaved(lines: torch.Tensor, format: Format) -> torch.Tensor:
     """For wide elements, a word has 16 bits of each of two rows 8 apart. This is its own inverse."""
     if format.bits < 16:
         return lines
-    *lead, rows, _ = lines.shape
-    return (
-        lines.reshape(*lead, rows // sparsity.MMA_ROW_HEIGHT, 2, 8, 4, 2, 2)
-        .transpose(-5, -2)
-        .reshape(lines.shape)
-    )
+    split = lines.reshape(*lines.shape[:-2], lines.shape[-2] // sparsity.MMA_ROW_HEIGHT, 2, 8, 4, 2, 2)
+    return split.transpose(-5, -2).reshape(lines.shape)
 
 
 def _to_lines(nibbles: torch.Tensor, format: Format) -> torch.Tensor:

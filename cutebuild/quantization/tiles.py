@@ -12,19 +12,23 @@ from cutebuild.derivatives.operators import is_traced
 
 Tile = tuple[slice, ...]  # one for each axis; the last along an axis has no stop
 
-# A tile starts at multiples of these, which every block, group, packed word and line of metadata divides.
+# A tile starts at multiples of these, which every packed word, line of metadata and MMA's block divides.
 _ROWS, _COLUMNS = 128, 256
 _ON_CPU, _ON_GPU = 1 << 18, 1 << 24  # elements
 
 
-def tiles(shape: Sequence[int], device: torch.device) -> list[Tile]:
-    """A shape's tiles, in the order of their first elements. There is always one, and in a trace no more."""
+def tiles(shape: Sequence[int], device: torch.device, block: int = 1) -> list[Tile]:
+    """A shape's tiles, in the order of their first elements. There is always one, and in a trace no more.
+
+    None ends within a `block` of the last axis.
+    """
     room = _ON_CPU if device.type == "cpu" else _ON_GPU
     if is_traced() or device.type == "meta" or math.prod(shape) <= room:
         return [(slice(0, None),) * len(shape)]
     *outer, columns = shape
     least_rows = min(outer[-1], _ROWS) if outer else 1
-    steps = [min(columns, room // least_rows // _COLUMNS * _COLUMNS)]
+    unit = math.lcm(_COLUMNS, block)
+    steps = [min(columns, max(room // least_rows // unit, 1) * unit)]
     for axis, size in enumerate(reversed(outer)):
         unit = 1 if axis else _ROWS
         steps.insert(0, min(size, max(room // math.prod(steps) // unit, 1) * unit))

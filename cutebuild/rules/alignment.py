@@ -21,12 +21,8 @@ def get_input_alignment_bits(element: str, is_f8f6f4_subbytes: bool = False) -> 
 
 
 def _both_aligned(a: str, align_a: int, b: str, align_b: int, unpacks: bool, a_compression: int = 1) -> bool:
-    a_bits = sizeof_bits(a) * align_a // a_compression
-    b_bits = sizeof_bits(b) * align_b
-    return (
-        a_bits % get_input_alignment_bits(a, unpacks) == 0
-        and b_bits % get_input_alignment_bits(b, unpacks) == 0
-    )
+    operands = (a, sizeof_bits(a) * align_a // a_compression), (b, sizeof_bits(b) * align_b)
+    return all(bits % get_input_alignment_bits(element, unpacks) == 0 for element, bits in operands)
 
 
 def _compression(layout_a: Layout) -> int:

@@ -9,7 +9,7 @@ from cutebuild.rules.trail import recorded
 from cutebuild.spec.spelling import UnknownName
 
 _NAMES_BY_WIDTH = {
-    64: "double",
+    64: "double complex<float>",
     32: "float tfloat32_t int32_t",
     16: "half_t bfloat16_t",
     8: "int8_t uint8_t float_e4m3_t float_e5m2_t float_ue8m0_t float_ue4m3_t type_erased_dynamic_float8_t",

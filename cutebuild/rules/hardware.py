@@ -10,12 +10,14 @@ from cutebuild.spec.formats import Format
 INSTRUCTION_K_BITS = 256
 """Of each row's K, in every dense MMA but SM103's FP4 one. A sparse MMA covers twice as much."""
 
-_KINDS = {"f32": "tf32", "tf32": "tf32", "f16": "f16", "bf16": "f16", "s8": "i8", "u8": "i8"}
+_KINDS = {"c64": "tf32", "f32": "tf32", "tf32": "tf32", "f16": "f16", "bf16": "f16", "s8": "i8", "u8": "i8"}
 
 
 def unscaled_kind(operand: Format) -> str | None:
     """The kind of MMA that multiplies these elements; None if none does."""
-    return _KINDS.get(operand.element, "f8f6f4" if operand.bits <= 8 and operand.element != "s4" else None)
+    if operand.is_weight_only:
+        return None
+    return _KINDS.get(operand.element, "f8f6f4" if operand.bits <= 8 else None)
 
 
 @recorded

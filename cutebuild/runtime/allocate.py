@@ -12,6 +12,7 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 
 from cutebuild.quantization.elements import STORAGE, packed_bytes
 from cutebuild.quantization.parts import empty_scales
+from cutebuild.quantization.planar import Planar
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.geometry import round_up
@@ -29,6 +30,9 @@ def allocator(
     Lines are padded to the alignment, so the result is a strided view if their length is ragged. What is
     not `for_launch` may be called while torch traces, with fake tensors.
     """
+    if spec.planar:
+        part: Any = allocator(replace(spec, planar=False), shape, device, squeezed, for_launch)
+        return lambda: Planar(part(), part())  # type: ignore[return-value]
     format, inner, outer = spec.format, spec.inner, -3 - spec.inner
     dtype, bits = STORAGE[format.element], format.bits
     sizes, strides = list(shape), [1] * len(shape)
@@ -83,12 +87,12 @@ def empty(spec: TensorSpec, shape: tuple[int, ...], device: torch.device) -> Ope
     return allocator(replace(spec, keyword="a", layout="row"), (1, *shape), device, squeezed=(-2,))()
 
 
-def zeroed(operand: Operand) -> Operand:
-    for part in (operand.data, operand.scales) if isinstance(operand, Quantized) else (operand,):
+def filled(operand: Operand, value: int) -> Operand:
+    for part in (operand,) if isinstance(operand, torch.Tensor) else operand._tensors[:2]:
         if part is not None:
-            part.view(torch.uint8 if part.itemsize == 1 else part.dtype).zero_()
+            part.view(torch.uint8 if part.itemsize == 1 else part.dtype).fill_(value)
     return operand
 
 
 def zeros(spec: TensorSpec, shape: tuple[int, ...], device: torch.device) -> Operand:
-    return zeroed(empty(spec, shape, device))
+    return filled(empty(spec, shape, device), 0)

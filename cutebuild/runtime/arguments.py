@@ -23,6 +23,7 @@ from cutebuild.runtime import (
     global_scales,
     grid,
     halves,
+    indexed,
     machine,
     overlap,
     peers,
@@ -32,18 +33,25 @@ from cutebuild.runtime import (
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.launch import Repeat
 from cutebuild.runtime.machine import Gpu, Machine
-from cutebuild.runtime.problem import Problem
+from cutebuild.runtime.problem import Problem, Shape
 from cutebuild.runtime.tensors import Operand, TensorSpec, View
-from cutebuild.spec import abi, exchange, sparsity
+from cutebuild.spec import abi, exchange, sparsity, sums
 from cutebuild.spec.formats import FORMATS, Format
 from cutebuild.spec.fusion import fusion
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
-from cutebuild.spec.operands import tensors_of
+from cutebuild.spec.operands import IMAG, tensors_of
 from cutebuild.spec.parts.base import Number
 from cutebuild.spec.plan import Plan
 
 _MATRICES = {"a": "a", "b": "b", "out": "d"}  # the call's keywords, and the request's
 _EMPTY_K = 128  # K = 0 runs on zeros with this K, which every format can load
+
+
+def scalars_of(plan: Plan) -> list[str]:
+    """The launch arguments whose values a call gives as numbers."""
+    names = [node.name for node in fusion(plan).find("scalar")]
+    names += [f"{name}_imag" for name in names if plan.is_complex]
+    return names + [each.name for each in abi.declared(plan) if isinstance(each, Number)]
 
 
 class Interface:
@@ -54,16 +62,15 @@ class Interface:
         self.plan, self.kernel = plan, kernel
         self.types = {name.partition(".")[0]: kind for name, kind in arguments.items()}  # of one problem
         self.positions = {name: position for position, name in enumerate(self.types)}
-        scalars = [node.name for node in fusion(plan).find("scalar")]
-        scalars += [each.name for each in abi.declared(plan) if isinstance(each, Number)]
-        self.scalars = {name: (self.positions[name], self.types[name]) for name in scalars}
+        self.scalars = {name: (self.positions[name], self.types[name]) for name in scalars_of(plan)}
         self.aux = aux_tensors.taken(plan, self.positions)
         self.specs = {name: TensorSpec.of(plan, keyword, name) for name, keyword in _MATRICES.items()}
         self.parts = {name: tensors_of(plan, keyword)[1:] for name, keyword in _MATRICES.items()}
         self.formats = {name: spec.format for name, spec in self.specs.items()}
         self.formats |= {name: FORMATS[aux.dtype] for name, aux in self.aux.items()}
-        self.writes = {"d": "store", "d_scales": "store"}
+        self.writes = {"d": "store", "d_imag": "store", "d_scales": "store"}
         self.writes |= {name: aux.op for name, aux in self.aux.items() if aux.op != "load"}
+        self.sums = sums.sums_of(plan)
 
 
 def number(name: str, value: object, type_name: str) -> int | float:
@@ -99,21 +106,25 @@ class Call:
     device: torch.device
     needs_grad: bool
     allocate: Callable[[], Operand] | None  # None: the caller gave `out`
-    zero_operands: Mapping[str, Callable[[], Operand]] | None = None  # for K = 0
+    zero_operands: dict[str, Callable[[], Operand]] | None = None  # for K = 0
     arguments: list[int | float] = field(default_factory=list)  # empty: nothing to launch
     names: list[str] = field(default_factory=list)  # of each tensor, as the kernel knows it
     pointers: list[tuple[int, ...]] = field(default_factory=list)  # as in a `Repeat`
     constants: list[float] = field(default_factory=list)
     hazards: list[tuple[int, ...]] = field(default_factory=list)  # see `_hazards`
     later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # positions and byte offsets
-    written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store" or "amax"
+    written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store", "amax" or "sum"
     short_tensors: list[backing.Need] = field(default_factory=list)  # for Blackwell's TMA
     fault_word: torch.Tensor | None = None
     spread_scales: tuple[int, Callable[[torch.Tensor], torch.Tensor]] | None = None  # of B: see `halves`
     host_zeroes: bool = False  # the rows past the last group, which no kernel will
+    zeroed_sums: list[str] = field(default_factory=list)  # those to overwrite that the kernel adds to
+    shared_sums: dict[str, Shape] = field(
+        default_factory=dict
+    )  # of all batches, with the shape of one for each
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
-    is_repeatable: bool = False  # it is one launch on the caller's own tensors, into a new plain one
+    is_repeatable: bool = False  # it is one launch on the caller's own tensors, and writes one plain one
     repeat: Repeat | None = None  # after such a call's first launch
     exchange_bytes: int = 0  # of each half of an all-reduce's buffer
 
@@ -134,6 +145,7 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     plan, positions, extras, writes = interface.plan, interface.positions, interface.aux, interface.writes
     flat = checks.flatten(given, extras)
     checks.compressed(plan, given)
+    checks.planar(plan, given)
     gpu = checks.common_gpu(plan, flat)
     formats, operands, needs_grad = {}, {}, False
     for name, x in given.items():
@@ -145,11 +157,13 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     for name, part in (("a", "a_global_scale"), ("b", "b_global_scale")):
         if part in flat and part not in given:
             flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
-    absent = {x: aux_tensors.absent_value(aux) for x, aux in extras.items() if x not in flat and x != "c"}
+    optional = ("c", "c_imag") if plan.planar else ("c",)
+    absent = {x: aux_tensors.absent_value(aux) for x, aux in extras.items() if x not in (*flat, *optional)}
     problem = checks.problem_of(plan, operands, positions)
     device, output = flat["a"].device, interface.specs["out"]
     call = Call(interface, machine.current(), gpu, device, needs_grad and torch.is_grad_enabled(), None)
-    checks.outputs(output, operands.get("out"), problem, flat, writes)
+    limits = indexed.limits(plan, operands, problem) if plan.gathers or plan.scatter_d else {}
+    checks.outputs(output, operands.get("out"), indexed.of_result(problem, limits), flat, writes)
     given_tensors = flat.copy()
     if "out" not in operands:
         shape = (*problem.result_batch, problem.m, problem.columns)
@@ -157,24 +171,30 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
         operands["out"] = call.allocate()
         flat |= checks.parts("out", operands["out"])
     call.host_zeroes = plan.has_ragged_rows and ("zero_rest" not in positions or 0 in problem.batch)
-    if 0 in (problem.m, problem.columns, *problem.batch):
+    call.host_zeroes |= plan.scatter_d
+    is_empty = 0 in (problem.m, problem.columns, *problem.batch)
+    call.zeroed_sums = [x.name for x in interface.sums if x.overwrite and (is_empty or not sums.is_stored(x))]
+    if is_empty:
         return call
     if problem.k == 0:
         call.zero_operands = {
             x: partial(_zeros, plan, x, formats[x], operands[x].shape, device) for x in "ab"
         }
+        if plan.group_by == "k":
+            call.zero_operands |= indexed.of_zeros(plan, _EMPTY_K, device)
         return call
 
-    if "up_scale_row" in positions and problem.columns % SCALE_ATOM_ROWS:
-        spread, b = partial(halves.spread_scales, problem.columns), operands["b"]
+    if "up_scale_row" in positions and problem.width % SCALE_ATOM_ROWS:
+        spread, b = partial(halves.spread_scales, problem.width), operands["b"]
         assert isinstance(b, Quantized)
         flat["b_scales"] = spread(flat["b_scales"])
         operands["b"] = b._with(scales=flat["b_scales"])
         call.spread_scales = [*flat].index("b_scales"), spread
-    views = _operand_views(interface, operands, problem)
+    views = _operand_views(interface, operands, problem, limits)
+    indexed.check(limits, views, flat)
     for name, aux in extras.items():
         if name in flat:
-            views[name] = aux_tensors.view(aux, flat[name], problem)
+            views[name] = aux_tensors.view(aux, flat[name], indexed.of_vector(plan, aux, problem, limits))
         elif name in absent:
             views[name] = View(4, 0, (0,) * len(problem.batch), aux.axes.upper(), False)
     call.constants, call.names = list(absent.values()), [*flat, *absent]
@@ -190,12 +210,18 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
         known["fault_word"] = call.fault_word.data_ptr()
     for name in extras.keys() & flat:
         known[f"{name}_length"] = flat[name].numel()
-    known["up_scale_row"] = round_up(problem.columns, SCALE_ATOM_ROWS)
+    known |= {f"{name}_limit": limit for name, limit in limits.items()}
+    known["up_scale_row"] = round_up(problem.width, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
+    for aux in interface.sums:
+        axes = (batching.kernel, *batching.loops)
+        if aux.axes != "m" and any(axis.size > 1 and not axis.steps[aux.name] for axis in axes):
+            call.shared_sums[aux.name] = (*problem.batch, *[aux.columns_at(problem.width)] * len(aux.axes))
     call.short_tensors = backing.needs(plan, problem, batching, flat, positions)
     _fill_in(call, problem, batching, known)
-    call.is_repeatable = (call.allocate is not None and isinstance(operands["out"], torch.Tensor)) and not (
-        call.needs_grad or call.later_launches or call.hazards or call.short_tensors or call.spread_scales
+    writes_last = len(call.written) == 1 and [*flat][-1] == "d"
+    call.is_repeatable = (writes_last and isinstance(operands["out"], torch.Tensor)) and not (
+        call.needs_grad or call.later_launches or call.short_tensors or call.spread_scales or plan.is_complex
     )
     return call
 
@@ -205,6 +231,7 @@ def _fill_in(call: Call, problem: Problem, batching: batches.Batching, known: Ma
     plan, positions = call.interface.plan, call.interface.positions
     values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
     values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
+    call.workspace = grid.with_sums(plan, [values], call.workspace) if call.interface.sums else call.workspace
     for name, view in batching.views.items():
         step = values[name + "_batch_pitch"] = batching.kernel.steps[name]
         values[name + "_pitch"] = step if name in aux_tensors.COUNTS else view.pitch
@@ -225,13 +252,15 @@ def _zeros(plan: Plan, name: str, format: Format, shape: tuple[int, ...], device
     zeros = allocate.zeros(replace(TensorSpec.of(plan, name), format=format), shape, device)
     if name != sparsity.operand(plan):
         return zeros
-    pattern = sparsity.pattern_of(plan.kind)
+    pattern = sparsity.pattern_of(plan)
     return compress(zeros.mT, pattern=pattern).T if name == "b" else compress(zeros, pattern=pattern)
 
 
-def _operand_views(interface: Interface, operands: Mapping[str, Any], problem: Problem) -> dict[str, View]:
-    m, n, k, views = problem.m, problem.n, problem.k, {}
-    for name, extents in (("a", (m, k)), ("b", (k, n)), ("out", (m, problem.columns))):
+def _operand_views(
+    interface: Interface, operands: Mapping[str, Any], problem: Problem, limits: Mapping[str, int]
+) -> dict[str, View]:
+    views = {}
+    for name, extents in indexed.extents(problem, limits).items():
         spec, operand = interface.specs[name], operands[name]
         data = operand
         if not isinstance(operand, torch.Tensor):
@@ -242,15 +271,23 @@ def _operand_views(interface: Interface, operands: Mapping[str, Any], problem: P
                 extents = values.shape[-2], values.shape[-1]
             if isinstance(values, Quantized):
                 tensors.check_axes(spec, values)
-        if name == "out":
-            data = problem.as_matrix(data)
-        elif data.ndim == 1:
-            data = data.unsqueeze(-2 if name == "a" else -1)
-        views[spec.keyword] = tensors.matrix_view(spec, data, extents, problem.batch)
+        views[spec.keyword] = _matrix_view(spec, data, extents, problem)
         for part in interface.parts[name]:
             tensor = getattr(operand, part.field)
-            views[part.name(spec.keyword)] = tensors.part_view(spec, part, tensor, problem.batch)
+            views[part.name(spec.keyword)] = (
+                _matrix_view(spec, tensor, extents, problem)
+                if part is IMAG
+                else tensors.part_view(spec, part, tensor, problem.batch)
+            )
     return views
+
+
+def _matrix_view(spec: TensorSpec, data: torch.Tensor, extents: tuple[int, int], problem: Problem) -> View:
+    if spec.keyword == "d":
+        data = problem.as_matrix(data)
+    elif data.ndim == 1:
+        data = data.unsqueeze(-2 if spec.keyword == "a" else -1)
+    return tensors.matrix_view(spec, data, extents, problem.batch)
 
 
 def _hazards(given: Mapping[str, torch.Tensor], call: Call) -> list[tuple[int, ...]]:

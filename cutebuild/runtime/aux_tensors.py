@@ -32,16 +32,21 @@ def taken(plan: Plan, arguments: Collection[str]) -> dict[str, AuxTensor]:
     return found
 
 
+def default_of(aux: AuxTensor) -> float | None:
+    """The value that stands for a vector that a call leaves out, if it may."""
+    return None if aux.dtype == "c64" else _ABSENT.get(aux.name)
+
+
 def absent_value(aux: AuxTensor) -> float:
     if aux.name == "out_global_scale":
         raise TypeError(
             "an NVFP4 result needs a global scale, which depends on every tile, so a kernel cannot find it: "
             "pass out_global_scale=<the largest magnitude expected> / 2688, or use cutebuild.matmul"
         )
-    if aux.name not in _ABSENT:
+    if (default := default_of(aux)) is None:
         verb = "reads" if aux.op == "load" else "writes"
         raise TypeError(f"this kernel {verb} {aux.name}: pass {aux.name}=<a tensor of {aux.dtype}>")
-    return _ABSENT[aux.name]
+    return default
 
 
 def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
@@ -57,7 +62,7 @@ def view(aux: AuxTensor, tensor: torch.Tensor, problem: Problem) -> View:
 
 
 def columns_of(aux: AuxTensor, problem: Problem) -> int:
-    return problem.n if aux.wide else problem.columns
+    return aux.columns_at(problem.width)
 
 
 def spec_of(aux: AuxTensor) -> TensorSpec:
@@ -97,6 +102,8 @@ def _vectors(aux: AuxTensor, tensor: torch.Tensor, problem: Problem, length: int
     as_in_torch = (is_column or is_row) and not aux.name.endswith("_global_scale")
     if tensor.numel() == 1 and (aux.op == "load" or not aux.axes):
         tensor = tensor.reshape(())
+    elif aux.op != "load" and aux.axes == "n" and given in ((length,), (*batch, length)):
+        pass  # for all batches, or for each
     elif tensor.ndim > (1 if as_in_torch else len(batch) + own_axes):
         lined_up = (1, length) if aux.axes == "n" else (length, 1)
         tensor = _expanded(aux, tensor, (*batch, *lined_up), given).flatten(-2)

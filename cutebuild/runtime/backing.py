@@ -18,13 +18,13 @@ import torch
 from cutebuild.runtime import overlap
 from cutebuild.runtime.batches import Batching
 from cutebuild.runtime.problem import Problem
-from cutebuild.spec import geometry, operands, sparsity
+from cutebuild.spec import geometry, indexing, operands, sparsity
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
 TOUCHED_BYTES = 128 << 10
-_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Axes = list[tuple[int, int]]  # extents and their steps in bytes, the contiguous one first
 
@@ -49,7 +49,7 @@ def needs(
     found = []
     for name, axes in _maps(plan, problem, batching, flat):
         if step := batching.kernel.steps[name]:
-            axes.append((batching.kernel.size, step))
+            axes = [*axes, (batching.kernel.size, step)]
         size = TOUCHED_BYTES + sum((axis.size - 1) * axis.steps[name] for axis in batching.loops)
         if _apparent_bytes(axes) >= TOUCHED_BYTES and overlap.span(flat[name]) < size:
             found.append(Need(list(flat).index(name), positions[name], size, name == "d"))
@@ -62,23 +62,31 @@ def _apparent_bytes(axes: Axes) -> int:
     return max(reach, math.prod(extent for extent, _ in axes), *(extent * step for extent, step in axes))
 
 
+def moves_by_tma(plan: Plan, operand: str) -> bool:
+    by_tma = plan.store == "tma" if operand == "d" else plan.cp_async != "ab"
+    return by_tma and not any(x[-1] == operand for x in indexing.indices(plan))
+
+
 def _maps(
     plan: Plan, problem: Problem, batching: Batching, flat: Mapping[str, torch.Tensor]
 ) -> Iterator[tuple[str, Axes]]:
     """Each tensor that TMA moves, with the axes of one of its matrices."""
     for name, both in (("a", "MK"), ("b", "KN"), ("d", "MN")):
-        if name == "d" and plan.store != "tma":
+        if not moves_by_tma(plan, name):
             continue
         view, format = batching.views[name], FORMATS[getattr(plan, name)]
         extents = {"M": batching.m, "N": problem.columns if name == "d" else problem.n, "K": problem.k}
         if name == sparsity.operand(plan):
-            unit = sparsity.padding(format.bits, sparsity.pattern_of(plan.kind))
+            unit = sparsity.padding(format.bits, sparsity.pattern_of(plan))
             extents["K"] = geometry.round_up(problem.k, unit) // 2
         line = geometry.ceil_div(extents[both.replace(view.pitch_axis, "")] * format.bits, 8)
         axes = [(line, 1), (extents[view.pitch_axis], view.pitch)]
         if plan.group_by == "k" and name != "d":
             axes.append((geometry.stage_k(plan), view.pitch))
         yield name, axes
+        if plan.planar:
+            pitch = batching.views[f"{name}_imag"].pitch
+            yield f"{name}_imag", [axes[0], *((extent, pitch) for extent, _ in axes[1:])]
         for part in operands.tensors_of(plan, name):
             if name != "d" and "pitch" not in part.pitches:  # it is one run of bytes for each matrix
                 tensor = flat[part.name(name)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime import files
 from cutebuild.runtime.kernel import FILE_VERSION, Kernel, Program
+from cutebuild.runtime.progress import progress_bar
 from cutebuild.spec import storage
 
 
@@ -21,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def entry_path(program: Program) -> Path:
-    toolchain = FILE_VERSION, compiler.DSL_VERSION, compiler.OPTIONS, platform.machine()
+    toolchain = FILE_VERSION, compiler.DSL_VERSION, compiler.options(), platform.machine()
     identity = json.dumps([*toolchain, program.target, program.key])
     return cache_folder() / f"{program.target}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cbk"
 
@@ -58,7 +59,8 @@ def _build(path: Path, program: Program) -> Kernel:
     with held:
         kernel = _read(path, program)  # whoever held the lock may have built it
         if kernel is None:
-            kernel = compiler.compile_program(program)
+            with progress_bar(f"Compiling a kernel for {program.target}", bar_format="{desc}"):
+                kernel = compiler.compile_program(program)
             if all(_digest(*source) == digest for source, digest in [*_digests.items()]):  # none was edited
                 store(path, kernel.to_bytes({"key": program.key}))
     return kernel
@@ -71,23 +73,23 @@ def store(path: Path, content: bytes) -> None:
         storage.write(path, content)
 
 
-_digests: dict[tuple[tuple[str, ...], str | None], str] = {}
+_digests: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
 
 
-def source_digest(*packages: str, without: str | None = None) -> str:
-    """A digest of the packages' source, less a sub-folder, as this process first found it."""
+def source_digest(*packages: str, without: tuple[str, ...] = ()) -> str:
+    """A digest of the packages' source, less some sub-folders, as this process first found it."""
     if (source := (packages, without)) not in _digests:
         _digests[source] = _digest(*source)
     return _digests[source]
 
 
-def _digest(packages: tuple[str, ...], without: str | None) -> str:
+def _digest(packages: tuple[str, ...], without: tuple[str, ...]) -> str:
     digest = hashlib.sha256()
     for package in packages:
         spec = importlib.util.find_spec(package)
         assert spec and spec.submodule_search_locations, f"{package} is not a package"
         root = Path(next(iter(spec.submodule_search_locations)))
         for name in sorted(path.relative_to(root) for path in root.rglob("*.py")):
-            if name.parts[0] != without:
+            if name.parts[0] not in without:
                 digest.update(f"\0{package}/{name.as_posix()}\0".encode() + (root / name).read_bytes())
     return digest.hexdigest()

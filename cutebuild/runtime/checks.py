@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 
 import torch
 
 from cutebuild.quantization.operand import StoredOperand
+from cutebuild.quantization.planar import Planar
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.runtime import machine, overlap
+from cutebuild.runtime import indexed, machine, overlap
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.problem import Problem
 from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec import sparsity
-from cutebuild.spec.fusion import gating
-from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
+from cutebuild.spec.fusion import aux_tensors, gating
+from cutebuild.spec.geometry import SCALE_ATOM_ROWS, joined_unit, round_up
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.widths import needs, widths
 
-_LABELS = {"d": "out", "d_scales": "out.scales", "a_scales": "a.scales", "b_scales": "b.scales"}
+_LABELS = {
+    "d": "out",
+    "d_imag": "out.imag",
+    "d_scales": "out.scales",
+    "a_scales": "a.scales",
+    "b_scales": "b.scales",
+}
 
 
 def label(name: str) -> str:
@@ -36,17 +45,52 @@ def parts(name: str, operand: Operand) -> dict[str, torch.Tensor]:
 
 
 def problem_of(plan: Plan, operands: Mapping[str, Operand], arguments: Collection[str]) -> Problem:
-    a, b, gated = tuple(operands["a"].shape), tuple(operands["b"].shape), gating(plan.epilogue)
+    (a, b), gated = indexed.shapes(operands, plan.group_by), gating(plan.epilogue)
     offs = tuple(operands["offs"].shape) if "offs" in operands else (0,)
     if len(offs) != 1:
         raise ValueError(f"offs has shape {offs}: it must be a vector of the places where the groups end")
-    problem = Problem.of(a, b, bool(gated), plan.group_by, offs[0])
-    if gated == "halves" and problem.columns % (unit := _halves_unit(plan, arguments)):
+    problem = Problem.of(a, b, widths(plan.epilogue), plan.group_by, offs[0])
+    if gated == "halves" and problem.width % (unit := _halves_unit(plan, arguments)):
         raise ValueError(
-            f"b's gate and up halves have {problem.columns} columns each, and in this layout and format they "
-            f"must be multiples of {unit}: pad each to {round_up(problem.columns, unit)}, or interleave them"
+            f"b's gate and up halves have {problem.width} columns each, and in this layout and format they "
+            f"must be multiples of {unit}: pad each to {round_up(problem.width, unit)}, or interleave them"
         )
+    _check_width(plan, problem.width)
     return problem
+
+
+def _check_width(plan: Plan, width: int) -> None:
+    least, is_paired = needs(plan.epilogue)
+    if width < least:
+        raise ValueError(f"the epilogue names columns up to {least}, and there are {width}: give b that many")
+    if is_paired and width % 2:
+        raise ValueError(f"the epilogue pairs columns, and there are {width}: give b an even number")
+    if width % (unit := joined_unit(plan)):
+        raise ValueError(
+            f"the result's gate and up halves have {width} columns each, and this kernel needs multiples of "
+            f"{unit}: pad each to {round_up(width, unit)}, interleave them, or for a plain d build with "
+            "align_d=1"
+        )
+    for aux in aux_tensors(plan).values() if plan.epilogue else ():
+        is_halved = aux.wide and widths(plan.epilogue).pairing == "halves"
+        if aux.align and (columns := aux.columns_at(width) >> is_halved) % aux.align:
+            what = f"each half of {aux.name}" if is_halved else aux.name
+            raise ValueError(
+                f"{what} has {columns} columns, which its align={aux.align} does not divide: declare it with "
+                f"align={math.gcd(columns, aux.align)}"
+            )
+
+
+def legal_n(plan: Plan, halves_unit: int) -> tuple[int, int]:
+    """The least N that `problem_of` takes, and what N is a multiple of if gate and up halves are of that."""
+    (least, is_paired), own = needs(plan.epilogue), widths(plan.epilogue)
+    units = [1 + is_paired, joined_unit(plan)]
+    if gating(plan.epilogue) == "halves":
+        units += [halves_unit, _halves_unit(plan, ("up_scale_row",))]
+    for aux in aux_tensors(plan).values():
+        if aux.align and not aux.columns:
+            units.append(aux.align // math.gcd(aux.align, 1 + (aux.wide and own.pairing != "halves")))
+    return least << own.gated, math.lcm(*units) << own.gated
 
 
 def _halves_unit(plan: Plan, arguments: Collection[str]) -> int:
@@ -93,7 +137,7 @@ def compressed(plan: Plan, given: Mapping[str, object]) -> None:
             raise TypeError(f"{name} is compressed, and this kernel takes it dense: decompress it{rebuild}")
     if wanted is None:
         return
-    x, pattern, turn = given[wanted], sparsity.pattern_of(plan.kind), ".T" if wanted == "b" else ""
+    x, pattern, turn = given[wanted], sparsity.pattern_of(plan), ".T" if wanted == "b" else ""
     fix = f"pass cutebuild.compress(w, pattern={pattern!r}){turn}, where w is [rows, K]"
     if not isinstance(x, Compressed):
         raise TypeError(f"{wanted} is not compressed, and this kernel is sparse: {fix}")
@@ -101,6 +145,16 @@ def compressed(plan: Plan, given: Mapping[str, object]) -> None:
         raise ValueError(f"{wanted} is sparse along {'MN'[wanted == 'b']}, and must be along K: {fix}")
     if x.pattern != pattern:
         raise ValueError(f"{wanted} is {x.pattern} sparse, and the {plan.kind} MMA takes {pattern}: {fix}")
+
+
+def planar(plan: Plan, given: Mapping[str, object]) -> None:
+    for name in ("a", "b", "c", "bias", "out"):
+        if name in given and isinstance(given[name], Planar) != plan.planar:
+            if plan.planar:
+                raise TypeError(f"this kernel is planar complex: pass {name} as cutebuild.Planar(real, imag)")
+            raise TypeError(
+                f"{name} is a Planar, and this kernel is not planar complex: build with planar=True"
+            )
 
 
 def common_gpu(plan: Plan, flat: Mapping[str, torch.Tensor]) -> Gpu:

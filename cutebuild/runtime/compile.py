@@ -1,6 +1,7 @@
 """Program -> Kernel, through the CuTe DSL. Needs no GPU, and imports the DSL only when called."""
 
 import importlib.metadata
+import os
 import shlex
 import tempfile
 import threading
@@ -17,6 +18,10 @@ OPTIONS = (
     "--enable-tvm-ffi --divmod-semantics=python "
     "cute{use-auto-fdd-pass=false use-grid-invariant-code-motion-pass=false}"
 )
+
+
+def options() -> str:
+    return f"--generate-line-info {OPTIONS}" if os.environ.get("CUTEBUILD_LINE_INFO") == "1" else OPTIONS
 
 
 class CompilerMissing(RuntimeError):
@@ -39,12 +44,12 @@ def require_compiler(why: str) -> None:
 _compiling = threading.Lock()  # the DSL's own lock does not cover importing it, or exporting what it made
 
 
-def compile_program(program: Program) -> Kernel:
+def compile_program(program: Program, entry_point: str = ENTRY_POINT) -> Kernel:
     with _compiling:
-        return _compile(program)
+        return _compile(program, entry_point)
 
 
-def _compile(program: Program) -> Kernel:
+def _compile(program: Program, entry_point: str) -> Kernel:
     from cutlass import cute
     from cutlass.cute.runtime import make_fake_stream
 
@@ -55,10 +60,10 @@ def _compile(program: Program) -> Kernel:
             *arguments,
             make_fake_stream(),
             options=f"--gpu-arch {program.target} --keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)} "
-            + OPTIONS,
+            + options(),
         )
         host_object = Path(folder, "kernel.o")
-        compiled.export_to_c(str(host_object), function_name=ENTRY_POINT)
+        compiled.export_to_c(str(host_object), function_name=entry_point)
         cubin = compiled.__cubin__
         resources = measure(cubin, str(compiled.ir_module))
         return Kernel(program, resources, compiled.__ptx__, cubin, host_object.read_bytes())

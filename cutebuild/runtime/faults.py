@@ -14,10 +14,18 @@ from cutebuild.spec.faults import Fault
 words: list[ctypes.c_uint64] = []
 _NAN = "Its result is NaN, or zero in a type that has no NaN"
 _MESSAGES = {
+    Fault.EXPERT: "of moe found the id {integer} in experts[{index}]. Each must be from 0 to E - 1, where E "
+    "is len(w1), or be -1 or E for an expert of another rank. That token's result is NaN. To turn the whole "
+    "model's ids into a rank's, pass (experts - first).clamp(-1, E)",
     Fault.OFFS: "found offs[{index}] = {integer}. Each entry is where a group ends: at least 0 and the entry "
     f"before it, and at most the length of the axis. {_NAN}. From group sizes, pass sizes.cumsum(0).int()",
     Fault.VALID_ROWS: "found that count {index} of valid_rows is {integer}, and each must be from 0 to M. "
     f"{_NAN}. To let a larger count mean all rows, pass valid_rows.clamp(0, M)",
+    Fault.GATHER: "found {integer} at place {index} of gather_a or gather_b. Each entry is a row of its "
+    "operand, counted from 0, or -1 for zeros. That row was read as NaN, or as zeros in a type that has "
+    "no NaN",
+    Fault.SCATTER: "found scatter_d[{index}] = {integer}. Each entry is a row of the result, counted from 0, "
+    "or -1 for none. That row of the product was not written",
     Fault.OUT_GLOBAL_SCALE: "found an out_global_scale of {real:g}, and it must be finite and at least "
     "2**-120. The rows that it scales are NaN",
     Fault.GLOBAL_SCALE: "of quantize found a global_scale of {real:g}, and it must be finite and at least "

@@ -6,6 +6,7 @@ import numbers
 import operator
 import os
 from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,16 +14,17 @@ from torch.autograd import forward_ad
 
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
-from cutebuild.runtime import allocate, backing, faults, files, global_scales, guards, lists, machine
+from cutebuild.runtime import allocate, backing, complex, faults, files, global_scales, guards, lists, machine
 from cutebuild.runtime.arguments import Call, Interface, number, prepare
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.checks import not_an_operand, parts
+from cutebuild.runtime.cpp import export as cpp
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.launch import CallCache, call_key, repeat, repeat_of
 from cutebuild.runtime.peers import Peers
-from cutebuild.runtime.persistent_buffers import constant
 from cutebuild.runtime.program import GemmProgram
-from cutebuild.runtime.resources import Resources
+from cutebuild.runtime.sass import disassemble
+from cutebuild.runtime.workspace import constant
 from cutebuild.spec import abi, storage
 from cutebuild.spec.plan import Plan
 
@@ -34,31 +36,29 @@ class Gemm:
 
     def __init__(self, plan: Plan, kernel: Kernel, arguments: Mapping[str, str]) -> None:
         self.plan = plan
-        self._kernel = kernel
+        self.ptx, self.cubin, self.resources = kernel.ptx, kernel.cubin, kernel.resources
+        self._kernel, self._is_complex = kernel, plan.is_complex
         self._arguments = dict(arguments)
         self._interface = Interface(plan, kernel, arguments)
         self._positions = self._interface.positions
         self._calls: CallCache[Call] = CallCache()
 
-    @property
-    def ptx(self) -> str:
-        return self._kernel.ptx
-
-    @property
-    def cubin(self) -> bytes:
-        return self._kernel.cubin
-
-    @property
-    def resources(self) -> Resources:
-        return self._kernel.resources
-
     def __repr__(self) -> str:
         plan = self.plan
-        return f"<Gemm {plan.a} × {plan.b} -> {plan.d}, {plan.schedule}, tile {plan.tile}, {plan.target}>"
+        return f"<Gemm {plan.headline}: {plan.schedule}, tile {plan.tile}>"
+
+    @cached_property
+    def sass(self) -> str:
+        """The machine code, as nvdisasm lists it. It needs the `sass` extra."""
+        return disassemble(self.cubin)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `cutebuild.load` runs with no compiler."""
         storage.write(path, self._exported())
+
+    def export_cpp(self, folder: str | os.PathLike[str], name: str = "gemm") -> None:
+        """Write `name.h` and `name.o`, with which a C++ program calls `name::run`. It compiles anew."""
+        cpp.export(self.plan, folder, name)
 
     def _exported(self) -> bytes:
         arguments = list(self._arguments.items())
@@ -85,27 +85,24 @@ class Gemm:
         """`alpha * a @ b + beta * c + bias`, shaped as by `torch.matmul`, on torch's current stream.
 
         Returns a tensor, or a `Quantized` if the request's `d` is block-scaled, FP4 or FP6. Other keywords
-        are what the request declared: its epilogue's tensors and numbers, `offs`, `valid_rows`, and for an
-        NVFP4 result `out_global_scale`. With `group_by="list"`, each may be a list, and so is the result.
-        Rows past the last group or valid row are zero, but `out`, or `zero_rest=False`, leaves them alone.
+        are what the request declared: its epilogue's tensors and numbers, `offs`, `valid_rows`, the index
+        vectors `gather_a`, `gather_b` and `scatter_d`, and for an NVFP4 result `out_global_scale`. With
+        `group_by="list"`, each may be a list, and so is the result. Rows past the last group or valid row,
+        and those that `scatter_d` omits, are zero, but `out`, or `zero_rest=False`, leaves them alone.
         """
         if _is_compiling():  # one break in the graph, not a trace of the runtime
-            keywords = {
-                "out": out,
-                "alpha": alpha,
-                "beta": beta,
-                "bias": bias,
-                "max_sms": max_sms,
-                "peers": peers,
-                "zero_rest": zero_rest,
-            }
-            return _untraced(self, a, b, c, **keywords, **named)
-        usual = c is None and out is None and max_sms is None and peers is None and not named
+            named |= {"out": out, "alpha": alpha, "beta": beta, "bias": bias}
+            return _untraced(self, a, b, c, max_sms=max_sms, peers=peers, zero_rest=zero_rest, **named)
+        usual = None is c is max_sms is peers and not named and not zero_rest
         if usual and type(alpha) is float and type(beta) is float and beta == 0.0:
-            if bias is None:
+            if bias is None and out is None:
                 result = repeat(self._calls, (None, "a", "b"), (a, b), alpha)
-            else:
+            elif out is None:
                 result = repeat(self._calls, (None, "a", "b", "bias"), (a, b, bias), alpha)
+            elif bias is None:
+                result = repeat(self._calls, (None, "a", "b", "out"), (a, b, out), alpha)
+            else:
+                result = repeat(self._calls, (None, "a", "b", "bias", "out"), (a, b, bias, out), alpha)
             if result is not None:
                 return result
         if max_sms is not None and type(max_sms) is not int:
@@ -140,8 +137,12 @@ class Gemm:
     ) -> Any:
         """`known` is what `_call_for` gives, if the caller has it already."""
         call, tensors, arguments, result = self._bind(given, scalars, max_sms, known)
+        if call.shared_sums:
+            return self._run_with_sums_apart(
+                call, given | {"out": result}, scalars, zero_rest, max_sms, peers
+            )
         if zero_rest and call.host_zeroes:
-            allocate.zeroed(result)
+            allocate.filled(result, 0)
         if arguments:
             if zero_rest and "zero_rest" in self._positions:
                 arguments[self._positions["zero_rest"]] = 1
@@ -169,8 +170,16 @@ class Gemm:
             global_scales.settle(result, given)
         return result
 
+    def _run_with_sums_apart(self, call: Call, given: dict[str, Any], *rest: Any) -> Any:
+        """A kernel sums each batch or group by itself. Where they share a tensor, torch adds theirs up."""
+        apart = {name: given[name].new_zeros(shape) for name, shape in call.shared_sums.items()}
+        result = self._run(given | apart, *rest)
+        for name, each in apart.items():
+            given[name].detach().add_(each.view(-1, given[name].numel()).sum(0).view(given[name].shape))
+        return result
+
     def _call_on_lists(self, keywords: Mapping[str, Any], max_sms: int | None) -> list[Any]:
-        problems, results, copies_back, givens = [], [], [], []
+        problems, results, afterwards = [], [], list[Any]()
         for index, own in enumerate(lists.split(keywords)):
             given: dict[str, Any] = {name: own.pop(name) for name in "ab"}
             given |= {name: x for name in ("c", "bias", "out") if (x := own.pop(name, None)) is not None}
@@ -181,18 +190,15 @@ class Gemm:
             except (TypeError, ValueError) as error:
                 raise type(error)(f"problem {index}: {error}") from None
             results.append(result)
-            givens.append(given)
-            if arguments:
-                copies_back += backing.provide(call.short_tensors, tensors, arguments)
-                problems.append(
-                    lists.Bound(call, tensors, dict(zip(self._positions, arguments, strict=True)))
-                )
-        lists.launch(self.plan, self._kernel, list(self._arguments), problems)
-        for copy_back in copies_back:
-            copy_back()
-        for result, given in zip(results, givens, strict=True):
             if type(result) is Quantized:
-                global_scales.settle(result, given)
+                afterwards.append(partial(global_scales.settle, result, given))
+            if arguments:
+                afterwards += backing.provide(call.short_tensors, tensors, arguments)
+                values = dict(zip(self._positions, arguments, strict=True))
+                problems.append(lists.Bound(call, tensors, values))
+        lists.launch(self.plan, self._kernel, list(self._arguments), problems)
+        for step in afterwards:
+            step()
         return results
 
     def _bind(
@@ -211,19 +217,24 @@ class Gemm:
             global_scales.replace_outs(given, "out_global_scale" in self._positions)
         if "c" not in given and scalars["beta"] != 0:
             raise ValueError(f"beta is {scalars['beta']} and there is no c: pass c, or leave beta at 0")
+        values = scalars
+        if self._is_complex:
+            values = complex.with_parts(scalars)
+            complex.resolve_conjugates(given)
         call, tensors = known or self._call_for(given, max_sms)
         if call.zero_operands:
             given |= {name: zeros() for name, zeros in call.zero_operands.items()}
             return self._bind(given if result is None else given | {"out": result}, scalars, max_sms)
         if call.allocate:
             result = call.allocate()
-            if type(result) is Quantized:
-                tensors += parts("out", result).values()
-            else:
+            if type(result) is torch.Tensor:
                 tensors.append(result)
+            else:
+                tensors += parts("out", result).values()
         if call.needs_grad or forward_ad._current_level >= 0:
             guards.without_gradient(result, given, call)
         if not call.arguments:
+            _zero_sums(call, given)
             return call, tensors, [], result
 
         for absent in call.constants:
@@ -239,7 +250,7 @@ class Gemm:
             if address & mask or not address:
                 raise guards.bad_address(call.names[index], address, mask + 1)
         for name, (position, type_name) in self._interface.scalars.items():
-            value = scalars.get(name)
+            value = values.get(name)
             if type(value) is not float or type_name != "f32":
                 value = number(name, value, type_name)
             arguments[position] = value
@@ -247,6 +258,8 @@ class Gemm:
             guards.protect_inputs(call, tensors, arguments, reads_c=scalars["beta"] != 0)
         if "c" in given and scalars["beta"] == 0:
             arguments[self._positions["c"]] = 0
+        if call.zeroed_sums:
+            _zero_sums(call, given)
         return call, tensors, arguments, result
 
     def _call_for(self, given: Mapping[str, Any], max_sms: int | None) -> tuple[Call, list[torch.Tensor]]:
@@ -277,6 +290,12 @@ class Gemm:
                 given[name] = value.reshape(())
             elif value is not None:
                 given[name] = value
+
+
+def _zero_sums(call: Call, given: Mapping[str, Any]) -> None:
+    for name in call.zeroed_sums:
+        if name in given:
+            given[name].detach().zero_()
 
 
 @torch._disable_dynamo  # unlike torch.compiler.disable, it imports the tracer only when it is called

@@ -8,18 +8,16 @@ from cutebuild.runtime import machine
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.problem import check_extent
-from cutebuild.spec import abi
+from cutebuild.spec import abi, sums
 from cutebuild.spec.geometry import cluster_size
 from cutebuild.spec.plan import Plan
 
 
 def resident_clusters(plan: Plan, kernel: Kernel, gpu: Gpu, max_sms: int | None) -> int:
     size = cluster_size(plan)
-    resident = (
-        max(gpu.sms // size, 1)
-        if plan.fallback_cluster
-        else machine.current().max_clusters(kernel, gpu, size)
-    )
+    resident = max(gpu.sms // size, 1)
+    if not plan.fallback_cluster:
+        resident = machine.current().max_clusters(kernel, gpu, size)
     if max_sms is None:
         return resident
     if not plan.parts.scheduler.persistent:
@@ -34,14 +32,22 @@ def resident_clusters(plan: Plan, kernel: Kernel, gpu: Gpu, max_sms: int | None)
     return min(resident, max_sms // size)
 
 
+def with_sums(plan: Plan, problems: Sequence[dict[str, int]], needed: abi.Workspace | None) -> abi.Workspace:
+    """The workspace with room for the epilogue's sums. Each problem's arguments are given its place there."""
+    partial_bytes, counters = needed or (0, 0)
+    for each in problems:
+        size = each["m"], each["n"], each["batches"]
+        places, partial_bytes, counters = sums.lay_out(plan, *size, partial_bytes, counters)
+        each |= places
+    check_extent("the number of partial sums", counters)
+    return abi.Workspace(partial_bytes, counters)
+
+
 def size(
     plan: Plan, shapes: Sequence[tuple[int, int]], batches: int, resident: int
 ) -> tuple[dict[str, int], abi.Workspace | None]:
     """The arguments that order the tiles. `shapes` has one (M, N), or one for each problem of a list."""
-    (m, n), others = shapes[0], shapes[1:]
-    tiles = sum(abi.cluster_tiles(plan, *shape, batches) for shape in shapes)
+    tiles = sum([abi.cluster_tiles(plan, m, n, batches) for m, n in shapes])
     check_extent("the number of tiles", tiles * cluster_size(plan) * plan.split_k)
-    order = abi.tile_order(plan, m, n, batches, resident, others)
-    if plan.reduction != "global":
-        return order, None
-    return order, abi.workspace(plan, m, n, batches, order["clusters"], others)
+    order = abi.tile_order(plan, *shapes[0], tiles, resident)
+    return order, abi.workspace(plan, tiles, order["clusters"]) if plan.reduction == "global" else None

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from cutebuild.derivatives import origins
+from cutebuild.quantization.planar import Planar
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import overlap
-from cutebuild.runtime.arguments import Call
 from cutebuild.runtime.checks import label
 
+if TYPE_CHECKING:
+    from cutebuild.runtime.arguments import Call
+
+_TRACKED = ("store", "sum")
 NO_DERIVATIVE = (
     "this product has no gradient or tangent. Only the torch operators have them, for operands and a result "
-    "of bf16, f16 or f32 with no scale_a or scale_b: call it under torch.no_grad(), or detach its inputs "
-    "and whatever they were quantised from"
+    "of bf16, f16, f32 or complex64 with no scale_a, scale_b or index vector: call it under "
+    "torch.no_grad(), or "
+    "detach its inputs and whatever they were quantised from"
 )
 
 
@@ -38,14 +43,16 @@ def protect_inputs(
     for i, j, written_at, read_at, least, most in call.hazards:
         if least < arguments[read_at] - arguments[written_at] < most:
             written, name = call.names[i], call.names[j]
-            if name == "c" and not reads_c:
+            is_c = name == "c" or (name == "c_imag" and call.interface.plan.planar)
+            if is_c and not reads_c:
                 continue
-            if (written, name) == ("d", "c") and overlap.same_elements(tensors[i], tensors[j]):
+            in_place = is_c and written == f"d{name[1:]}" and not call.interface.plan.scatter_d
+            if in_place and overlap.same_elements(tensors[i], tensors[j]):
                 continue
             if overlap.overlap(tensors[i], tensors[j]):
                 raise ValueError(
                     f"{label(written)} shares memory with {label(name)}, which is still in use while it is "
-                    "written: give it memory of its own (out may be c itself)"
+                    "written: give it memory of its own (out may be c itself, unless it is scattered)"
                 )
     for i in call.written:
         torch._C._increment_version((tensors[i],))
@@ -61,6 +68,8 @@ def tracked(given: Mapping[str, Any]) -> list[torch.Tensor]:
 
 def refused(result: Any, sources: Sequence[torch.Tensor]) -> Any:
     """The same result, whose derivative raises instead of being silently missing."""
+    if isinstance(result, Planar):
+        return Planar(*(refused(part, sources) for part in result._tensors))
     if not isinstance(result, Quantized):
         return origins.refuse(result, sources, NO_DERIVATIVE)
     result.origins = origins.of(*sources)
@@ -69,7 +78,7 @@ def refused(result: Any, sources: Sequence[torch.Tensor]) -> Any:
 
 def without_gradient(result: Any, given: Mapping[str, Any], call: Call) -> None:
     """A `Gemm` has no derivative, for its result or for any other tensor that it stores."""
-    stored = [name for i, name in enumerate(call.names) if call.written.get(i) == "store" and name in given]
+    stored = [name for i, name in enumerate(call.names) if call.written.get(i) in _TRACKED and name in given]
     read = {name: x for name, x in given.items() if name != "out" and name not in stored}
     if "out" in given and torch.is_grad_enabled():
         if names := [

@@ -96,16 +96,12 @@ def _check_processor(host_object: bytes, name: object) -> None:
         )
 
 
-def runtime_library() -> str:
-    """Every launcher calls this library of the DSL: from its wheel if installed, else the loader's path."""
-    in_wheels = (Path(folder, "nvidia_cutlass_dsl", "cu13", "lib", _RUNTIME_LIBRARY) for folder in sys.path)
-    return next((str(path) for path in in_wheels if path.is_file()), _RUNTIME_LIBRARY)
-
-
 @cache
 def _load_runtime_library() -> None:
+    """Every launcher calls this library of the DSL: from its wheel if installed, else the loader's path."""
+    in_wheels = (Path(folder, "nvidia_cutlass_dsl", "cu13", "lib", _RUNTIME_LIBRARY) for folder in sys.path)
     try:
-        ctypes.CDLL(runtime_library(), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(next((str(x) for x in in_wheels if x.is_file()), _RUNTIME_LIBRARY), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise RuntimeError(
             f"running a kernel needs {_RUNTIME_LIBRARY}: install nvidia-cutlass-dsl[cu13], or copy the "

@@ -13,7 +13,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from cutebuild.quantization.operand import StoredOperand
-from cutebuild.runtime import faults, machine
+from cutebuild.runtime import faults, guards, machine
 
 if TYPE_CHECKING:
     from cutebuild.runtime.arguments import Call
@@ -97,9 +97,13 @@ def repeat(calls: CallCache[Any], options: Any, operands: Sequence[Any], alpha: 
         call.set_alpha(alpha, arguments)
     if repeater:
         return repeater(arguments)
-    tensors.append(result := call.allocate())
+    if call.allocate:
+        tensors.append(result := call.allocate())
+        arguments[call.interface.positions["d"]] = result.data_ptr()
+    else:
+        result = tensors[-1]
+        guards.protect_inputs(call, tensors, arguments, False)
     tensors += constants
-    arguments[call.interface.positions["d"]] = result.data_ptr()
     if call.workspace:
         call.add_workspace(tensors, arguments)
     call.machine.launch(call.interface.kernel, call.gpu, arguments, tensors)
@@ -114,12 +118,16 @@ def repeat_of(call: Call, tensors: Sequence[Tensor], arguments: list[Any]) -> Re
     result, *constants = tensors[count:]
     call.set_alpha(1.0, arguments := arguments.copy())
     repeater = None
-    if isinstance(call.machine, machine.Cuda) and result.is_cuda and not call.workspace:
+    if call.allocate is None:
+        count += 1  # `out` is the caller's too
+    elif isinstance(call.machine, machine.Cuda) and result.is_cuda and not call.workspace:
         repeater = call.machine.repeater(interface.kernel, call.gpu, result, interface.positions["d"])
     return call, arguments, call.pointers[:count], constants, repeater
 
 
-def reordered(known: Repeat, launched: Sequence[Tensor], given: Sequence[Tensor]) -> Repeat | None:
+def reordered(
+    known: Repeat, launched: Sequence[Tensor], given: Sequence[Tensor], zero_rest: bool
+) -> Repeat | None:
     """A repeat for a caller that has the launch's tensors in another order. None if it has others."""
     call, arguments, pointers, constants, repeater = known
     used, own = ([x.data_ptr() for x in tensors] for tensors in (launched[: len(pointers)], given))
@@ -127,4 +135,6 @@ def reordered(known: Repeat, launched: Sequence[Tensor], given: Sequence[Tensor]
         if sorted(set(own)) != sorted(used) or len(own) != len(used):
             return None
         pointers = [(i, *pointers[used.index(address)][1:]) for i, address in enumerate(own)]
+    if (position := call.interface.positions.get("zero_rest")) is not None:
+        arguments = [*arguments[:position], int(zero_rest), *arguments[position + 1 :]]
     return call, arguments, pointers, constants, repeater

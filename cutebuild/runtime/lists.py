@@ -49,6 +49,8 @@ def launch(plan: Plan, kernel: Kernel, names: Sequence[str], problems: Sequence[
         some = problems[start : start + abi.LIST_PROBLEMS]
         call, tensors = some[0].call, [tensor for problem in some for tensor in problem.tensors]
         order, needed = grid.size(plan, [(p.values["m"], p.values["n"]) for p in some], 1, call.resident)
+        if call.interface.sums:
+            needed = grid.with_sums(plan, [problem.values for problem in some], needed)
         shared = some[0].values | order | {"batches": len(some)}
         if needed:
             tensors += workspace.allocate(needed, call.machine, call.gpu, call.device)
@@ -72,7 +74,7 @@ def _check_apart(problems: Sequence[Bound]) -> None:
         writes = problems[number].call.written.get(place)
         live = [each for each in live if each[0] > start]
         for _, other, other_writes, other_tensor in live:
-            safe = other == number or (writes == other_writes and writes != "store")
+            safe = other == number or (writes == other_writes and writes in (None, "amax"))
             if not safe and overlap.overlap(tensor, other_tensor):
                 raise ValueError(
                     f"problems {other} and {number} share memory that one of them writes: separate them"

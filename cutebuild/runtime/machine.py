@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from cutebuild.runtime import context
+from cutebuild.runtime import context, graph_edges
 from cutebuild.spec import local
 
 if TYPE_CHECKING:
@@ -28,11 +28,9 @@ class Gpu:
     l2_bytes: int
 
     def runs(self, target: str) -> bool:
-        """An "a" target is for one chip; an "f" target also for the later chips of its family."""
-        if target[3:-1] == self.arch[2:]:
-            return True
-        built, own = int(target[3:-1]), int(self.arch[2:])
-        return target[-1] == "f" and built // 10 == own // 10 and built < own
+        """A target is for one chip, and an "f" target also for the later chips of its family."""
+        built, own = (int(name.strip("sm_af")) for name in (target, self.arch))
+        return built == own or (target[-1] == "f" and built // 10 == own // 10 and built < own)
 
 
 class Machine(Protocol):
@@ -70,16 +68,18 @@ class Cuda:
     def max_clusters(self, kernel: Kernel, gpu: Gpu, ctas_per_cluster: int) -> int:
         from cutebuild.runtime.occupancy import max_active_clusters
 
-        return max_active_clusters(kernel, gpu.index, ctas_per_cluster)
+        return max_active_clusters(kernel, gpu, ctas_per_cluster)
 
     def launch(
         self, kernel: Kernel, gpu: Gpu, arguments: Sequence[int | float], tensors: Sequence[torch.Tensor]
     ) -> None:
-        if context.is_ready(gpu.index):
-            kernel.function(*arguments, torch._C._cuda_getCurrentRawStream(gpu.index))
-        else:
+        if not context.is_ready(gpu.index):
             with context.made_ready(gpu.index):
-                kernel.function(*arguments, self.stream(gpu))
+                return self.launch(kernel, gpu, arguments, tensors)
+        kernel.function(*arguments, stream := torch._C._cuda_getCurrentRawStream(gpu.index))
+        if stream and torch._C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
+            graph_edges.settle(stream)
+        return None
 
     def repeater(
         self, kernel: Kernel, gpu: Gpu, sample: torch.Tensor, position: int
@@ -95,7 +95,9 @@ class Cuda:
             if not context.is_ready(index):
                 return None
             arguments[position] = (result := allocate()).data_ptr()
-            function(*arguments, stream(index))
+            function(*arguments, handle := stream(index))
+            if handle and torch._C._cuda_isCurrentStreamCapturing():
+                graph_edges.settle(handle)
             return result
 
         return repeat
@@ -109,6 +111,11 @@ class Absent:
 
     @classmethod
     def like(cls, arch: str) -> Absent:
+        if arch.endswith("f"):
+            raise ValueError(
+                f"{arch} is a family, and the operators use only kernels of the GPU's own chip: name it, as "
+                f"in {arch[:-1]!r}"
+            )
         return cls(Gpu(0, arch, 132, arch, 50 << 20))
 
     def local_gpu(self) -> Gpu | None:

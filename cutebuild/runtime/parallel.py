@@ -15,20 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from rich.console import Console
-from rich.progress import Progress
-
 from cutebuild.runtime.cache import entry_path, kernel_for
 from cutebuild.runtime.compile import require_compiler
 from cutebuild.runtime.kernel import Program
+from cutebuild.runtime.progress import progress_bar
 
 _WORTH_A_PROCESS = 3  # kernels: importing the compiler takes about as long as compiling so many
 _MOST_PROCESSES = 16
-
-
-def progress_bar() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
 
 
 def fill_cache(programs: Sequence[Program]) -> None:
@@ -37,19 +30,19 @@ def fill_cache(programs: Sequence[Program]) -> None:
         return
     require_compiler(f"the cache lacks {len(missing)} of these {len(programs)} kernels")
     count = min(len(os.sched_getaffinity(0)), len(missing) // _WORTH_A_PROCESS, _MOST_PROCESSES)
-    with progress_bar() as bar:
-        task = bar.add_task("Compiling", total=len(missing))
-        advance = partial(bar.advance, task)
+    with progress_bar("Compiling", total=len(missing), unit="kernel") as bar:
         if count > 1:
             with ThreadPoolExecutor(count) as threads:
-                list(threads.map(partial(_in_a_process, advance), (missing[i::count] for i in range(count))))
+                list(
+                    threads.map(partial(_in_a_process, bar.update), (missing[i::count] for i in range(count)))
+                )
         else:
             for program in missing:
                 kernel_for(program)
-                advance()
+                bar.update()
 
 
-def _in_a_process(finished_one: Callable[[], None], programs: Sequence[Program]) -> None:
+def _in_a_process(finished_one: Callable[[], object], programs: Sequence[Program]) -> None:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipe = subprocess.PIPE
     command = [sys.executable, "-P", "-m", __name__]

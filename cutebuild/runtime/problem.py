@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from cutebuild.spec.widths import Widths
+
 MAX_EXTENT = 2**31 - 1
 Shape = tuple[int, ...]
 
@@ -16,15 +18,14 @@ class Problem:
     m: int
     n: int
     k: int
-    columns: int  # of the result: N, or half of it after a gated activation
+    width: int  # of the epilogue: N, or half of it after a gated activation
+    columns: int  # of the result
     batch: Shape  # groups count as batches
     squeezed: Shape = ()  # the result's axes that a 1-D operand removes
     group_by: str | None = None
 
     @classmethod
-    def of(
-        cls, a: Shape, b: Shape, gated: bool = False, group_by: str | None = None, groups: int = 0
-    ) -> Problem:
+    def of(cls, a: Shape, b: Shape, widths: Widths, group_by: str | None = None, groups: int = 0) -> Problem:
         def unfit(why: str) -> ValueError:
             return ValueError(f"a has shape {a} and b has shape {b}{why}")
 
@@ -35,7 +36,7 @@ class Problem:
         if k != b_k:
             hint = ": for a weight stored as [N, K], pass its .T" if n == k else ""
             raise unfit(f", so K is both {k} and {b_k}{hint}")
-        if gated and n % 2:
+        if widths.gated and n % 2:
             raise unfit(f": a gated activation pairs b's columns, so N = {n} must be even")
         if group_by and (len(a), len(b), b_batch) != ((2, 3, [groups]) if group_by == "m" else (2, 2, [])):
             wanted = f"[{groups}, K, N], a matrix for each of offs" if group_by == "m" else "[K, N]"
@@ -47,7 +48,7 @@ class Problem:
         for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
             check_extent(name, size)
         squeezed = (*((-2,) if len(a) == 1 else ()), *((-1,) if len(b) == 1 else ()))
-        return cls(m, n, k, n // 2 if gated else n, batch, squeezed, group_by)
+        return cls(m, n, k, n // 2 if widths.gated else n, widths.of_result(n), batch, squeezed, group_by)
 
     @property
     def result_batch(self) -> Shape:

@@ -1,14 +1,19 @@
-"""The programs that cutebuild compiles: a Plan's GEMM, and the quantiser."""
+"""The programs that cutebuild compiles: a Plan's GEMM, and the smaller kernels of jobs."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
 from cutebuild.collectives.quantize.job import Job
+from cutebuild.collectives.routing.job import Combine, Sort
 from cutebuild.runtime.cache import source_digest
+from cutebuild.runtime.compile import require_compiler
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.parts import stored
 from cutebuild.spec.plan import Plan
+
+AnyJob = Job | Sort | Combine
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,10 @@ class GemmProgram:
     @property
     def key(self) -> str:
         decided = {field.name: getattr(self.plan, field.name) for field in fields(self.plan) if field.compare}
+        if any(not isinstance(part, stored.StoredPart) for part in self.plan.own_parts):
+            require_compiler("the cache knows a kernel with a user's part by that part's device code")
         decided["own_parts"] = [(part.kind, stored.digest(part)) for part in self.plan.own_parts]
-        source = source_digest("cutebuild.collectives", "cutebuild.spec", without="quantize")
+        source = source_digest("cutebuild.collectives", "cutebuild.spec", without=("quantize", "routing"))
         return f"gemm {decided!r} {source}"
 
     def trace(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
@@ -44,8 +51,8 @@ class GemmProgram:
 
 
 @dataclass(frozen=True)
-class QuantizeProgram:
-    job: Job
+class JobProgram:
+    job: AnyJob
     arguments: tuple[str, ...]  # the kernel's own: one from an older bundle has others than its job has today
 
     @property
@@ -54,9 +61,7 @@ class QuantizeProgram:
 
     @property
     def key(self) -> str:
-        return f"quantize {self.job!r} {source_digest('cutebuild.collectives', 'cutebuild.spec')}"
+        return f"job {self.job!r} {source_digest('cutebuild.collectives', 'cutebuild.spec')}"
 
     def trace(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        from cutebuild.collectives.quantize.kernel import entry
-
-        return entry(self.job)
+        return importlib.import_module(self.job.module).kernel(self.job).trace()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,12 +22,9 @@ from cutebuild.collectives.quantize.job import (
 from cutebuild.quantization import reference
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
-from cutebuild.runtime import faults, guards, machine
+from cutebuild.runtime import faults, guards, jobs, machine
 from cutebuild.runtime.allocate import like
-from cutebuild.runtime.cache import kernel_for
-from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.machine import Gpu
-from cutebuild.runtime.program import QuantizeProgram
 from cutebuild.spec import scaling
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS, Format
@@ -60,7 +57,7 @@ def run(x: torch.Tensor, recipe: Recipe) -> Quantized:
         (x.is_cuda or building_ahead)
         and x.numel()
         and kind.block_rows == 1
-        and kind.element != "s4"  # these two are for weights, which are quantised once
+        and not kind.is_weight_only  # those are for weights, which are quantised once
         and (gpu := machine.current().gpu_of(x))
     ):
         result = quantize(x, recipe, gpu)
@@ -86,19 +83,24 @@ def quantize(x: torch.Tensor, recipe: Recipe, gpu: Gpu) -> Quantized:
     data, scales, overall = form.data(), form.scales() if form.scales else None, None
     tensors, values = [x, data], form.values | {"x": address, "data": data.data_ptr()}
     if scales is not None:
-        tensors.append(scales)
-        values["scales"] = scales.data_ptr()
+        written = scales  # but a kernel from a bundle of format 1 writes f32 scales row by row
+        if kind.is_blockwise and "scales_pitch" not in jobs.arguments_of(form.plain):
+            written = scales.new_empty(scales.shape)
+        tensors.append(written)
+        values["scales"] = written.data_ptr()
     if per:
         tensors.append(overall := form.row_scales() if per == "row" else form.one_scale().zero_())
         values["global_scale"] = overall.data_ptr()
-        _launch(form.search, gpu, values | form.search_values, tensors)
+        jobs.launch(form.search, gpu, values | form.search_values, tensors)
     elif given is not None:
         overall = _give_scale(given, form, shape, values, tensors)
     if not per and (isinstance(given, torch.Tensor) or not kind.has_nan):
         tensors.append(word := faults.word(x.device))
         values["fault_word"] = word.data_ptr()
     if per != "row" or kind.scale:
-        _launch(form.plain if overall is None else form.scaled, gpu, values, tensors)
+        jobs.launch(form.plain if overall is None else form.scaled, gpu, values, tensors)
+    if scales is not None and written is not scales:
+        scales.copy_(written)
     return Quantized._along_rows(
         data[..., : form.length] if form.length else data, scales, overall, kind.name, shape
     )
@@ -113,7 +115,7 @@ def _give_scale(
 ) -> torch.Tensor:
     """Add a caller's global scale to the launch, and return the result's own copy of it."""
     # The kernel copies a scalar or one value a row, unless it comes from a bundle of format 1.
-    kernel_copies = "kept" in _kernel(form.scaled).program.arguments  # type: ignore[attr-defined]
+    kernel_copies = "kept" in jobs.arguments_of(form.scaled)
     kernel_copies &= getattr(given, "shape", ()) in ((), shape[:-1])
     if not kernel_copies:
         given = kept = torch.as_tensor(given, dtype=torch.float32, device=tensors[0].device).clone()
@@ -131,12 +133,6 @@ def _give_scale(
         tensors.append(kept := form.row_scales() if by_row else form.one_scale())
         values["kept"] = kept.data_ptr()
     return kept
-
-
-def _launch(job: Job, gpu: Gpu, values: Mapping[str, Any], tensors: list[torch.Tensor]) -> None:
-    kernel = _kernel(job)
-    arguments = list(map(values.__getitem__, kernel.program.arguments))  # type: ignore[attr-defined]
-    machine.current().launch(kernel, gpu, arguments, tensors)
 
 
 def _as_batch(shape: torch.Size, kind: Format) -> tuple[int, int, int]:
@@ -178,6 +174,8 @@ def _form(
         values["carry"] = scaling.carry(kind.element, rounding)
     values |= {"x_step": step, "x_pitch": pitch, "x_batch_pitch": batch_pitch}
     values |= {"data_pitch": data_pitch, "data_batch_pitch": rows * data_pitch}
+    if kind.is_blockwise and sample.scales is not None:
+        values["scales_pitch"], values["scales_block_pitch"] = (4 * x for x in sample.scales.stride()[-2:])
     search = {"ctas": min(values["ctas"], gpu.sms * RESIDENT_CTAS)}
     if per == "row":
         values |= {"global_scale_pitch": 4, "global_scale_batch_pitch": 4 * rows}
@@ -196,12 +194,3 @@ def _form(
         like(sample.data.new_empty((), dtype=torch.float32), device),
         like(sample.data.new_empty(shape[:-1], dtype=torch.float32), device),
     )
-
-
-kernels: dict[Job, Kernel] = {}  # that this process has used, or loaded from a bundle
-
-
-def _kernel(job: Job) -> Kernel:
-    if job not in kernels:
-        kernels[job] = kernel_for(QuantizeProgram(job, tuple(job.arguments)))
-    return kernels[job]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,7 @@ class TensorSpec:
     layout: str
     alignment: int  # bytes, of the address and of every pitch
     granule: int  # the contiguous extent is a multiple of this many elements
+    planar: bool = False
 
     @classmethod
     def of(cls, plan: Plan, keyword: str, label: str | None = None) -> TensorSpec:
@@ -39,12 +40,11 @@ class TensorSpec:
         if keyword == sparsity.operand(plan) and operand_tile(plan, "a").k_major:
             promised //= 2  # the request counts the pruned elements too
         alignment, granule = promised & -promised, {4: 2, 6: 4}.get(kind.bits, 1)
-        if keyword in "ab" and kind.bits < 8 and plan.kind.endswith("f8f6f4"):
+        if keyword in "ab" and kind.bits < 8 and plan.kind.endswith("f8f6f4") and not plan.widened:
             alignment, granule = 32, 128  # TMA's terms for unpacking FP4 and FP6
         axes = {"a": "MK", "b": "KN"}.get(keyword, "MN")
-        return cls(
-            label or keyword, keyword, axes, kind, getattr(plan, f"layout_{keyword}"), alignment, granule
-        )
+        layout = getattr(plan, f"layout_{keyword}")
+        return cls(label or keyword, keyword, axes, kind, layout, alignment, granule, plan.planar)
 
     @property
     def inner(self) -> int:
@@ -83,8 +83,7 @@ def format_of(label: str, operand: Operand, declared: Format) -> Format:
     if (
         actual
         and actual.element in elements
-        and (actual.scale, actual.block, actual.block_rows)
-        == (declared.scale, declared.block, declared.block_rows)
+        and replace(actual, name=declared.name, element=declared.element) == declared
     ):
         return actual
     if declared.scale or declared.bits < 8:

@@ -10,13 +10,16 @@ Every pitch is in bytes. `batch_pitch` is 0 for a tensor that all batches share.
 | a_scales, b_scales, d_scales | the address of scales in the 128x4 layout; `_batch_pitch` |
 | the same, if f32 | of a matrix: also `_pitch` between its rows, and `_block_pitch` along them |
 | a_metadata; with `swap_ab`, b_metadata | the address of a sparse operand's metadata; `_batch_pitch` |
+| a_imag, b_imag, d_imag, c_imag, bias_imag | the same for the imaginary parts, if the plan is planar |
 | a_format, b_format | for a run-time type, the entry of `FORMAT_CODES` |
-| alpha, beta and the epilogue's other numbers | their values |
+| alpha, beta and the epilogue's other numbers | their values; if complex, also `_imag` |
 | offs, valid_rows | the address of an int32 for each batch; `_pitch` between them |
+| gather_a, gather_b, scatter_d | the address of an int32 vector; `_length`; `_limit`, the lines it can name |
 | zero_rest | 1 to zero the rows past the last group, or past each batch's count |
 | up_scale_row | with gate and up in halves, the row of b_scales at which up starts: a multiple of 128 |
 | fault_word | the address at which to report a bad value: see `faults` |
 | partials, counters | the addresses of `workspace`: 16-aligned bytes, and int32 zeros that stay zeros |
+| a sum's | see `sums`. Its `_batch_pitch` is 0 only if there is one batch |
 | an all-reduce's | see `parts.reductions.AllReduce` |
 | a part's `Number`, and its `Vector` | the value; the address, and `_length` |
 | clusters, band | from `tile_order`. `band` is the height of a raster group |
@@ -29,7 +32,7 @@ each, named "m.0", "m.1" and so on. Unused places repeat any problem's values.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cutebuild.spec import exchange, geometry, operands
@@ -55,7 +58,7 @@ def problem_arguments(plan: Plan) -> dict[str, str]:
 def arguments_of(plan: Plan, of: str, parts: Iterable[Part]) -> dict[str, str]:
     """Those of the sizes, of some of the operands "abd" and of some of the parts."""
     names = dict.fromkeys(("m", "n", "k", "batches"), "i32")
-    names |= operands.all_arguments(plan, of)
+    names |= operands.arguments(plan, of)
     for argument in declared(plan, parts):
         if isinstance(argument, Vector):
             names |= {argument.name: "i64", f"{argument.name}_length": "i32"}
@@ -91,21 +94,25 @@ def _tile_grid(plan: Plan, m: int, n: int) -> tuple[int, int]:
     return ceil_div(m, height), ceil_div(n, width)
 
 
+def spare_tiles(plan: Plan) -> int:
+    """How many more rows of tiles a group of rows may take than its share."""
+    return 2 if FORMATS[plan.a].scale_bytes else 1
+
+
 def cluster_tiles(plan: Plan, m: int, n: int, batches: int) -> int:
     """How many there are; for groups of rows, at most."""
     rows, columns = _tile_grid(plan, m, n)
     if plan.group_by == "m":
-        return (rows + batches * (2 if FORMATS[plan.a].scale_bytes else 1)) * columns
+        ragged, whole = (columns, rows) if plan.swap_ab else (rows, columns)
+        return (ragged + batches * spare_tiles(plan)) * whole
     return rows * columns * batches
 
 
-def tile_order(
-    plan: Plan, m: int, n: int, batches: int, resident_clusters: int, others: Sequence[tuple[int, int]] = ()
-) -> dict[str, int]:
+def tile_order(plan: Plan, m: int, n: int, tiles: int, resident_clusters: int) -> dict[str, int]:
     """How many clusters to launch, and how many rows of cluster tiles they sweep along N at a time.
 
     The raster group makes the tiles that are in flight together cover a near-square of D, which is what reads
-    the fewest bytes of A and B. For a list, `batches` is 1 and `others` has the later problems' (M, N).
+    the fewest bytes of A and B. For a list, M and N are the first problem's, and `tiles` counts those of all.
     """
     along = int(plan.raster == "m")
     lines, extents = _tile_grid(plan, m, n)[along], cluster_tile(plan)
@@ -115,14 +122,10 @@ def tile_order(
     raster_group = ceil_div(lines, min(max(1, round(lines / square)), lines))
     if plan.group_by in ("m", "list"):
         raster_group = ceil_div(round(3 * square), 2)  # groups have their own heights, mostly less
-    pieces = _tiles(plan, m, n, batches, others) * (plan.split_k if plan.reduction == "global" else 1)
+    pieces = tiles * (plan.split_k if plan.reduction == "global" else 1)
     scheduler = scheduler_of(plan)
     clusters = min(pieces * scheduler.pieces, resident_clusters) if scheduler.persistent else pieces
     return {"clusters": clusters, "band": min(plan.swizzle, lines) if plan.swizzle else raster_group}
-
-
-def _tiles(plan: Plan, m: int, n: int, batches: int, others: Sequence[tuple[int, int]]) -> int:
-    return sum(cluster_tiles(plan, *shape, batches) for shape in ((m, n), *others))
 
 
 class Workspace(NamedTuple):
@@ -130,11 +133,8 @@ class Workspace(NamedTuple):
     counters: int
 
 
-def workspace(
-    plan: Plan, m: int, n: int, batches: int, clusters: int, others: Sequence[tuple[int, int]] = ()
-) -> Workspace:
+def workspace(plan: Plan, tiles: int, clusters: int) -> Workspace:
     """What a reduction through global memory needs. Stream-K splits only the tiles of its last wave."""
-    tiles = _tiles(plan, m, n, batches, others)
     slots = tiles * plan.split_k
     if scheduler_of(plan).pieces > 1:
         tiles = min(tiles, clusters)

@@ -12,15 +12,22 @@ class Capability(Flag):
     TMA = auto()
     CLUSTERS = auto()
     CLUSTER_LAUNCH_CONTROL = auto()
+    SM90_INSTRUCTIONS = auto()  # stmatrix, setmaxnreg, elect, try_wait, griddepcontrol, bf16's add and mul
     WARP_MMA = auto()
     WGMMA = auto()
     TCGEN05 = auto()
     FALLBACK_CLUSTERS = auto()  # one launch may have clusters of two sizes
     INT8 = auto()
-    FP8 = auto()
+    FP8 = auto()  # the MMAs, and the conversions
+    SHORT_FP8_SUMS = auto()  # its warp MMA keeps fewer bits of an FP8 sum than f32 has
     FP4 = auto()  # and FP6: the MMAs, and the conversions to them
+    FIXED_POINT = auto()  # the conversion from s2f6, which no family target has
     FP4_K96 = auto()
+    DOUBLE_K = auto()  # tcgen05 takes 64 bytes of each row of FP8 or packed FP4
+    SCALED_ACCUMULATOR = auto()  # tcgen05 can scale its accumulator by a power of two before it adds
     BLOCK_SCALING = auto()
+    SPARSE_FP4 = auto()  # packed, as 4:8 in pairs
+    SPARSE_FP4_2_4 = auto()  # packed, as 2:4 in place of that
     SPARSE_FP8_IN_F16 = auto()  # its sparse warp MMA can sum FP8 in f16
     TMA_OVERREAD = auto()  # some drivers' tensor maps touch memory past a small tensor's end
 
@@ -39,6 +46,7 @@ class Board(NamedTuple):
     l2: int  # bytes that all SMs together can ask for, counting those that neighbours' requests share
     f32_sums: int = 1  # how many times as long an unscaled MMA takes if it sums in f32
     slower_mma: int = 1  # and how many times as long the chip's second MMA takes
+    is_timed: bool = False  # whether the cost model's correction was fitted to it
 
     def resident(self, ctas: int) -> int:
         """How many clusters of this size run at once."""
@@ -52,6 +60,7 @@ class Chip:
     capabilities: Capability
     smem_bytes: int  # the most that one CTA can have
     board: Board
+    tmem_columns: int = 512
 
     def has(self, needs: Capability) -> bool:
         return needs in self.capabilities
@@ -67,21 +76,50 @@ class Chip:
 
 
 _C = Capability
-_HOPPER = _C.TMA | _C.CLUSTERS | _C.WARP_MMA | _C.WGMMA | _C.INT8 | _C.FP8
-_BLACKWELL = _C.TMA | _C.TMA_OVERREAD | _C.CLUSTER_LAUNCH_CONTROL | _C.FP8 | _C.FP4 | _C.BLOCK_SCALING
-_SM100 = _BLACKWELL | _C.CLUSTERS | _C.FALLBACK_CLUSTERS | _C.TCGEN05
+_AMPERE = _C.WARP_MMA | _C.INT8
+_ADA = _AMPERE | _C.FP8 | _C.SHORT_FP8_SUMS
+_SINCE_HOPPER = _C.TMA | _C.SM90_INSTRUCTIONS | _C.FP8
+_HOPPER = _SINCE_HOPPER | _AMPERE | _C.CLUSTERS | _C.WGMMA
+_BLACKWELL = _SINCE_HOPPER | _C.TMA_OVERREAD | _C.CLUSTER_LAUNCH_CONTROL | _C.FP4 | _C.BLOCK_SCALING
+_SM110 = _BLACKWELL | _C.CLUSTERS | _C.FALLBACK_CLUSTERS | _C.TCGEN05
+_SM100 = _SM110 | _C.SCALED_ACCUMULATOR
 _SM120 = _BLACKWELL | _C.WARP_MMA | _C.INT8 | _C.SPARSE_FP8_IN_F16
+_NO_FAMILY = _C.SPARSE_FP4 | _C.FIXED_POINT  # each Blackwell chip has these, and its family's target does not
+_SM107 = _SM100 | _C.DOUBLE_K | _NO_FAMILY | _C.SPARSE_FP4_2_4
+_B200, _RTX_5090 = (
+    Board(148, 132, 1700, 8192, 4300, 24000),
+    Board(170, 170, 2400, 1024, 690, 2600, f32_sums=2),
+)
+_H100 = Board(132, 120, 1700, 4096, 1860, 16000, slower_mma=2, is_timed=True)
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("sm90", "sm_90a", _HOPPER, 232_448, Board(132, 120, 1700, 4096, 1860, 16000, slower_mma=2)),
-        Chip("sm100", "sm_100a", _SM100 | _C.INT8, 232_448, Board(148, 132, 1700, 8192, 4300, 24000)),
-        Chip("sm103", "sm_103a", _SM100 | _C.FP4_K96, 232_448, Board(148, 132, 1700, 8192, 4300, 24000)),
-        Chip("sm120", "sm_120a", _SM120, 101_376, Board(170, 170, 2400, 1024, 690, 2600, f32_sums=2)),
-        Chip("sm121", "sm_121a", _SM120, 101_376, Board(48, 48, 2400, 1024, 105, 700)),
+        Chip("sm90", "sm_90a", _HOPPER, 232_448, _H100),
+        Chip("sm100", "sm_100a", _SM100 | _NO_FAMILY | _C.INT8, 232_448, _B200),
+        Chip("sm103", "sm_103a", _SM100 | _NO_FAMILY | _C.FP4_K96, 232_448, _B200),
+        Chip("sm107", "sm_107a", _SM107, 334_848, Board(212, 192, 2300, 8192, 8500, 34000), tmem_columns=576),
+        Chip(
+            "sm110",
+            "sm_110a",
+            _SM110 | _NO_FAMILY | _C.INT8,
+            232_448,
+            Board(20, 20, 1575, 8192, 173, 1300),
+        ),
+        Chip("sm120", "sm_120a", _SM120 | _NO_FAMILY, 101_376, _RTX_5090),
+        Chip("sm121", "sm_121a", _SM120 | _NO_FAMILY, 101_376, Board(48, 48, 2400, 1024, 105, 700)),
+        Chip("sm80", "sm_80", _AMPERE, 166_912, Board(108, 108, 1410, 2048, 1446, 5120)),
+        Chip("sm86", "sm_86", _AMPERE, 101_376, Board(82, 82, 1700, 1024, 550, 1500, f32_sums=2)),
+        Chip("sm89", "sm_89", _ADA, 101_376, Board(128, 128, 2520, 1024, 400, 2000, f32_sums=2)),
+        # A family's row has what all its chips share, so one kernel serves them.
+        Chip("sm100f", "sm_100f", _SM100, 232_448, _B200),
+        Chip("sm120f", "sm_120f", _SM120, 101_376, _RTX_5090),
     )
 }
+
+
+def chip_of(target: str) -> Chip:
+    return next(chip for chip in CHIPS.values() if chip.target == target)
 
 
 def chips_with(needs: Capability) -> tuple[str, ...]:

@@ -18,8 +18,15 @@ GATED_ACTIVATIONS = {  # the gate's activation, and whether gate and up columns 
     "geglu_interleaved": ("gelu", True),
 }
 SIDES = ("gate", "up")
+OUTPUTS = ("store", "amax", "sum")
+BY_COLUMN = ("even", "odd", "interleave", "in_columns", "first_columns")  # they know a value's column
 MAX_NODES = 2000  # counting a shared node each time that it is used
 MAX_DEPTH = 100
+
+
+def _operator(op: str) -> tuple[Callable[[Expr, Expr | float], Expr], Callable[[Expr, float], Expr]]:
+    """Its method, and the reflected one."""
+    return lambda x, y: call(op, x, y), lambda y, x: call(op, x, y)
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,14 @@ class Expr:
     | acc, constant | a constant's `value` |
     | scalar | `name`: a number passed at the call |
     | load | `name`, `dtype`, `axes`: a device tensor that varies along "", "m", "n" or "mn" |
-    | store, amax | the same, for an output. Their value is their argument's |
+    | | A matrix may have an `align`, and as `columns` those that it repeats along N |
+    | store, amax, sum | the same, for an output. Their value is their argument's |
+    | | A store may take only some `columns`, and a sum may `overwrite` |
+    | also | none. Its value is its first argument's |
     | cast | `dtype` |
     | gate, up | `name`: "halves" or "interleaved". Their argument has twice as many columns as they have |
+    | join | the same `name`. It has twice as many columns as its arguments, a gate and an up |
+    | in_columns, first_columns | `columns`: where they start and stop |
     | function | `function`, its torch `reference`, and in `name` a digest of what it computes |
     """
 
@@ -45,6 +57,9 @@ class Expr:
     value: float = 0.0
     function: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
     reference: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    columns: tuple[int, ...] = ()
+    align: int = 0
+    overwrite: bool = False
     size: int = field(init=False, compare=False, repr=False)
     depth: int = field(init=False, compare=False, repr=False)
 
@@ -60,29 +75,10 @@ class Expr:
     def __bool__(self) -> bool:
         return True
 
-    def __add__(self, other: Expr | float) -> Expr:
-        return call("add", self, other)
-
-    def __radd__(self, other: float) -> Expr:
-        return call("add", other, self)
-
-    def __sub__(self, other: Expr | float) -> Expr:
-        return call("sub", self, other)
-
-    def __rsub__(self, other: float) -> Expr:
-        return call("sub", other, self)
-
-    def __mul__(self, other: Expr | float) -> Expr:
-        return call("mul", self, other)
-
-    def __rmul__(self, other: float) -> Expr:
-        return call("mul", other, self)
-
-    def __truediv__(self, other: Expr | float) -> Expr:
-        return call("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Expr:
-        return call("div", other, self)
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("div")
 
     def __neg__(self) -> Expr:
         return call("mul", self, -1.0)
@@ -99,8 +95,8 @@ class Expr:
             return f"{self.value:g}" if self.op == "constant" else (self.name or self.op) + index
         if self.op == "function":
             return f"{self.name.partition('#')[0]}({', '.join(args)})"
-        detail = {"cast": self.dtype, "store": self.name, "amax": self.name}.get(self.op)
-        return f"{self.op}({', '.join([*args, detail] if detail else args)})"
+        detail = self.name if self.op in OUTPUTS else self.dtype
+        return f"{self.op}({', '.join(filter(None, [*args, detail, ':'.join(map(str, self.columns))]))})"
 
     def walk(self) -> Iterator[Expr]:
         """Every distinct node, each after its arguments."""
@@ -140,6 +136,7 @@ class Expr:
 
     def to_json(self) -> dict[str, Any]:
         fields = {"name": self.name, "dtype": self.dtype, "axes": self.axes, "value": self.value}
+        fields |= {"columns": list(self.columns), "align": self.align, "overwrite": self.overwrite}
         args = [arg.to_json() for arg in self.args]
         return {"op": self.op, **{key: value for key, value in {"args": args, **fields}.items() if value}}
 
@@ -160,23 +157,33 @@ def _json_field(key: str, value: object) -> Any:
         return tuple(map(Expr.from_json, value))
     if key == "value" and (type(value) is float or (type(value) is int and value.bit_length() < 1024)):
         return float(value) + 0.0
-    if key not in ("args", "value") and isinstance(value, str):
+    if key == "columns" and isinstance(value, list | tuple) and all(type(x) is int for x in value):
+        return tuple(value)
+    if (key, type(value)) in (("align", int), ("overwrite", bool)):
+        return value
+    if key not in _KINDS and isinstance(value, str):
         return value if key == "name" else value.strip().lower()
-    kind = {"args": "a list", "value": "a number"}.get(key, "text")
-    raise TypeError(f"a node's {key} is {kind}, not {value!r:.40}")
+    raise TypeError(f"a node's {key} is {_KINDS.get(key, 'text')}, not {value!r:.40}")
 
 
+_KINDS = {"args": "a list", "value": "a number", "columns": "a list of integers", "align": "an integer"}
+_KINDS |= {"overwrite": "true or false"}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 ARITIES = {
     **dict.fromkeys(("acc", "constant", "scalar", "load"), 0),
-    **dict.fromkeys((*ACTIVATIONS, *SIDES, "sigmoid", "tanh", "exp", "abs", "cast", "store", "amax"), 1),
-    **dict.fromkeys((*_SYMBOLS, "max", "min"), 2),
+    **dict.fromkeys((*ACTIVATIONS, *SIDES, "sigmoid", "tanh", "exp", "abs", "cast", *OUTPUTS), 1),
+    **dict.fromkeys(("sqrt", "rsqrt", "gelu_slope", "even", "odd", "first_columns"), 1),
+    **dict.fromkeys((*_SYMBOLS, "max", "min", "also", "join", "interleave", "in_columns"), 2),
+    "where": 3,
 }
 _FIELDS = {
     "constant": ("value",),
     "cast": ("dtype",),
-    **dict.fromkeys(("scalar", "function", *SIDES), ("name",)),
-    **dict.fromkeys(("load", "store", "amax"), ("name", "dtype", "axes")),
+    **dict.fromkeys(("scalar", "function", "join", *SIDES), ("name",)),
+    **dict.fromkeys(("load", "store"), ("name", "dtype", "axes", "columns", "align")),
+    "amax": ("name", "dtype", "axes"),
+    "sum": ("name", "dtype", "axes", "overwrite"),
+    **dict.fromkeys(("in_columns", "first_columns"), ("columns",)),
 }
 ACC = Expr("acc")
 

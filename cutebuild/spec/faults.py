@@ -22,6 +22,9 @@ class Fault(IntEnum):
     GLOBAL_SCALE = 4
     RESULT_NOT_FINITE = 5
     INPUT_NOT_FINITE = 6
+    GATHER = 7
+    SCATTER = 8
+    EXPERT = 16
 
 
 def can_report(plan: Plan) -> bool:

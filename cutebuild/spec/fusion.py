@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from cutebuild.spec.expression import ACC, GATED_ACTIVATIONS, SIDES, Expr, named
+from cutebuild.spec.expression import ACC, OUTPUTS, SIDES, Expr, named
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.widths import is_wide, widths
 
 
 def is_integral(plan: Plan) -> bool:
@@ -20,10 +21,8 @@ def is_integral(plan: Plan) -> bool:
 
 @lru_cache(maxsize=256)
 def gating(epilogue: str | Expr | None) -> str | None:
-    """How a gated epilogue pairs the product's columns: "halves" or "interleaved". D has half as many."""
-    if not isinstance(epilogue, Expr):
-        return gating(named(epilogue)) if epilogue in GATED_ACTIVATIONS else None
-    return next((node.name for node in epilogue.find(*SIDES)), None)
+    """How a gated epilogue pairs the product's columns: "halves" or "interleaved"."""
+    return widths(epilogue).pairing if widths(epilogue).gated else None
 
 
 def own_part(plan: Plan) -> Expr:
@@ -73,19 +72,26 @@ class Step(NamedTuple):
     """A node as it is computed for one value of D."""
 
     node: Expr
-    side: int | None  # inside gate (0) or up (1)
+    side: int | None  # of a wide node: its gate (0) or its up (1)
     args: tuple[int, ...]  # earlier steps
 
 
 @lru_cache(maxsize=256)
 def steps(expression: Expr) -> tuple[Step, ...]:
-    """The expression in the order of computing, its result last."""
+    """The expression in the order of computing, its result last. For a wide D, that is a join."""
     numbers: dict[tuple[Expr, int | None], int] = {}
-    found: list[Step] = []
+    found, own = list[Step](), widths(expression)
 
     def visit(node: Expr, side: int | None) -> int:
         if node.op in SIDES:
             return visit(node.args[0], SIDES.index(node.op))
+        if node.op == "join":
+            return visit(node.args[side or 0], None)
+        if node.op == "also":
+            wide = is_wide(node.args[1], own.gated)
+            for each in (side,) if wide is None else (0, 1) if wide else (None,):
+                visit(node.args[1], each)
+            return visit(node.args[0], side)
         if not (node.args or node.op == "acc" or "n" in node.axes):
             side = None  # the same on both sides
         if (node, side) not in numbers:
@@ -93,7 +99,10 @@ def steps(expression: Expr) -> tuple[Step, ...]:
             numbers[node, side] = len(found) - 1
         return numbers[node, side]
 
-    visit(expression, None)
+    if own.joined:
+        found.append(Step(Expr("join"), None, (visit(expression, 0), visit(expression, 1))))
+    elif (result := visit(expression, None)) != len(found) - 1:
+        found.append(Step(Expr("also"), None, (result,)))
     return tuple(found)
 
 
@@ -101,13 +110,25 @@ def steps(expression: Expr) -> tuple[Step, ...]:
 class AuxTensor:
     """A device tensor of the epilogue, other than D."""
 
-    op: str  # "load", "store" or "amax"
+    op: str  # "load", or one of `OUTPUTS`
     name: str
     dtype: str
     axes: str
-    wide: bool  # it has the product's columns, not the half that a gated epilogue leaves of them
+    wide: bool  # see `widths`
     layout: str  # of a matrix
     alignment: int  # of a matrix's address and pitches, in elements
+    columns: tuple[int, ...] = ()  # these three are its node's
+    align: int = 0
+    overwrite: bool = False
+
+    @staticmethod
+    def of(node: Expr, wide: bool, layout: str = "row", alignment: int = 1) -> AuxTensor:
+        form = node.axes, wide and "n" in node.axes, layout, max(alignment, node.align)
+        return AuxTensor(node.op, node.name, node.dtype, *form, node.columns, node.align, node.overwrite)
+
+    def columns_at(self, width: int) -> int:
+        """How many it has, in an epilogue of that width."""
+        return self.columns[1] - self.columns[0] if self.columns else width * (1 + self.wide)
 
 
 @lru_cache(maxsize=256)
@@ -115,10 +136,9 @@ def aux_tensors(plan: Plan) -> dict[str, AuxTensor]:
     """Inputs have C's layout and outputs D's."""
     found = {}
     for node, side, _ in steps(fusion(plan)):
-        if node.op in ("load", "store", "amax"):
-            wide = side is not None and "n" in node.axes
+        if node.op in ("load", *OUTPUTS):
             loads = node.op == "load"
             layout, promised = (plan.layout_c, plan.align_c) if loads else (plan.layout_d, plan.align_d)
             alignment = promised if node.name == "c" else 2 if promised and promised % 2 == 0 else 1
-            found[node.name] = AuxTensor(node.op, node.name, node.dtype, node.axes, wide, layout, alignment)
-    return found
+            found[node.name] = AuxTensor.of(node, side is not None, layout, alignment)
+    return found | {f"{x}_imag": replace(aux, name=f"{x}_imag") for x, aux in found.items() if plan.planar}

@@ -9,17 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cutebuild.spec.geometry import BARRIER_BYTES, TMEM_COLUMNS, round_up
+from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.geometry import BARRIER_BYTES, round_up
 from cutebuild.spec.parts.base import Buffer, Part
 from cutebuild.spec.parts.choose import parts_of
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run
 
-_TMEM_SM_SMEM_BYTES = 228 << 10  # the shared memory of an SM that has tensor memory
-_SYSTEM_SMEM_BYTES = 1024  # what each CTA takes of that beside its own
+_SYSTEM_SMEM_BYTES = 1024  # what each CTA takes of an SM's beside its own
 
 
 _LABELS = {"a": "A", "b": "B", "staging": "the epilogue", "inbox": "partial sums", "f32_scales": "f32 scales"}
+_LABELS |= {"weight_scales": "the weights' f32 scales"}
 
 
 def label(name: str) -> str:
@@ -27,6 +28,8 @@ def label(name: str) -> str:
     operand, _, what = name.partition("_")
     return _LABELS.get(name) or (
         f"{operand.upper()}'s {what}".replace("converted", "converted copies")
+        .replace("plane", "plane ")
+        .replace("imag", "imaginary part")
         if operand in ("a", "b")
         else name
     )
@@ -75,4 +78,10 @@ def _least_bytes(plan: Plan) -> int:
     CTAs are placed, and occupancy is counted, with no regard for tensor memory. One that found none free
     would wait for a neighbour, which may itself be waiting for that CTA's cluster or for its rank.
     """
-    return _TMEM_SM_SMEM_BYTES * min(plan.tmem_columns, TMEM_COLUMNS) // TMEM_COLUMNS - _SYSTEM_SMEM_BYTES
+    chip = CHIPS[plan.arch]
+    share = (
+        (chip.smem_bytes + _SYSTEM_SMEM_BYTES)
+        * min(plan.tmem_columns, chip.tmem_columns)
+        // chip.tmem_columns
+    )
+    return share // 16 * 16 - _SYSTEM_SMEM_BYTES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cutebuild.spec import sparsity
-from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
 
@@ -28,6 +28,7 @@ DATA = OperandTensor("data", ("pitch", "batch_pitch"), None, 2)
 TILED_SCALES = OperandTensor("scales", ("batch_pitch",), 16, 2)  # in the 128x4 layout
 BLOCKWISE_SCALES = OperandTensor("scales", ("batch_pitch", "pitch", "block_pitch"), 4, 2)  # an f32 matrix
 GLOBAL_SCALE = OperandTensor("global_scale", ("pitch", "batch_pitch"), 4, 1)
+IMAG = OperandTensor("imag", ("pitch", "batch_pitch"), None, 2)  # of a planar complex matrix
 METADATA = OperandTensor("metadata", ("batch_pitch",), 16, 3)
 
 QUANTIZED_FIELDS = tuple(each.field for each in (DATA, TILED_SCALES, GLOBAL_SCALE))
@@ -35,35 +36,21 @@ COMPRESSED_FIELDS = (*QUANTIZED_FIELDS, METADATA.field)
 """An operand's tensors are always listed in this order. Those that it lacks are None."""
 
 
-def scales(format: Format) -> OperandTensor | None:
-    if not format.scale:
-        return None
-    return BLOCKWISE_SCALES if format.is_blockwise else TILED_SCALES
-
-
-def tensors(format: Format, sparse: bool = False) -> tuple[OperandTensor, ...]:
-    """What a kernel loads or stores of a matrix. A global scale is an auxiliary tensor of the epilogue."""
-    return tuple(each for each in (DATA, scales(format), METADATA if sparse else None) if each)
-
-
 def tensors_of(plan: Plan, operand: str) -> tuple[OperandTensor, ...]:
-    """The tensors of a plan's "a", "b" or "d"."""
-    return tensors(FORMATS[getattr(plan, operand)], operand == sparsity.operand(plan))
+    """What a kernel moves of its "a", "b" or "d". A global scale is an auxiliary tensor of the epilogue."""
+    format = FORMATS[getattr(plan, operand)]
+    scales = format.scale and (BLOCKWISE_SCALES if format.is_blockwise else TILED_SCALES)
+    metadata = operand == sparsity.operand(plan) and METADATA
+    return tuple(each for each in (DATA, plan.planar and IMAG, scales, metadata) if each)
 
 
-def arguments(operand: str, format: Format) -> dict[str, str]:
-    """A dense operand's launch arguments, in order, each with its type."""
-    names = {name: kind for each in tensors(format) for name, kind in each.arguments(operand).items()}
-    if format.is_dynamic:
-        names[f"{operand}_format"] = "i32"
-    return names
-
-
-def all_arguments(plan: Plan, of: str = "abd") -> dict[str, str]:
-    """The launch arguments of A, B and D, in the kernel's order, which has the metadata last."""
+def arguments(plan: Plan, of: str) -> dict[str, str]:
+    """The launch arguments of some of "abd" with their types, in the kernel's order: the metadata is last."""
     names: dict[str, str] = {}
+    metadata: dict[str, str] = {}
     for operand in of:
-        names |= arguments(operand, FORMATS[getattr(plan, operand)])
-    if (operand_name := sparsity.operand(plan)) and operand_name in of:
-        names |= METADATA.arguments(operand_name)
-    return names
+        for each in tensors_of(plan, operand):
+            (metadata if each is METADATA else names).update(each.arguments(operand))
+        if FORMATS[getattr(plan, operand)].is_dynamic:
+            names[f"{operand}_format"] = "i32"
+    return names | metadata

@@ -14,6 +14,7 @@ from cutebuild.spec.parts.base import Part
 
 if TYPE_CHECKING:
     from cutebuild.spec.parts.choose import Parts
+    from cutebuild.views.layouts import Layouts
 
 PLAN_FORMAT = 1
 _STORED_NAMES = {"consumer_groups": "teams", "subtile": "patch"}  # in JSON and in pickles, where they differ
@@ -41,6 +42,10 @@ class Plan:
     d: str
     acc: str
     fast_accum: bool = False
+    fast_fp32: bool = False
+    planar: bool = False
+    conj_a: bool = False
+    conj_b: bool = False
     layout_a: str
     layout_b: str
     layout_c: str
@@ -65,6 +70,9 @@ class Plan:
     fallback_cluster: tuple[int, int, int] | None = None
     batch_invariant: bool = False
     valid_rows: bool = False
+    gather_a: bool = False
+    gather_b: bool = False
+    scatter_d: bool = False
     swap_ab: bool = False
     all_reduce: str | None = None  # "one_shot" or "two_shot"
     ranks: int = 1
@@ -82,14 +90,19 @@ class Plan:
     cta_group: int = 1  # CTAs that share one MMA
     consumer_groups: int = 1  # sets of math warps that take tiles in turn: 2 for Pingpong
     warp_grid: tuple[int, int]  # how the warps that hold a tile's accumulator divide it, along M and N
-    store: str  # "tma" or "direct"
+    cp_async: str = ""  # those of "ab", as the kernel sees them, that cp.async loads in place of TMA
+    store: str  # "tma", "staged" or "direct"
     subtile: tuple[int, int] = (16, 8)  # the rows and columns of D that a warp finishes at a time
     store_buffers: int = 0  # subtiles of shared memory per warp
-    metadata: str | None = None  # where the MMA's side reads a sparse A's metadata: "smem" or "global"
+    # Where the MMA's side reads a sparse A's metadata: "smem" or "global". "global" can be for f32 scales.
+    metadata: str | None = None
     smem_bytes: int = 0
     tmem_columns: int = 0
     own_parts: tuple[Part, ...] = ()  # those that the request gave
+    is_transposed: bool = False  # in place of `swap_ab`, once the operands are as the kernel sees them
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
+
+    was_stored = False  # perhaps by another release, which derived other fields from the same keywords
 
     @property
     def parts(self) -> Parts:
@@ -105,7 +118,9 @@ class Plan:
 
     @property
     def widened(self) -> str | None:
-        """The 16-bit type that the MMA multiplies, if the mainloop first converts an operand to it."""
+        """The type that the MMA multiplies, if the mainloop first converts an operand to it."""
+        if self.kind.endswith("f8f6f4") and "s4" in (FORMATS[self.a].element, FORMATS[self.b].element):
+            return "e4m3"
         if self.kind != "f16" or self.a == self.b:
             return None
         types = {self.a, self.b, FORMATS[self.a].scale, FORMATS[self.b].scale}
@@ -117,17 +132,50 @@ class Plan:
         return "offs" if self.group_by in ("m", "k") else "valid_rows" if self.valid_rows else None
 
     @property
+    def m_axis(self) -> int:
+        """The kernel's axis that is the caller's M: 0 for the MMA's M, or 1 for its N. Groups cut it."""
+        return int(self.swap_ab or self.is_transposed)
+
+    @property
     def has_ragged_rows(self) -> bool:
-        """Whether the rows end at a place that only the device knows."""
+        """Whether the caller's rows end at a place that only the device knows."""
         return self.group_by == "m" or self.valid_rows
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether D goes through shared memory."""
+        return self.store != "direct"
+
+    @property
+    def gathers(self) -> bool:
+        return self.gather_a or self.gather_b
 
     def multiplied(self, operand: str) -> Format:
         """An operand's format as the MMA gets it."""
+        if self.is_split:
+            return FORMATS["bf16" if self.fast_fp32 else "tf32"]
         return FORMATS[self.widened or getattr(self, operand)]
 
     @property
+    def is_complex(self) -> bool:
+        return self.planar or self.a == "c64"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the mainloop splits each stage into planes. See `spec.terms`."""
+        return self.fast_fp32 or self.a == "c64"
+
+    @property
+    def converts(self) -> bool:
+        """Whether warps work on each stage between its load and its MMAs."""
+        return bool(self.widened) or self.is_split
+
+    @property
     def operands(self) -> str:
-        """What the mainloop does beyond feeding the MMA: "sparse", "blockwise", "weight_only" or "plain"."""
+        """What the mainloop does beyond feeding the MMA: "sparse", "blockwise", "weight_only", "terms" or
+        "plain"."""
+        if self.is_split or self.planar:
+            return "terms"
         if self.widened:
             return "weight_only"
         return "sparse" if self.sparse else "blockwise" if FORMATS[self.a].is_blockwise else "plain"
@@ -140,6 +188,7 @@ class Plan:
         """The plan as data for `json.dumps`."""
         data = {_STORED_NAMES.get(x.name, x.name): getattr(self, x.name) for x in fields(self)}
         data = {name: list(value) if isinstance(value, tuple) else value for name, value in data.items()}
+        del data["is_transposed"]
         data["decisions"] = [list(astuple(decision)) for decision in self.decisions]
         if isinstance(self.epilogue, Expr):
             data["epilogue"] = self.epilogue.to_json()
@@ -165,16 +214,19 @@ class Plan:
             if isinstance(values.get("epilogue"), dict):
                 values["epilogue"] = Expr.from_json(values["epilogue"])
             values["own_parts"] = tuple(map(stored.StoredPart, values.get("own_parts", ())))
-            return Plan(**values)
+            return amend(Plan(**values), was_stored=True)
         except (TypeError, KeyError) as error:
             raise ValueError(f"not a plan that this cutebuild can read: {error}") from error
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({_FIELD_NAMES.get(name, name): value for name, value in state.items()})
+        vars(self).update(
+            {_FIELD_NAMES.get(name, name): value for name, value in state.items()}, was_stored=True
+        )
 
     @property
     def headline(self) -> str:
-        operands = f"{self.a} ({self.layout_a}) x {self.b} ({self.layout_b})"
+        a, b = (f"{'conjugated ' if getattr(self, f'conj_{x}') else ''}{getattr(self, x)}" for x in "ab")
+        operands = f"{'planar complex ' if self.planar else ''}{a} ({self.layout_a}) x {b} ({self.layout_b})"
         addends = "".join(
             f" + {name} {dtype}" for name, dtype in (("C", self.c), ("bias", self.bias)) if dtype
         )
@@ -197,6 +249,18 @@ class Plan:
         from cutebuild.views import cpp
 
         return cpp.declaration(self)
+
+    def to_python(self) -> str:
+        """The shortest `cb.build_gemm(...)` that gives this plan on any machine, as one expression."""
+        from cutebuild.views import python
+
+        return python.shortest_call(self)
+
+    def layouts(self) -> Layouts:
+        """The MMA's thread and value layouts, and those of the stages, in CuTe's notation."""
+        from cutebuild.views import layouts
+
+        return layouts.of_plan(self)
 
     def _repr_html_(self) -> str:
         from cutebuild.views import html

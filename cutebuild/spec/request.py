@@ -59,7 +59,11 @@ class _Table(TypedDict, Generic[_Many], total=False):
     c: Annotated[_Format | _Many, "addend format", "C's type. Default: no C."]
     d: Annotated[_Format | _Many, "format", "The result's format."]
     acc: Annotated[_Format | _Many, "format", "The accumulator's type."]
-    fast_accum: Annotated[_Flag | _Many, "flag", "FP8 on SM90 is summed without promotion to f32."]
+    fast_accum: Annotated[_Flag | _Many, "flag", "FP8 on SM89 and SM90 is summed without promotion to f32."]
+    fast_fp32: Annotated[_Flag | _Many, "flag", "f32 and c64 keep f32's accuracy, as three bf16 terms each."]
+    planar: Annotated[_Flag | _Many, "flag", "The matrices are complex, with their two parts stored apart."]
+    conj_a: Annotated[_Flag | _Many, "flag", "A complex A is conjugated."]
+    conj_b: Annotated[_Flag | _Many, "flag", "A complex B is conjugated."]
     layout_a: Annotated[_Layout | _Many, "layout", "A's layout, by default row."]
     layout_b: Annotated[_Layout | _Many, "layout", "B's layout, by default col."]
     layout_c: Annotated[_Layout | _Many, "layout", "C's layout, by default D's."]
@@ -100,6 +104,11 @@ class _Table(TypedDict, Generic[_Many], total=False):
     fallback_cluster: Annotated[_Extents | _Many, "cluster", "A smaller cluster for the SMs left over: M,N."]
     batch_invariant: Annotated[_Flag | _Many, "flag", "A row's result must not depend on the rows around it."]
     valid_rows: Annotated[_Flag | _Many, "flag", "The call takes a count of valid rows on the device."]
+    gather_a: Annotated[
+        _Flag | _Many, "flag", "The call takes an index of A's rows; in groups of K, of its K."
+    ]
+    gather_b: Annotated[_Flag | _Many, "flag", "In groups of K, the call takes an index of B's K."]
+    scatter_d: Annotated[_Flag | _Many, "flag", "The call takes an index of the rows of D to write."]
     swap_ab: Annotated[_Flag | _Many, "flag", "Compute the transposed product, which suits a small M."]
     all_reduce: Annotated[
         Literal["one_shot", "two_shot"] | str | _Many | None,

@@ -1,7 +1,7 @@
 """Structured sparsity: its patterns, and the size of what is stored.
 
 Every pattern cuts K into groups of four slots and keeps two. A slot is half a TF32 element, a pair of packed
-FP4 elements, or one element of any other type. Four bits of metadata name a group's two slots, the lower
+FP4 elements before SM107, or else one element. Four bits of metadata name a group's two slots, the lower
 first. Metadata comes in lines of 16 bytes: a row's 32 groups, which is an atom's depth.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.plan import Plan
 
 GROUPS = {"1:2": 2, "2:4": 4, "4:8": 8}
@@ -25,9 +26,10 @@ def operand(plan: Plan) -> str | None:
     return "ab"[plan.swap_ab] if plan.sparse else None
 
 
-def pattern_of(kind: str) -> str:
-    """The pattern that a kind of MMA takes."""
-    return "1:2" if kind == "tf32" else "4:8" if kind.startswith("mxf4") else "2:4"
+def pattern_of(plan: Plan) -> str:
+    """The pattern that the plan's MMA takes."""
+    in_pairs = plan.kind.startswith("mxf4") and not CHIPS[plan.arch].has(Capability.SPARSE_FP4_2_4)
+    return "1:2" if plan.kind == "tf32" else "4:8" if in_pairs else "2:4"
 
 
 def atom_k(pattern: str) -> int:

@@ -2,6 +2,7 @@
 
 An MMA's M is large and fixed while its N is fine-grained, so this suits a product with few rows. A plan's
 operands, layouts and epilogue are always the caller's; its tile and cluster are always the kernel's.
+Groups of rows then lie along the MMA's N, and a gate and its up in neighbouring rows of its M.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from typing import Any
 from cutebuild.spec.plan import Plan, amend
 
 _OTHER = {"row": "col", "col": "row", None: None}
-_OPERAND_ARGUMENT = re.compile(r"[mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_block_pitch|_format)?")
+_OPERAND_ARGUMENT = re.compile(
+    r"([mn]|[ab](_scales|_metadata)?(_pitch|_batch_pitch|_block_pitch|_format)?)(\.\d+)?"
+)
 
 
 def exchanged(x: Any) -> dict[str, Any]:
@@ -33,7 +36,12 @@ def exchanged(x: Any) -> dict[str, Any]:
 
 def as_run(plan: Plan) -> Plan:
     """The plan with the operands as its kernel sees them."""
-    return amend(plan, **exchanged(plan), swap_ab=False) if plan.swap_ab else plan
+    return amend(plan, **exchanged(plan), swap_ab=False, is_transposed=True) if plan.swap_ab else plan
+
+
+def letter(plan: Plan, operand: str) -> str:
+    """The caller's name for the kernel's operand."""
+    return {"a": "b", "b": "a"}.get(operand, operand) if plan.m_axis else operand
 
 
 def arguments_as_run(plan: Plan, names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
@@ -47,5 +55,5 @@ def arguments_as_run(plan: Plan, names: Iterable[str], values: Iterable[Any]) ->
 
 
 def as_asked(plan: Plan) -> Plan:
-    """The reverse: the plan that has this kernel compute the transpose of its product."""
-    return amend(plan, **exchanged(plan), swap_ab=True)
+    """The reverse of `as_run`."""
+    return amend(plan, **exchanged(plan), swap_ab=True, is_transposed=False) if plan.is_transposed else plan

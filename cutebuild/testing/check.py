@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from cutebuild.quantization.elements import as_integers
 from cutebuild.runtime import allocate, machine
 from cutebuild.runtime.gemm import Gemm
 from cutebuild.runtime.tensors import TensorSpec
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import aux_tensors
+from cutebuild.spec.fusion import AuxTensor, aux_tensors
 from cutebuild.spec.plan import Plan
+from cutebuild.testing.complex import ComplexTrial
 from cutebuild.testing.operands import DTYPES, POISON, Operands
-from cutebuild.testing.problems import Call, Size, legal_size, make_call, ragged_size
+from cutebuild.testing.problems import SUM_START, Call, Size, legal_size, make_call, ragged_size, stored_size
 from cutebuild.testing.reference import answers, double
 from cutebuild.testing.rounding import assert_quantises_to, assert_rounds_to
 
@@ -43,21 +45,16 @@ def assert_correct(
     if not (callable(gemm) and isinstance(getattr(gemm, "plan", None), Plan)):
         raise TypeError(f"assert_correct takes what build_gemm returns, not a {type(gemm).__name__}")
     plan, operands = gemm.plan, Operands(local_device(), seed)
-    if outputs := [
-        x for x in keywords if x == "out" or (x in aux_tensors(plan) and aux_tensors(plan)[x].op != "load")
-    ]:
-        raise TypeError(
-            f"assert_correct makes the outputs, so that it can poison them: leave out {outputs[0]}"
-        )
-    if problem is None:
-        sizes = [ragged_size(plan, operands.random, large=operands.device == "cuda")]
-    else:
-        sizes = [_size(plan, problem)]
+    written = {"out", *(name for name, aux in aux_tensors(plan).items() if aux.op != "load")}
+    if output := next((name for name in keywords if name in written), None):
+        raise TypeError(f"assert_correct makes the outputs, so that it can poison them: leave out {output}")
+    large = operands.device == "cuda"
+    sizes = [ragged_size(plan, operands.random, large) if problem is None else _size(plan, problem)]
     if plan.group_by == "list":
         *extents, (count,) = sizes[0]
         smaller = [[operands.random.randint(min(x, 1), x) for x in extents] for _ in range(count - 1)]
         sizes = [legal_size(plan, Size(*each)) for each in (*smaller, extents)]
-    trials = [Trial(plan, size, operands) for size in sizes]
+    trials: list[Any] = [(ComplexTrial if plan.is_complex else Trial)(plan, size, operands) for size in sizes]
     for i, trial in enumerate(trials):
         for name, x in keywords.items():
             own = x[i] if plan.group_by == "list" and isinstance(x, list) else x
@@ -99,38 +96,50 @@ def _size(plan: Plan, problem: Any) -> Size:
     return legal_size(plan, Size.of(plan, tuple(map(int, problem))))
 
 
+def _scattered(call: Call, written: torch.Tensor, rows: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Tensors of the product's rows, as so many rows of D. The others are zeros."""
+    index = call["scatter_d"].long()
+    kept = ((index >= 0) & written.reshape(-1, len(index)).any(0)).nonzero()[:, 0]
+    blanks = (x.new_zeros((*x.shape[:-2], rows, x.shape[-1])) for x in tensors)
+    return [
+        blank.index_copy(-2, index[kept], x[..., kept, :]) for blank, x in zip(blanks, tensors, strict=True)
+    ]
+
+
 class Trial:
     """One problem, with poisoned outputs."""
 
     def __init__(self, plan: Plan, size: Size, operands: Operands) -> None:
         self.plan, self.size = plan, size
         self.call, self.buffers = make_call(plan, size, operands)
-        shape = size.of_result(plan)
+        shape = (stored_size(plan, "scatter_d", size) if plan.scatter_d else size).of_result(plan)
         if plan.d in DTYPES:
             self.call["out"], self.buffers["out"] = operands.framed(
                 shape, plan.d, plan.layout_d, plan.align_d
             )
         else:
-            out = self.call["out"] = allocate.empty(
-                TensorSpec.of(plan, "d"), shape, torch.device(operands.device)
-            )
-            for part in (out.data, getattr(out, "scales", None)):
-                if part is not None:
-                    part.view(torch.uint8 if part.itemsize == 1 else part.dtype).fill_(POISON)
+            out = allocate.empty(TensorSpec.of(plan, "d"), shape, torch.device(operands.device))
+            self.call["out"] = allocate.filled(out, POISON)
 
     def verify(self, result: Any, equivalent: Equivalent | None = None) -> None:
         """It leaves the outputs poisoned again."""
         plan, call = self.plan, equivalent(dict(self.call)) if equivalent else self.call
         if result is not self.call["out"]:
             raise AssertionError("the kernel did not return the `out` that it was given")
-        written = self._written_rows(call)
         # Every rank has the same operands, so their sum is a multiple.
         for name, answer in answers(plan, call | {"alpha": call["alpha"] * plan.ranks}).items():
             aux, got = aux_tensors(plan).get(name), self.call[name]
+            written = self._written_rows(call)
             padding = (0, 0, 0, self.size.m - answer.value.shape[-2])  # the rows past the last group
             want, error = (functional.pad(x, padding).where(written, 0) for x in answer)
-            if aux and aux.op == "amax":
-                want, error = (x[..., 0] if aux.axes else self._largest(x, call) for x in (want, error))
+            if plan.scatter_d and not aux:
+                want, error, written = _scattered(call, written, got.shape[-2], want, error, written)
+            if aux and aux.op != "store":
+                want, error = (self._combined(aux, x, call) for x in (want, error))
+                if aux.op == "sum":  # rows that are not written keep their start, overwritten or not
+                    keeps = ~written[..., 0] if aux.axes == "m" else False
+                    want = want + SUM_START * (keeps | (not aux.overwrite))
+                    error = error + 2.0**-23 * want.abs()
                 assert_rounds_to(got, want, "f32", error, name)
             elif not aux and FORMATS[plan.d].scale:
                 assert_quantises_to(got, want, plan.d, call.get("out_global_scale"), written)
@@ -147,17 +156,18 @@ class Trial:
             return rows < call["valid_rows"][..., None, None]
         return rows < (call["offs"][-1] if self.plan.group_by == "m" else self.size.m)
 
-    def _largest(self, by_row: torch.Tensor, call: Call) -> torch.Tensor:
-        """Of each batch or group."""
-        if self.plan.group_by != "m":
-            return by_row.amax((-2, -1))
+    def _combined(self, aux: AuxTensor, terms: torch.Tensor, call: Call) -> torch.Tensor:
+        """An amax or a sum, of each batch or group."""
+        combine = torch.amax if aux.op == "amax" else torch.sum
+        axes = {"m": (-1,), "n": (-2,), "": (-2, -1)}[aux.axes]
+        if self.plan.group_by != "m" or aux.axes == "m":
+            return combine(terms, axes)
         groups = pairwise([0, *call["offs"].tolist()])
-        return torch.stack([functional.pad(by_row[begin:end, 0], (0, 1)).max() for begin, end in groups])
+        return torch.stack([combine(functional.pad(terms[x:y], (0, 0, 0, 1)), axes) for x, y in groups])
 
     def _assert_margins_kept(self, name: str, written: torch.Tensor) -> None:
         got, buffer = self.call[name], self.buffers[name]
-        as_integers = got.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[got.itemsize])
-        as_integers.masked_fill_(written, int.from_bytes([POISON] * got.itemsize))
+        as_integers(got).masked_fill_(written, int.from_bytes([POISON] * got.itemsize))
         if not torch.equal(buffer, torch.full_like(buffer, POISON)):
             *batch, line, byte = (buffer != POISON).nonzero()[0].tolist()
             place = (line, byte // got.itemsize)[:: 1 if self.plan.layout_d == "row" else -1]

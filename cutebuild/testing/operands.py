@@ -13,7 +13,7 @@ from cutebuild.quantization.elements import STORAGE
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.reference import quantize
-from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS
+from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS, PREPARED
 from cutebuild.spec.geometry import round_up
 
 Shape = Sequence[int]
@@ -69,7 +69,8 @@ class Operands:
 
     def operand(self, name: str, shape: Shape, k_major: bool = True, rich: bool = True) -> Any:
         """A tensor or a `Quantized` of that format, as [..., rows, K]."""
-        format = FORMATS[name]
+        if (format := FORMATS[name]).is_prepared:
+            return self.operand(name.removesuffix(PREPARED), shape, k_major, rich).prepared("sm90")
         element = self.random.choice(DYNAMIC_ELEMENTS.get(format.element, (format.element,)))
         values = self.values(element, shape, rich)
         if element in DTYPES and not format.scale:
@@ -87,7 +88,8 @@ class Operands:
                 for each in (format, *FORMATS.values())
                 if (each.element, each.scale, each.block) == (element, format.scale, format.block)
             )
-            scales = self.among((0.5, 1, 2) if format.scale == "ue8m0" else (0.5, 0.75, 1, 1.5, 2), blocks)
+            in_powers = format.scale == "ue8m0" or element == "s8"  # whose products then fit in bf16
+            scales = self.among((0.5, 1, 2) if in_powers else (0.5, 0.75, 1, 1.5, 2), blocks)
             result = Quantized(
                 elements.encode(values, element),
                 scales.to(STORAGE[format.scale]),
@@ -95,5 +97,6 @@ class Operands:
                 scale_layout="linear",
                 global_scale=self.among((0.5, 1, 2), shape[:-1]) if format.has_global_scale else None,
                 packed=False,
+                zero_points=self.values(element, blocks).int() if format.zero_points else None,
             )
         return result.contiguous() if k_major else result.T.contiguous().T

@@ -8,21 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cutebuild.epilogue.reference import evaluate, value_of
+from cutebuild.epilogue.reference import evaluate, in_full, value_of
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import Compressed
-from cutebuild.spec import exchange
-from cutebuild.spec.expression import ACC, ACTIVATIONS, Expr
+from cutebuild.spec import exchange, indexing
+from cutebuild.spec.expression import ACC, ACTIVATIONS, OUTPUTS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import aux_tensors, epilogue_of, is_integral, linear_part
 from cutebuild.spec.plan import Plan
 
 _LAST_BIT = 2.0**-23  # of an f32, at most, as a share of its value
-_APPROXIMATE = {*ACTIVATIONS, "sigmoid", "tanh", "exp", "function"} - {"relu"}
+_APPROXIMATE = {*ACTIVATIONS, "sigmoid", "tanh", "exp", "function", "sqrt", "rsqrt"} - {"relu"}
+_SUM_ERROR = 64 * _LAST_BIT  # of the sum of magnitudes, for the longest chain of additions in a tree
+_SLOPE_ERROR = 2e-5
 
 
 class Answer(NamedTuple):
-    """A result before it is rounded to its type. An amax has a value for each row, as [..., M, 1]."""
+    """A result before it is rounded to its type. An amax or a sum has the terms that it is yet to combine."""
 
     value: torch.Tensor
     error: torch.Tensor
@@ -34,7 +36,7 @@ def double(x: Any) -> torch.Tensor:
 
 
 def exact(plan: Plan, call: Mapping[str, Any]) -> torch.Tensor:
-    """D, as a matrix or a batch. For groups of rows, those that the kernel writes."""
+    """D before any scatter, as a matrix or a batch. For groups of rows, those that the kernel writes."""
     parts = [evaluate(_expression(plan), acc, **inputs)["d"] for acc, inputs in _products(plan, call)]
     return torch.cat(parts) if plan.group_by == "m" else parts[0]
 
@@ -50,8 +52,28 @@ def _expression(plan: Plan) -> Expr:
     return epilogue_of(plan).replace(ACC, linear_part(plan))
 
 
+def _gathered(plan: Plan, call: Mapping[str, Any]) -> dict[str, Any]:
+    """The call with each gathered tensor as the product sees it. What names no row reads as zeros."""
+    found = dict(call)
+
+    def take(x: torch.Tensor, axis: int, index: torch.Tensor) -> torch.Tensor:
+        x, exists = x.movedim(axis, -1), (index >= 0) & (index < x.shape[axis])
+        return x[..., index.where(exists, 0)].where(exists, 0).movedim(-1, axis)
+
+    for name in indexing.gathered(plan).values():
+        axis = -1 if (name, plan.group_by) == ("gather_a", "k") else -2
+        found[name[-1]] = take(double(call[name[-1]]), axis, call[name])
+    for name, aux in aux_tensors(plan).items():
+        if (aux.op, aux.axes) == ("load", "m") and indexing.scales_rows_of_a(plan, name) and name in call:
+            x, rows = double(call[name]), call["a"].shape[-2]
+            x = x.squeeze(-1) if x.shape[-2:] == (rows, 1) else x
+            found[name] = take(x.expand(*x.shape[:-1], rows), -1, call["gather_a"])
+    return found
+
+
 def _products(plan: Plan, call: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
     """The product with its epilogue's inputs: one for each group of rows, or else just one."""
+    call = _gathered(plan, call)
     a, b, auxiliary = double(call["a"]), call["b"], aux_tensors(plan)
     inputs: dict[str, Any] = {"alpha": 1.0, "beta": 0.0, "c": 0.0, "bias": 0.0}
     inputs |= {name: x for name, x in call.items() if isinstance(x, int | float)}
@@ -83,23 +105,19 @@ def _with_errors(plan: Plan, acc: torch.Tensor, inputs: Mapping[str, Any]) -> di
     expression, known, found = _expression(plan), dict[Expr, Answer](), {}
     for node in expression.walk():
         args = [known[arg].value for arg in node.args]
-        value = value_of(node, args, acc, inputs)
+        value = value_of(expression, node, args, acc, inputs)
         error = torch.zeros_like(value)
-        for i, arg in enumerate(node.args):
+        for i, arg in enumerate(node.args[: 1 if node.op == "also" else None]):
             if (step := known[arg].error).any():
-                ends = [
-                    value_of(node, [*args[:i], args[i] + x, *args[i + 1 :]], acc, inputs)
-                    for x in (-step, step)
-                ]
+                moved = ([*args[:i], args[i] + x, *args[i + 1 :]] for x in (-step, step))
+                ends = [value_of(expression, node, each, acc, inputs) for each in moved]
                 error = error + torch.maximum((ends[0] - value).abs(), (ends[1] - value).abs())
         if not is_integral(plan):
             error = error + _own_error(plan, node, args, value, error)
         known[node] = Answer(value, error.nan_to_num(0.0))
-        if node.op in ("store", "amax"):
-            found[node.name] = node
-    return {name: _as_written(node, known[node], acc) for name, node in found.items()} | {
-        "out": known[expression]
-    }
+        if node.op in OUTPUTS:
+            found[node.name] = _as_written(node, *(in_full(expression, node, x, acc) for x in known[node]))
+    return found | {"out": Answer(*(in_full(expression, expression, x, acc) for x in known[expression]))}
 
 
 def _own_error(
@@ -113,6 +131,8 @@ def _own_error(
         return error + args[0].abs() / 4096 if with_hardware_tanh else error
     if node.op == "acc" and plan.all_reduce:  # each rank's part is rounded to travel, and so is their sum
         return value.abs() * {"bf16": 2.0**-7, "f16": 2.0**-10, "f32": 2 * _LAST_BIT}[exchange.wire(plan)]
+    if node.op == "gelu_slope":
+        return _SLOPE_ERROR
     if node.op == "div":  # by way of the reciprocal
         return 2 * _LAST_BIT * value.abs()
     if node.op in ("add", "sub", "mul") or not args:
@@ -120,8 +140,9 @@ def _own_error(
     return 0.0
 
 
-def _as_written(node: Expr, answer: Answer, acc: torch.Tensor) -> Answer:
-    value, error = (x + acc.new_zeros((*acc.shape[:-1], 1)) for x in answer)
+def _as_written(node: Expr, value: torch.Tensor, error: torch.Tensor) -> Answer:
     if node.op == "store":
-        return Answer(value, error)
-    return Answer(value.abs().amax(-1, keepdim=True), error.amax(-1, keepdim=True))
+        return Answer(*(x[..., slice(*node.columns or [None])] for x in (value, error)))
+    return (
+        Answer(value.abs(), error) if node.op == "amax" else Answer(value, error + _SUM_ERROR * value.abs())
+    )

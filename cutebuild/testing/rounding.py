@@ -7,23 +7,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from cutebuild.quantization import elements
+from cutebuild.epilogue.reference import rounded
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.recipe import Recipe
 from cutebuild.quantization.reference import quantize
-from cutebuild.spec.formats import FORMATS, LARGEST
+from cutebuild.spec.formats import FORMATS
 from cutebuild.testing.operands import DTYPES, POISON
-
-
-def rounded(values: torch.Tensor, element: str) -> torch.Tensor:
-    if FORMATS[element].is_integer:
-        limits = torch.iinfo(DTYPES[element])
-        return values.round().clamp(limits.min, limits.max)
-    if element in LARGEST:
-        values = values.clamp(-LARGEST[element], LARGEST[element])
-    if element in DTYPES:
-        return values.to(DTYPES[element]).double()
-    return elements.decode(elements.encode(values.float(), element), element).double()
+from cutebuild.testing.reference import double
 
 
 def assert_rounds_to(
@@ -39,13 +29,11 @@ def assert_quantises_to(
     got: Quantized, want: torch.Tensor, format: str, overall: Any, written: torch.Tensor | None = None
 ) -> None:
     """As near as `quantize` gets, but for the rare block whose scale lies on a rounding boundary."""
-    values, kind = got.dequantize(torch.float64), FORMATS[format]
+    values, kind = double(got), FORMATS[format]
     if written is not None:
         values, want = values.where(written, 0), want.where(written, 0)
     lines = want.transpose(got.block_axis, -1)
-    ideal = quantize(lines.float(), Recipe.of(lines, format, None, overall, "tensor")).dequantize(
-        torch.float64
-    )
+    ideal = double(quantize(lines.float(), Recipe.of(lines, format, None, overall, "tensor")))
     blocks = functional.pad(lines.abs(), (0, -lines.shape[-1] % kind.block)).unflatten(-1, (-1, kind.block))
     largest = blocks.amax(-1).repeat_interleave(kind.block, -1)[..., : lines.shape[-1]]
     ideal, largest = (x.transpose(got.block_axis, -1) for x in (ideal, largest))

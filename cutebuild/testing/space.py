@@ -108,11 +108,8 @@ def _repaired(request: Keywords, kept: Collection[str]) -> Keywords | None:
         seen.append(trial)
         outcome = resolve(trial)
         if isinstance(outcome, Plan):
-            return {
-                key: value
-                for key, value in trial.items()
-                if value is not None or (key in kept and key in request)
-            }
+            given = request.keys() & kept
+            return {key: value for key, value in trial.items() if value is not None or key in given}
         for repair in reversed(outcome[0].repairs):
             if free := {key: value for key, value in repair.items() if key not in kept}:
                 pending.append(trial | free)

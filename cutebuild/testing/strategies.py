@@ -46,8 +46,4 @@ def sample(count: int, *, seed: int = 0, family: str | None = None, **fixed: Any
 
 
 def _picking(function: Callable[[Pick], T]) -> st.SearchStrategy[T]:
-    @st.composite
-    def drawn(draw: st.DrawFn) -> T:
-        return function(lambda values: draw(st.sampled_from(values)))
-
-    return drawn()
+    return st.composite(lambda draw: function(lambda values: draw(st.sampled_from(values))))()

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutebuild import epilogue
 from cutebuild.schedules.select import explain, select
-from cutebuild.spec.arch import CHIPS, Capability
+from cutebuild.spec.arch import CHIPS, Capability, chips_with
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_fix
 from cutebuild.spec.formats import DOUBLED, FORMATS
 from cutebuild.trtllm.options import OPTIONS
@@ -69,10 +69,11 @@ def _refusals(o: Values) -> list[Violation]:
     reasons = {
         name: option.meaning for name, option in OPTIONS.items() if option.fate == "refused" and o[name]
     }
-    reasons |= {f"mSfLayout{x}": "a layout of SM107" for x in "ABC" if o[f"mSfLayout{x}"] == "R128c16"}
-    fp4 = "E2m1" in o["mDtypeMmaA"] and "E2m1" in o["mDtypeMmaB"] and o["mMmaKind"] != "MxFp8Fp6Fp4"
-    if o["mMmaK"] == (128 if fp4 else 64) * (1 if o["mSparsityA"] == "Dense" else 2):
-        reasons["mMmaK"] = "an instruction of SM107"
+    reasons |= {
+        f"mSfLayout{x}": "a layout of scales that cutebuild cannot read"
+        for x in "ABC"
+        if o[f"mSfLayout{x}"] == "R128c16"
+    }
     for name in ("mDtypeA", "mDtypeB", "mDtypeC", "mDtypeAcc", "mBiasDtype"):
         if o[name] not in _FORMATS and (name != "mBiasDtype" or o["mBiasType"] != "None"):
             reasons[name] = "no type of a matrix's elements"
@@ -210,18 +211,26 @@ def _made_legal(request: Request) -> tuple[Request, list[str]]:
     untuned = dict.fromkeys(key for key in TUNING if request.get(key))
     loose = {*TUNING, *(() if request["sparse"] else ("swap_ab",))}
     candidates = [*(fix for fix in answer.fixes if fix.keys() <= loose), untuned]
-    # A sparse operand must stay the MMA's A, and then the rows past the count are computed too.
-    candidates.append({"valid_rows": False} if request["sparse"] else {**untuned, "swap_ab": False})
-    candidates.append({**untuned, **candidates[-1]})
+    if "swap_ab" in loose:  # a sparse operand must stay the MMA's A
+        candidates.append({**untuned, "swap_ab": False})
     fix = next((fix for fix in candidates if explain(**request | fix).legal), candidates[-1])
     select(**request | fix)
     return request | fix, [*map(str, answer.violations), f"So the request has {describe_fix(fix)}."]
+
+
+def _home(o: Values) -> str:
+    """The first chip that has the dump's instruction."""
+    fp4 = "E2m1" in o["mDtypeMmaA"] and "E2m1" in o["mDtypeMmaB"] and o["mMmaKind"] != "MxFp8Fp6Fp4"
+    is_doubled = o["mMmaK"] == (128 if fp4 else 64) * (1 if o["mSparsityA"] == "Dense" else 2)
+    return chips_with(
+        Capability.DOUBLE_K if is_doubled else Capability.FP4_K96 if o["mMmaK"] == 96 else Capability.TCGEN05
+    )[0]
 
 
 def to_request(o: Values, arch: str | None) -> tuple[Request, list[str]]:
     """The request, and notes on whatever tuning had to change."""
     if violations := _refusals(o):
         raise IllegalConfig(violations)
-    arch = select(arch=arch or ("sm103" if o["mMmaK"] == 96 else "sm100")).arch
+    arch = select(arch=arch or _home(o)).arch
     request, notes = _made_legal({"arch": arch, **_result(o), **_tuning(o, arch)})
     return {key: value for key, value in request.items() if value is not None}, notes

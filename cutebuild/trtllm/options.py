@@ -97,7 +97,9 @@ OPTIONS = {
     **_each("TileN", "int", 32, "`tile`"),
     **_each("TileK", "int", 16, "`tile`"),
     **_each("MmaM", "int", 64, "`schedule`: 256 is 2SM"),
-    **_each("MmaK", "int", 16, "`schedule`: 96 is SM103's. SM107's doubled K is refused"),
+    **_each(
+        "MmaK", "int", 16, "`schedule` and the default `arch`: 96 is SM103's, and a doubled K is SM107's"
+    ),
     **_each("ClusterDimX ClusterDimY", "int", 1, "`cluster`"),
     **_each("UseFlexibleClusterDims", "bool", 0, "`fallback_cluster`"),
     **_each("FallbackClusterDimX FallbackClusterDimY", "int", 1, "`fallback_cluster`"),

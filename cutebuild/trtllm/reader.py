@@ -87,7 +87,7 @@ def read_gemm_options(
     """Read what `dumpOptions` printed, or a generated header's entry, from a file or from the text itself.
 
     `kernel` names one entry of a header that lists several. An entry names its chip.
-    A dump names no chip, so `arch` is by default "sm100", or "sm103" for its K = 96 MMA. A debugging aid, a
+    A dump names no chip, so `arch` is by default the first from "sm100" on with its MMA. A debugging aid, a
     hook into TensorRT-LLM's runtime, or a product that has no kernel here raises `IllegalConfig`.
     """
     if isinstance(source, str) and ("=" in source or "/*" in source) and not os.path.exists(source):

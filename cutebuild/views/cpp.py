@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
-from cutebuild.spec import geometry, swap
+from cutebuild.spec import geometry, indexing, swap
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS, HALVED, Format
 from cutebuild.spec.plan import Plan, amend
@@ -45,7 +45,8 @@ def _tensor(plan: Plan, name: str, element: str) -> str:
 def _generation(plan: Plan) -> str:
     """CUTLASS's architecture tag for the chip's builders."""
     chip = CHIPS[plan.arch]
-    return "Sm100" if chip.has(Capability.TCGEN05) else "Sm90" if chip.has(Capability.WGMMA) else "Sm120"
+    tags = (Capability.TCGEN05, "Sm100"), (Capability.WGMMA, "Sm90"), (Capability.BLOCK_SCALING, "Sm120")
+    return next((tag for needs, tag in tags if chip.has(needs)), "Sm80")
 
 
 def _fusion(plan: Plan) -> str | None:
@@ -68,11 +69,15 @@ def _differences(asked: Plan) -> list[str]:
     notes = {
         "This is the transposed product, which is what swap_ab runs.": asked.swap_ab,
         "This is the GEMM after converting, which is left out.": asked.widened,
-        "CUTLASS has no builder for this mainloop.": asked.mma == "warp"
-        and (not is_sm120 or a.bits > 8 or a.is_integer),
+        "Conjugation is a transform in the operand's tuple, which is left out.": asked.conj_a or asked.conj_b,
+        "CUTLASS has no builder for this mainloop.": (
+            asked.mma == "warp" and (not is_sm120 or a.bits > 8 or a.is_integer or bool(asked.cp_async))
+        )
+        or (asked.operands == "terms" and asked.mma != "tcgen05"),
         "The epilogue's expression needs a visitor tree, which is left out.": asked.epilogue
         not in (None, *_ACTIVATIONS),
         "D's block scales need a LinCombBlockScaleFactor fusion, which is left out.": FORMATS[asked.d].scale,
+        "The index vectors need gather and scatter layouts, which are left out.": indexing.indices(asked),
         f"split_k={asked.split_k} is an argument of CUTLASS's stream-K scheduler.": asked.split_k > 1,
     }
     return [f"// {note}" for note, applies in notes.items() if applies]
@@ -83,7 +88,7 @@ def declaration(asked: Plan) -> str:
     plan = swap.as_run(asked)
     if plan.widened:
         schedule = plan.schedule.replace("MixedInput", "")
-        plan = amend(plan, a=plan.widened, b=plan.widened, align_a=8, align_b=8, schedule=schedule)
+        plan = amend(plan, a=plan.widened, b=plan.widened, align_a=16, align_b=16, schedule=schedule)
     a, b = FORMATS[plan.a], FORMATS[plan.b]
     ultra = plan.instruction_k == geometry.ULTRA_K
     chip = "Sm103" if ultra else _generation(plan)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 from cutebuild.rules.trail import trail_of
 from cutebuild.schedules.report import by_x
 from cutebuild.schedules.resolve import resolve
-from cutebuild.spec import geometry, memory
+from cutebuild.spec import geometry, indexing, memory
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.choose import roles_of
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.swap import letter
 
 _KINDS = {name: name for name in ("a", "b", "scales", "metadata")}
 _KINDS |= {"converted": "d2", "staging": "d", "inbox": "shared", "f32_scales": "scales"}
+_KINDS |= {"weight_scales": "scales", "imag": "d2", "plane": "d2"}
+_LOADING = {"gather": -3, "copy": -3, "relay": -2, "load": -1}  # the roles that come first
 
 
 class Segment(NamedTuple):
@@ -47,15 +50,26 @@ def trail(plan: Plan) -> list[tuple[str, str, str]]:
         return str(value)
 
     consulted = trail_of(lambda: resolve(plan.keywords()))
-    return [(rule, ", ".join(map(shown, inputs)), shown(answer)) for rule, inputs, answer in consulted]
+    return [
+        (rule, ", ".join(map(shown, inputs)), shown(answer) + _remark(plan, rule, answer))
+        for rule, inputs, answer in consulted
+    ]
+
+
+def _remark(plan: Plan, rule: str, answer: object) -> str:
+    if rule == "compute_stage_count" and answer != plan.stages:
+        return f" at most, beside the smallest epilogue; the plan takes {plan.stages}"
+    return ""
 
 
 def shared_memory(plan: Plan) -> Bar:
     *regions, _ = memory.smem_map(plan).regions.items()
-    segments = [
-        Segment(memory.label(name), x.size, _KINDS.get(name) or _KINDS.get(name[2:], "own"), x.copies)
-        for name, x in regions
-    ]
+    segments = []
+    for name, region in regions:
+        operand, joint, what = name.partition("_")
+        name = letter(plan, operand) + joint + what
+        kind = _KINDS.get(name) or _KINDS.get(what.rstrip("0123456789"), "own")
+        segments.append(Segment(memory.label(name), region.size, kind, region.copies))
     rest = Segment("barriers and padding", plan.smem_bytes - sum(each.size for each in segments), "other")
     return Bar(
         "Shared memory", "bytes", CHIPS[plan.arch].smem_bytes, [x for x in (*segments, rest) if x.size]
@@ -64,16 +78,18 @@ def shared_memory(plan: Plan) -> Bar:
 
 def tensor_memory(plan: Plan) -> Bar:
     columns = geometry.tmem_map(plan)
-    alone = columns.width - columns.overlap
+    alone, (a, b) = columns.width - columns.overlap, (letter(plan, x) for x in "ab")
     segments = [
         Segment("accumulator 0", alone, "d"),
         Segment("shared by both", columns.overlap, "shared"),
         Segment("accumulator 1", alone, "d2"),
-        Segment("A's scales", columns.b_scales - columns.a_scales, "a"),
-        Segment("B's scales", columns.a_metadata - columns.b_scales, "b"),
-        Segment("metadata", columns.used - columns.a_metadata, "metadata"),
+        Segment(f"{a.upper()}'s scales", columns.b_scales - columns.a_scales, a),
+        Segment(f"{b.upper()}'s scales", columns.a_metadata - columns.b_scales, b),
+        Segment("metadata", columns.a_converted - columns.a_metadata, "metadata"),
+        Segment(f"{a.upper()}'s converted copies", columns.used - columns.a_converted, a),
+        Segment("allocated, unused", plan.tmem_columns - columns.used, "other"),
     ]
-    return Bar("Tensor memory", "columns", geometry.TMEM_COLUMNS, [x for x in segments if x.size])
+    return Bar("Tensor memory", "columns", geometry.tmem_capacity(plan), [x for x in segments if x.size])
 
 
 def budgets(plan: Plan) -> list[Bar]:
@@ -84,7 +100,7 @@ def roles(plan: Plan) -> list[Role]:
     """In the order in which a tile passes through them."""
     first, *others = roles_of(plan)
     stages, parts = f"{plan.stages} stages of K = {geometry.stage_k(plan)}", plan.parts
-    ordered = [*sorted(others, key=lambda x: (x.role != "load", x.role == "mma")), first]
+    ordered = [*sorted(others, key=lambda x: (_LOADING.get(x.role, 0), x.role == "mma")), first]
     hands_over = {"load": stages, "convert": "copies", "mma": parts.mainloop.hands_over}
     return [
         Role(f"{x.count} warps" if x.count > 1 else "1 warp", x.does or x.role, hands_over.get(x.role, ""))
@@ -95,16 +111,19 @@ def roles(plan: Plan) -> list[Role]:
 def split(plan: Plan) -> list[str]:
     """Who holds which part of the tile, in words."""
     (rows, columns), warp = geometry.cta_tile(plan), geometry.warp_tile(plan)
-    b = geometry.operand_tile(plan, "b").rows
-    lines = [f"One CTA computes {rows}x{columns}, from {rows} rows of A and {b} columns of B."]
+    loaded = geometry.operand_tile(plan, "b").rows
+    tall, wide = ("columns of B", "rows of A") if plan.swap_ab else ("rows of A", "columns of B")
+    lines = [f"One CTA computes {rows}x{columns}, from {rows} {tall} and {loaded} {wide}."]
     if plan.cta_group == 2:
         lines = [
             f"Two CTAs share each {by_x(plan.tile[:2])} MMA, and each keeps {rows} of its rows.",
-            f"Each loads its {rows} rows of A, and only {b} of B's {columns} columns.",
+            f"Each loads its {rows} {tall}, and only {loaded} of the {columns} {wide}.",
         ]
     lines.append(f"{by_x(plan.warp_grid)} warps finish it, {16 * warp.mma_rows}x{warp.columns} each.")
-    sharers = {"A": plan.cluster[1], "B": plan.cluster[0] // plan.cta_group}
-    lines += [
-        f"Each load of {name} is multicast to {count} CTAs." for name, count in sharers.items() if count > 1
-    ]
+    for operand in "ab":
+        name, count = letter(plan, operand).upper(), indexing.sharers(plan, operand)
+        if operand in indexing.gathered(plan):
+            lines.append(f"Each CTA gathers its own copy of {name}.")
+        elif count > 1:
+            lines.append(f"Each load of {name} is multicast to {count} CTAs.")
     return lines

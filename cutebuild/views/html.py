@@ -5,13 +5,16 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cutebuild.spec.errors import Violation, describe_fix
 from cutebuild.spec.plan import Plan
-from cutebuild.views import cpp, facts, pictures
+from cutebuild.views import cpp, facts, layout_pictures, pictures
 
-_CELL = 'style="text-align: left; vertical-align: top"'
+if TYPE_CHECKING:
+    from cutebuild.views.layouts import Layouts
+
+_CELL = 'style="text-align: left; vertical-align: top; line-height: 1.4; padding: 3px 8px"'
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], code: Sequence[int] = ()) -> str:
@@ -38,6 +41,7 @@ def of_plan(plan: Plan) -> str:
     choices = [(each.subject, each.value, each.reason) for each in plan.decisions]
     parts = [
         f"<p><b>{escape(plan.headline)}</b></p>",
+        f'<pre style="white-space: pre-wrap; margin: 0.5em 0">{escape(plan.to_python())}</pre>',
         _table(("Choice", "Value", "Why"), choices, code=(1,)),
         *(_image(pictures.budget(bar), bar.title) for bar in facts.budgets(plan)),
         _image(pictures.pipeline(plan), "Warps and pipeline"),
@@ -50,8 +54,19 @@ def of_plan(plan: Plan) -> str:
     return f"<div>{''.join(parts)}</div>"
 
 
-def of_refusal(violations: Sequence[Violation], fixes: Sequence[Mapping[str, Any]]) -> str:
-    broken = _table(("Broken rule", "Why"), [(each.rule, each.message) for each in violations], code=(0,))
-    mends = _table(("Any one of these makes it legal",), [(describe_fix(fix),) for fix in fixes], code=(0,))
-    sides = f'<td {_CELL} width="60%">{broken}</td><td {_CELL}>{mends}</td>'
-    return f'<table style="margin-left: 0; table-layout: auto"><tr>{sides}</tr></table>'
+def of_violations(violations: Sequence[Violation]) -> str:
+    return _table(("Broken rule", "Why"), [(each.rule, each.message) for each in violations], code=(0,))
+
+
+def of_fixes(fixes: Sequence[Mapping[str, Any]], calls: Iterable[str]) -> str:
+    rows = zip(map(describe_fix, fixes), calls, strict=True)
+    return _table(("Any one of these makes it legal", "The call"), rows, code=(0, 1))
+
+
+def of_layouts(layouts: Layouts) -> str:
+    parts = [
+        f"<p><b>{escape(layouts.instruction)}</b></p>",
+        _table(("Of", "Layout", "Maps"), layouts.rows(), code=(1,)),
+        *(_image(svg, title) for title, svg in layout_pictures.of_layouts(layouts)),
+    ]
+    return f"<div>{''.join(parts)}</div>"

@@ -6,12 +6,13 @@ from html import escape
 
 from cutebuild.spec import geometry
 from cutebuild.spec.plan import Plan
+from cutebuild.spec.swap import letter
 from cutebuild.views import facts
 from cutebuild.views.facts import Bar
 
 WIDTH, MARGIN = 760, 10
 _CHARACTER = 6.6  # the width of one, on average
-_COLOURS = {
+COLOURS = {
     "a": "#56b4e9",
     "b": "#e69f00",
     "scales": "#cc79a7",
@@ -25,20 +26,20 @@ _COLOURS = {
 }
 
 
-def _box(x: float, y: float, width: float, height: float, kind: str, label: str = "") -> str:
+def box(x: float, y: float, width: float, height: float, kind: str, label: str = "") -> str:
     size = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
-    box = f'<rect {size} fill="{_COLOURS[kind]}" stroke="#fff"/>'
+    rect = f'<rect {size} fill="{COLOURS[kind]}" stroke="#fff"/>'
     fits = label and len(label) * _CHARACTER < width and height > 12
-    return box + _text(x + width / 2, y + height / 2 + 4, label, "middle") if fits else box
+    return rect + text(x + width / 2, y + height / 2 + 4, label, "middle") if fits else rect
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start", weight: str = "normal") -> str:
+def text(x: float, y: float, words: str, anchor: str = "start", weight: str = "normal") -> str:
     return (
-        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" font-weight="{weight}">{escape(text)}</text>'
+        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" font-weight="{weight}">{escape(words)}</text>'
     )
 
 
-def _svg(height: float, parts: list[str]) -> str:
+def svg(height: float, parts: list[str]) -> str:
     """On white, so that it reads the same in a dark theme."""
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height:.0f}" font-size="12" '
@@ -49,53 +50,60 @@ def _svg(height: float, parts: list[str]) -> str:
 def budget(bar: Bar) -> str:
     scale, used = (WIDTH - 2 * MARGIN) / bar.capacity, sum(each.size for each in bar.segments)
     parts = [
-        _text(MARGIN, 18, f"{bar.title}: {used:,} of {bar.capacity:,} {bar.unit}", weight="bold"),
-        _box(MARGIN, 26, WIDTH - 2 * MARGIN, 30, "free"),
+        text(MARGIN, 18, f"{bar.title}: {used:,} of {bar.capacity:,} {bar.unit}", weight="bold"),
+        box(MARGIN, 26, WIDTH - 2 * MARGIN, 30, "free"),
     ]
     start, x, y = float(MARGIN), float(MARGIN), 74
     for label, size, kind, count in bar.segments:
         width = size * scale / count
-        parts += [_box(start + i * width, 26, width, 30, kind, label) for i in range(count)]
+        parts += [box(start + i * width, 26, width, 30, kind, label) for i in range(count)]
         start += size * scale
         legend = f"{label}: {count} × {size // count:,}" if count > 1 else f"{label}: {size:,}"
         if x + 16 + len(legend) * _CHARACTER > WIDTH:
             x, y = MARGIN, y + 18
-        parts += [_box(x, y - 10, 12, 12, kind), _text(x + 16, y, legend)]
+        parts += [box(x, y - 10, 12, 12, kind), text(x + 16, y, legend)]
         x += 28 + len(legend) * _CHARACTER
-    return _svg(y + 10, parts)
+    return svg(y + 10, parts)
 
 
 def pipeline(plan: Plan) -> str:
-    parts = [_text(MARGIN, 18, "Warps and pipeline", weight="bold")]
+    parts = [text(MARGIN, 18, "Warps and pipeline", weight="bold")]
     roles = facts.roles(plan)
     width = min(160, 440 / len(roles))
     gap = (WIDTH - 2 * MARGIN - len(roles) * width) / (len(roles) - 1)
     for i, (role, kind) in enumerate(zip(roles, ("a", *["b"] * (len(roles) - 2), "d"), strict=True)):
         x = MARGIN + i * (width + gap)
         middle, end = x + width / 2, x + width + gap
-        parts += [_box(x, 28, width, 52, kind), _text(middle, 50, role.warps, "middle", "bold")]
-        parts.append(_text(middle, 67, role.does, "middle"))
+        parts += [box(x, 28, width, 52, kind), text(middle, 50, role.warps, "middle", "bold")]
+        parts.append(text(middle, 67, role.does, "middle"))
         if role.hands_over:
             parts.append(
                 f'<path d="M{x + width + 4} 60H{end - 4}m-7 -4l7 4l-7 4" fill="none" stroke="#333"/>'
             )
-            parts.append(_text(end - gap / 2, 50, role.hands_over, "middle"))
-    return _svg(90, parts)
+            parts.append(text(end - gap / 2, 50, role.hands_over, "middle"))
+    return svg(90, parts)
 
 
 def tile(plan: Plan) -> str:
-    """B above D and A beside it, each cut as the CTAs load it, and D as the warps hold it."""
+    """The operands above and beside D, each cut as the CTAs load it, and D as the warps hold it."""
     (rows, columns), ctas, (down, across) = geometry.cta_tile(plan), plan.cta_group, plan.warp_grid
     height, width = max(160 * rows / max(plan.tile[:2]), 40), max(220 * columns / max(plan.tile[:2]), 110)
-    left, top = MARGIN + 66, 56
-    parts = [_text(MARGIN, 18, f"The {plan.tile[0]}x{columns} tile", weight="bold")]
+    left, top, (a, b) = MARGIN + 66, 56, (letter(plan, x) for x in "ab")
+    parts = [
+        text(
+            MARGIN,
+            18,
+            f"The {plan.tile[0]}x{columns} tile of D{', transposed' * plan.swap_ab}",
+            weight="bold",
+        )
+    ]
     for cta in range(ctas):
         y, own = top + cta * height, (f", CTA {cta}" if ctas == 2 else "")
-        parts.append(_box(left + cta * width / ctas, 28, width / ctas, 24, "b", f"B{own}"))
-        parts.append(_box(MARGIN, y, 62, height, "a", f"A{own}"))
+        parts.append(box(left + cta * width / ctas, 28, width / ctas, 24, b, f"{b.upper()}{own}"))
+        parts.append(box(MARGIN, y, 62, height, a, f"{a.upper()}{own}"))
         for warp in range(down * across):
             at = left + warp // down * width / across, y + warp % down * height / down
-            parts.append(_box(*at, width / across, height / down, ("d", "d2")[cta], f"warp {warp}"))
+            parts.append(box(*at, width / across, height / down, ("d", "d2")[cta], f"warp {warp}"))
     lines = facts.split(plan)
-    parts += [_text(left + width + 20, 44 + 20 * i, line) for i, line in enumerate(lines)]
-    return _svg(max(top + ctas * height, 30 + 20 * len(lines)) + MARGIN, parts)
+    parts += [text(left + width + 20, 44 + 20 * i, line) for i, line in enumerate(lines)]
+    return svg(max(top + ctas * height, 30 + 20 * len(lines)) + MARGIN, parts)

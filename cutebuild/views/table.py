@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MOST_COMBINATIONS = 4096
 USUAL_PROBLEM = (4096, 4096, 4096)
 _EXTENTS = ("tile", "cluster", "fallback_cluster", "problem")
+_LEADING = ("estimated_us", "tile", "cluster", "stages", "arch", "a", "b")
 _FACTS = ("mainloop", "smem_bytes", "tmem_columns")
 
 
@@ -38,7 +39,8 @@ def explore(**request: Unpack[ExploreKeywords]) -> DataFrame:
     """Every legal completion of a request, one a row, the fastest by the cost model's estimate first.
 
     Unless they are given, `arch`, the schedule, the store, the tile and the cluster run over a grid. A
-    keyword given as a list runs over its values. The keyword columns of a row are a request.
+    keyword given as a list runs over its values. The keyword columns of a row are a request, and those in
+    which the rows differ come first.
     `estimated_us` is a model's figure for `problem`, by default 4096³, and never a measurement.
     """
     import pandas
@@ -54,9 +56,11 @@ def explore(**request: Unpack[ExploreKeywords]) -> DataFrame:
         problem = parse(given, report).problem or USUAL_PROBLEM
         if any(violation.rule != "no_kernel" for violation in report.violations):
             select(**given)  # a misspelling is an error, not an empty space
-        plans = completions(given | {"problem": problem})
-        rows += [(*row_of(plan), cost.estimate(plan, problem)) for plan in plans]
+        plans = [*completions(given | {"problem": problem})]
+        rows += [(*row_of(x), us) for x, us in zip(plans, cost.estimates(plans, problem), strict=True)]
     rows.sort(key=lambda row: row[-1])
     table = pandas.DataFrame(rows, columns=[*columns, "estimated_us"], dtype=object)  # None stays None
     numbers = ("stages", "split_k", "smem_bytes", "tmem_columns", *(f"align_{x}" for x in "abcd"))
-    return table.astype({**dict.fromkeys(numbers, int), "estimated_us": float})
+    same = {name for name in columns if table[name].nunique(dropna=False) < 2}
+    order = sorted(dict.fromkeys((*_LEADING, *columns)), key=same.__contains__)
+    return table.astype({**dict.fromkeys(numbers, int), "estimated_us": float})[order]

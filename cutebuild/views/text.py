@@ -28,6 +28,7 @@ def of_plan(plan: Plan) -> str:
         f"{x.warps}: {x.does}" + (f" -> {x.hands_over}" if x.hands_over else "") for x in facts.roles(plan)
     ]
     sections = [
+        ("The call", [plan.to_python()]),
         *map(_budget, facts.budgets(plan)),
         ("Warps and pipeline", roles),
         ("The tile", facts.split(plan)),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from cutebuild.schedules.heuristics.candidates import Candidate, Tiling
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.formats import FORMATS, HALVED
 from cutebuild.spec.plan import Plan
 
@@ -23,6 +24,7 @@ class Builder(ABC):
     name: str
     absence: str  # what to say of a chip that lacks this MMA
     pairs_ctas = False
+    in_warpgroups = False  # whether four warps issue each MMA together
     multicasts = True
 
     conversion: str  # where a mixed-input mainloop converts, in words
@@ -33,6 +35,7 @@ class Builder(ABC):
     # Each list of candidates is in the order that suits a large problem.
     candidates: Sequence[Candidate]
     mixed_input_candidates: Sequence[Candidate]
+    terms_candidates: Sequence[Candidate]  # for FastFP32 and complex
     clusters: Sequence[tuple[int, int]] = ((1, 1),)  # of MMAs, to try with any tile
     staging_bytes = 16 << 10  # as much as helps an epilogue that no other consumer warp group hides
 
@@ -44,6 +47,10 @@ class Builder(ABC):
     def family_for(self, request: Request, draft: Plan) -> str:
         """The family that takes the request: this one, unless the request's tile suits another."""
         return self.name
+
+    def int4_as_fp8(self, request: Request, chip: Chip, operand: str) -> str | None:
+        """The kind of FP8 MMA to try, if any, where that operand is int4 and the other e4m3."""
+        return None
 
     def check_types(self, draft: Plan, report: Report) -> None:  # noqa: B027
         """Refuse the types that the chip has only in another MMA."""
@@ -86,6 +93,8 @@ class Builder(ABC):
 
     def epilogue_schedule(self, plan: Plan, store: str) -> str:
         """The CUTLASS tag for the plan's epilogue with this store."""
+        if store == "staged":
+            return f"Epilogue{'PtrArray' if plan.grouped else ''}SimtVectorized"
         stem = "TmaWarpSpecialized" if store == "tma" else "NoSmemWarpSpecialized"
         return f"{'PtrArray' if plan.grouped else ''}{stem}{self.epilogue_suffix(plan, store)}"
 
@@ -100,10 +109,6 @@ class Builder(ABC):
 
     def candidates_for(self, space: SearchSpace) -> Sequence[Candidate]:
         return self.mixed_input_candidates if any(space.inputs.converts) else self.candidates
-
-    @abstractmethod
-    def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
-        """The rows, columns and members of the few tiles that serve every large M."""
 
     @abstractmethod
     def admits(self, space: SearchSpace, candidate: Candidate) -> bool:

@@ -10,19 +10,21 @@ from cutebuild.schedules.stages import MIN_STAGES, most_stages
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
 from cutebuild.spec import geometry, memory
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
+from cutebuild.spec.parts.loaders import BlockwiseLoader
 from cutebuild.spec.plan import Plan, amend
 
+_STORES = {"tma": "a TMA store", "staged": "a staged store"}
 SECTOR_BITS = 256  # a shorter line of a subtile wastes part of each write to L2
 
 
 def _direct_store(plan: Plan) -> dict[str, str]:
-    """The repair that stores D without TMA."""
+    """The repair that stores D from registers."""
     return {"epilogue_schedule": BUILDERS[plan.mma].epilogue_schedule(plan, "direct")}
 
 
-def _leanest_tma(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
+def _leanest_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
     """The least staging worth having, with all the stages that fit beside it."""
     by_size = sorted(subtiles, key=lambda subtile: subtile[0] * subtile[1])
     line, bits = int(plan.layout_d == "row"), FORMATS[plan.d].bits
@@ -41,17 +43,17 @@ def _grow_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
     for subtile in subtiles:
         grown = amend(plan, subtile=subtile)
         if buffers := room // geometry.staging_bytes(grown):
-            return amend(grown, store_buffers=min(buffers, max(2, geometry.subtile_count(grown)), 8))
+            useful = 1 if plan.scatter_d or plan.store == "staged" else max(2, geometry.subtile_count(grown))
+            return amend(grown, store_buffers=min(buffers, useful, 8))
     return plan
 
 
 def _refuse_subtiles(plan: Plan, report: Report) -> None:
     d, axis = FORMATS[plan.d], int(plan.layout_d == "row")
-    warp = geometry.warp_tile(plan)
-    rows = 16 * warp.mma_rows if warp.mma_row_step == 16 else 16
+    rows = geometry.adjacent_output_rows(plan)
     units = [f"blocks of {d.block}"] if d.scale else []
     repairs: list[dict] = []
-    if plan.store == "tma":
+    if plan.is_staged:
         units.append("units of 16 bytes")
         repairs.append(_direct_store(plan))
     message = (
@@ -75,34 +77,41 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
     # CUTLASS has one epilogue tag for SM120's sparse kernels, and uses it where no TMA store can work too.
     tag = request.epilogue_schedule
     asked = None if "Sparse" in tag.__name__ else traits(tag).store
+    if plan.is_complex:
+        return amend(
+            plan, stages=most_stages(plan)
+        ), "complex results are stored from registers, under any tag"
+    staged = "tma" if CHIPS[plan.arch].has(Capability.TMA) and asked != "staged" else "staged"
     if (own := plan.parts.store) in plan.own_parts:
-        asked = "tma" if own.staged else "direct"
+        asked = staged if own.staged else "direct"
     tma_alignment, reason = elements_in(128, plan.d), ASKED
     tma_aligned = (request.align_d or tma_alignment) % tma_alignment == 0
-    if asked == "tma" and not tma_aligned:
+    if asked == staged and not tma_aligned:
         message = (
-            f"align_d={request.align_d}: a TMA store needs addresses and pitches that are multiples of 16 "
-            f"bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
+            f"align_d={request.align_d}: {_STORES[staged]} needs addresses and pitches that are multiples "
+            f"of 16 bytes, so {plan.d} needs a multiple of {tma_alignment} elements"
         )
         report.refuse("align_d", message, _direct_store(plan), {"align_d": tma_alignment})
     elif (request.align_d or 8) % elements_in(8, plan.d):
         message = f"align_d={request.align_d}: each line of {plan.d} must start on a byte"
         report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
-    if asked == "tma" or (asked is None and tma_aligned):
-        tma = amend(plan, store="tma")
+    if asked == staged or (asked is None and tma_aligned):
+        tma = amend(plan, store=staged)
         if subtiles := geometry.subtiles(tma):
-            tma = _leanest_tma(tma, subtiles)
+            tma = _leanest_staging(tma, subtiles)
             if asked or tma.stages >= MIN_STAGES:
-                return tma, ASKED if asked else "D is aligned for TMA, which stores while the warps go on"
+                by_tma = staged == "tma" and not plan.scatter_d
+                gain = "TMA, which stores while the warps go on" if by_tma else "units of 16 bytes"
+                return tma, ASKED if asked else f"D is aligned for {gain}"
         elif asked and shape_is_legal:
             _refuse_subtiles(tma, report)
         reason = "no staging fits beside two stages" if subtiles else "no warp has whole 16-byte lines of D"
     elif asked is None:
-        reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that TMA needs"
+        reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that {_STORES[staged]} needs"
     subtiles = geometry.subtiles(plan)
     if subtiles:
         plan = amend(plan, subtile=next((subtile for subtile in subtiles if subtile[1] <= 32), subtiles[-1]))
-    elif shape_is_legal and asked != "tma":
+    elif shape_is_legal and asked != staged:
         _refuse_subtiles(plan, report)
     return amend(plan, stages=most_stages(plan)), reason
 
@@ -129,33 +138,37 @@ def with_store_and_stages(request: Request, plan: Plan, enough: int | None, repo
     if plan.sparse and BUILDERS[plan.mma].metadata_from_global and request.tile:
         crowded = _choose_store(request, plan, False, Report())[0].stages < MIN_STAGES
         plan = amend(plan, metadata="global" if crowded else "smem")
+    if isinstance(plan.parts.loader, BlockwiseLoader) and request.tile:
+        if _choose_store(request, plan, False, Report())[0].stages < (request.stages or MIN_STAGES):
+            plan = amend(plan, metadata="global")
     plan, reason = _choose_store(request, plan, not report.violations, report)
     if request.stages == 1:
         message = (
-            f"stages=1: TMA fills one stage while the MMA reads another, so it takes at least {MIN_STAGES}"
+            f"stages=1: one stage is filled while the MMA reads another, so it takes at least {MIN_STAGES}"
         )
         report.refuse("stages", message, {"stages": MIN_STAGES}, {"stages": None})
+    enough = enough if plan.store == "tma" else None  # no other store needs room for several subtiles
     stages = max(request.stages or min(plan.stages, enough or plan.stages), MIN_STAGES)
     if stages > plan.stages:
         _refuse_smem(request, plan, stages, report)
     if report.violations:
         return plan
-    why = (
-        "as many as fit beside the epilogue" if stages == plan.stages else "one more would crowd the epilogue"
-    )
+    why = "as many as fit beside the epilogue"
+    if stages < plan.stages:
+        why = f"{plan.stages} would fit, but would leave the epilogue too few buffers to keep up"
     plan = amend(plan, stages=stages)
-    if plan.store == "tma":
+    if plan.is_staged:
         plan = _grow_staging(plan, geometry.subtiles(plan))
-    staging = (
-        f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.store == "tma" else "no shared memory"
-    )
-    is_named = traits(request.epilogue_schedule).store == plan.store
+    staging = f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.is_staged else "no shared memory"
+    tagged = traits(request.epilogue_schedule).store
+    is_named = tagged == plan.store or (tagged and plan.is_complex)
     name = plan.epilogue_schedule if is_named else BUILDERS[plan.mma].epilogue_schedule(plan, plan.store)
-    report.note("epilogue", f"{name} ({plan.store} store, {staging})", reason)
+    store = "staged" if plan.scatter_d and plan.is_staged else plan.store
+    report.note("epilogue", f"{name} ({store} store, {staging})", reason)
     layout = memory.smem_map(plan)
     each = f"{layout.stage_bytes:,} bytes each"
-    report.note("stages", stages, f"{ASKED if request.stages else why}, {each}")
-    unit = 128 if plan.store == "tma" else 8
+    report.note("stages", stages, f"{ASKED if request.stages else why}; {each}")
+    unit = 128 if plan.is_staged else 8
     return amend(
         plan,
         epilogue_schedule=name,

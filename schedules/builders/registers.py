@@ -10,13 +10,13 @@ from cutebuild.schedules.report import Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import gating_misfit, smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, terms
 from cutebuild.spec.plan import Plan, amend
+
+_SPLITTING_REGISTERS = 24
 
 
 class RegisterBuilder(Builder):
-    in_warpgroups = False  # whether four warps issue each MMA together
-
     @abstractmethod
     def warp_counts(self, request: Request, plan: Plan) -> tuple[int, ...]:
         """The warps of a lone consumer warp group, in order of preference."""
@@ -35,11 +35,12 @@ class RegisterBuilder(Builder):
 
     def accumulator_registers(self, plan: Plan) -> int:
         warp = geometry.warp_tile(plan)
-        own, scales = warp.mma_rows * warp.columns // (4 if plan.acc == "f16" else 2), 0
-        if plan.operands == "blockwise":
-            run = geometry.columns_per_scale(plan) or 32
-            scales = 2 * warp.mma_rows + geometry.ceil_div(warp.columns, run)
-        return own + self.partial_registers(plan, own) + 2 * scales
+        own = warp.mma_rows * warp.columns // (4 if plan.acc == "f16" else 2)
+        if plan.operands == "terms":
+            return own * terms.parts(plan) * (1 + plan.fast_fp32) + (
+                _SPLITTING_REGISTERS if plan.is_split else 0
+            )
+        return own + self.partial_registers(plan, own) + geometry.scale_registers(plan)
 
     def misfit(self, plan: Plan, warps: int) -> str | None:
         """Why the plan's grid of warps cannot compute its tile, if it cannot."""
@@ -82,7 +83,7 @@ class RegisterBuilder(Builder):
             return plan
         plan = min(fitting, key=self._spills)
         if self._spills(plan):
-            promoted = ", with those for FP8 promotion" if geometry.promotion_columns(plan) else ""
+            promoted = ", with those for promotion" if geometry.sums_by_stage(plan) else ""
             message = (
                 f"tile {by_x(plan.tile)} over {by_x(plan.warp_grid)} warps needs "
                 f"{self.accumulator_registers(plan)} accumulator registers a thread{promoted}, and "

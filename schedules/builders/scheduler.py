@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from cutebuild.schedules import own_parts
+from cutebuild.schedules import indexing, own_parts
 from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import CHIP_SCHEDULER, Request
 from cutebuild.schedules.traits import traits
+from cutebuild.spec import swap
 from cutebuild.spec.arch import CHIPS, Capability
+from cutebuild.spec.indexing import INDICES
 from cutebuild.spec.parts.choose import built_in
 from cutebuild.spec.parts.reductions import NO_ALL_REDUCE
 from cutebuild.spec.plan import Plan, amend
@@ -23,7 +25,7 @@ def with_scheduling(request: Request, draft: Plan) -> Plan:
         scheduler = "clc" if CHIPS[draft.arch].has(Capability.CLUSTER_LAUNCH_CONTROL) else "persistent"
     kept = (
         *("group_by", "raster", "swizzle", "fallback_cluster", "batch_invariant", "valid_rows"),
-        *("all_reduce", "ranks", "multimem", "own_parts"),
+        *("all_reduce", "ranks", "multimem", "own_parts", *INDICES),
     )
     return amend(
         draft,
@@ -44,11 +46,8 @@ def check_scheduling(request: Request, plan: Plan, report: Report) -> None:
     if request.reduction and not plan.reduction:
         message = f"reduction={request.reduction!r} says where the parts of a split K meet, and split_k is 1"
         report.refuse("split_k", message, {"split_k": 2}, {"reduction": None})
-    if request.swap_ab and (plan.grouped or plan.valid_rows):
-        key = "grouped" if plan.grouped else "valid_rows"
-        report.refuse("swap_ab", f"{key}=True counts the rows of the MMA's own A", {"swap_ab": False})
-    else:
-        report.violations += parts.order.check(plan)
+    report.violations += parts.order.check(swap.as_asked(plan))
+    indexing.check(plan, report)
     if parts.all_reduce:
         report.violations += parts.all_reduce.check(plan)
     elif plan.ranks > 1 or plan.multimem:

@@ -10,19 +10,28 @@ from cutebuild.rules.hardware import tcgen05_m, tcgen05_n
 from cutebuild.schedules.builders.base import Builder, ptx_scaling, tag_scaling, tag_stem
 from cutebuild.schedules.catalog import TAGS
 from cutebuild.schedules.heuristics.candidates import FEW_ROWS, Candidate, Tiling
+from cutebuild.schedules.mixed_input import FP8_STAGE_UNIT
 from cutebuild.schedules.operands import ULTRA_TILE_N
 from cutebuild.schedules.report import Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import gating_misfit, require, smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, terms
+from cutebuild.spec.arch import Chip
 from cutebuild.spec.plan import Plan, amend
+from cutebuild.spec.swap import letter
 
 if TYPE_CHECKING:
     from cutebuild.schedules.heuristics.inputs import CostInputs
     from cutebuild.schedules.heuristics.search_space import SearchSpace
 
 PROMOTED_REGISTERS = 160
+_INT4_PROMOTED_REGISTERS = 128  # the converting warps take their share of the SM's
+_TMEM_A = (
+    *(Candidate(128 * ctas, n, ctas) for n in (192, 160, 128, 96) for ctas in (2, 1)),
+    *(Candidate(128 * ctas, n, ctas, split_k=k) for n in (128, 96) for ctas in (2, 1) for k in (2, 4)),
+    *(Candidate(128, n, split_k=k) for n in (*FEW_ROWS, 48) for k in (2, 1, 4)),
+)
 
 
 class Tcgen05Builder(Builder):
@@ -38,10 +47,15 @@ class Tcgen05Builder(Builder):
         *(Candidate(128, n, split_k=k, swap_ab=True) for n in FEW_ROWS for k in (2, 1, 4)),
     )
 
+    terms_candidates = tuple(Candidate(128 * ctas, n, ctas) for n in (128, 64, 32) for ctas in (2, 1))
+
     def check_request(self, request: Request, report: Report) -> None:
         if policy := request.warp_policy:
             message = f"warp_policy={policy!r}: one thread issues a tcgen05 MMA, so no warps divide it"
             report.refuse("warp_policy", message, {"warp_policy": None})
+
+    def int4_as_fp8(self, request: Request, chip: Chip, operand: str) -> str | None:
+        return "f8f6f4" if operand == "a" and "MixedInputSmem" not in request.schedule.__name__ else None
 
     def fixed_members(self, request: Request) -> int | None:
         return traits(request.schedule).ctas or traits(request.epilogue_schedule).ctas
@@ -50,6 +64,8 @@ class Tcgen05Builder(Builder):
         """With a tile, CUTLASS's choice between one CTA and a pair comes first."""
         if fixed := self.fixed_members(request):
             return (fixed,)
+        if draft.cp_async:  # CUTLASS's only such kernel without TMA
+            return (1,)
         if not (tile := request.tile):
             return (1,) if request.cluster and request.cluster[0] % 2 else (2, 1)
         cluster = request.cluster or (2 if tile[0] > 128 else 1, 1, 1)
@@ -74,18 +90,34 @@ class Tcgen05Builder(Builder):
         return tcgen05_m(draft.kind, members), tcgen05_n(draft.kind, members)
 
     def place_accumulator(self, request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> Plan:
-        used, warp = geometry.tmem_map(plan).used, geometry.warp_tile(plan)
-        if used > geometry.TMEM_COLUMNS and plan.tile[1] <= 256:
+        used, warp, capacity = (
+            geometry.tmem_map(plan).used,
+            geometry.warp_tile(plan),
+            geometry.tmem_capacity(plan),
+        )
+        if used > capacity and plan.tile[1] <= 256:
             message = (
                 f"tile {by_x(plan.tile)} needs {used} columns of tensor memory for its accumulator and "
-                f"one stage's scales, and an SM has {geometry.TMEM_COLUMNS}"
+                f"one stage's scales, and an SM has {capacity}"
             )
             report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
-        needed = warp.mma_rows * warp.columns // 2
-        if plan.operands == "blockwise" and needed > PROMOTED_REGISTERS:
+        needed = terms.parts(plan) * warp.mma_rows * warp.columns // 2
+        if terms.tmem_sums(plan) > 1 and geometry.tmem_map(plan).overlap and used <= capacity:
+            message = (
+                f"tile {by_x(plan.tile)} needs {2 * geometry.tmem_map(plan).width} columns of tensor memory "
+                f"for two accumulators of {terms.tmem_sums(plan)} sums each, and an SM has {capacity}"
+            )
+            report.refuse("tmem_capacity", message, *smaller_tiles(plan, (1,)))
+        if plan.widened == "e4m3" and shape_is_legal and not geometry.converted_columns(plan):
+            message = f"tile {by_x(plan.tile)} does not suit an A in tensor memory, where int4 becomes e4m3"
+            report.refuse("tmem_capacity", message, {"tile": None})
+        most = PROMOTED_REGISTERS if plan.operands == "blockwise" else _INT4_PROMOTED_REGISTERS
+        if (
+            plan.operands == "blockwise" or plan.fast_fp32 or geometry.scales_int4_sums(plan)
+        ) and needed > most:
             message = (
                 f"tile {by_x(plan.tile)} is scaled and summed in {needed} registers of each epilogue thread, "
-                f"and {PROMOTED_REGISTERS} fit without spilling"
+                f"and {most} fit without spilling"
             )
             report.refuse("registers", message, *smaller_tiles(plan, (1,)))
         misfit = shape_is_legal and gating_misfit(plan)
@@ -97,7 +129,10 @@ class Tcgen05Builder(Builder):
             widths = [min(256, geometry.round_up(plan.tile[1], step)) for step in (32, 128, 256)]
             wider = [with_extent(plan, 1, width) for width in widths]
             report.refuse("tile_gated", f"tile {by_x(plan.tile)}: {misfit}", *wider, {"tile": None})
-        return amend(plan, tmem_columns=rules.tmem_allocation(used))
+        (rows, columns), double_k = geometry.cta_tile(plan), 2 * plan.instruction_k
+        if geometry.takes_double_k(plan) and rows == 128 and columns % 16 == plan.tile[2] % double_k == 0:
+            plan = amend(plan, instruction_k=double_k)
+        return amend(plan, tmem_columns=min(rules.tmem_allocation(used), capacity))
 
     def instruction(self, plan: Plan) -> str:
         opcode = "tcgen05.mma.sp" if plan.sparse else "tcgen05.mma"
@@ -110,8 +145,19 @@ class Tcgen05Builder(Builder):
 
     def schedule(self, plan: Plan) -> str:
         operand, stem, ctas = plan.multiplied("a"), tag_stem(plan), f"{plan.cta_group}Sm"
+        if plan.cp_async:
+            return "KernelWarpSpecialized1SmSm100"
         if operand.is_blockwise:
             return f"{stem}Blockwise{ctas}Sm100"
+        if plan.operands == "terms":
+            form = (
+                "FastFP32Smem"
+                if plan.fast_fp32
+                else "PlanarComplex"
+                if plan.planar
+                else "InterleavedComplexTF32"
+            )
+            return f"{stem}{ctas}{form}Sm100"
         if plan.widened and not plan.grouped:
             return f"{stem}{ctas}MixedInputSm100"
         if plan.instruction_k == geometry.ULTRA_K:
@@ -127,10 +173,21 @@ class Tcgen05Builder(Builder):
             contents += f", which share {overlap} columns"
         if plan.multiplied("a").mma_scale:
             contents += ", and one stage's scales"
+        if geometry.converted_columns(plan):
+            contents += f", and {letter(plan, 'a').upper()}'s converted copies" + (
+                " and scales" if geometry.scales_int4_sums(plan) else ""
+            )
+        if (used := geometry.tmem_map(plan).used) < plan.tmem_columns:
+            contents += f"; they use {used}, and an allocation is a power of two or all that there is"
         report.note("tmem", f"{plan.tmem_columns} columns", contents)
 
-    def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
-        return (256, 256, 2), (256, 192, 2), (256, 128, 2), (128, 256, 1), (128, 128, 1)
+    def for_operands(self, converts: tuple[float, float]) -> Builder:
+        return _FROM_TMEM if converts[0] and not converts[1] else TCGEN05
+
+    def candidates_for(self, space: SearchSpace) -> Sequence[Candidate]:
+        if space.swaps and space.inputs.variant(True, None).builder is _FROM_TMEM:
+            return [x._replace(swap_ab=True) for x in _TMEM_A]
+        return super().candidates_for(space)
 
     def admits(self, space: SearchSpace, candidate: Candidate) -> bool:
         rows, columns, ctas = candidate[:3]
@@ -156,3 +213,25 @@ class Tcgen05Builder(Builder):
 
     def overlaps_epilogue(self, tiling: Tiling) -> bool:
         return True
+
+
+class TmemATcgen05Builder(Tcgen05Builder):
+    """The candidates and costs of the mainloop that converts a narrow A into tensor memory."""
+
+    converts_in_smem = False
+    mixed_input_candidates = _TMEM_A
+
+    def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:
+        """The deepest stage that leaves room for all the copies, and for more stages than those."""
+        rows, columns, least = tiling.tile
+        copies, least = geometry.CONVERTED_STAGES, FP8_STAGE_UNIT if inputs.promotes else least
+        per_column = 4 if inputs.promotes else 2
+        deep = (
+            k for k in (256, 128) if 2 * columns + copies * k // per_column <= geometry.SHARED_TMEM_COLUMNS
+        )
+        return next(
+            (k for k in deep if inputs.stages(tiling._replace(tile=(rows, columns, k))) > copies), least
+        )
+
+
+TCGEN05, _FROM_TMEM = Tcgen05Builder(), TmemATcgen05Builder()

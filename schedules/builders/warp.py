@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cutebuild.schedules import mixed_input
 from cutebuild.schedules.builders.base import ptx_scaling, tag_scaling, tag_stem
 from cutebuild.schedules.builders.registers import RegisterBuilder, ptx_types, tag_consumers
 from cutebuild.schedules.heuristics.candidates import Candidate, Tiling
@@ -14,7 +13,7 @@ from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import MAX_TILE_M, TMA_BOX, multiples, require
 from cutebuild.schedules.traits import traits
 from cutebuild.spec import geometry
-from cutebuild.spec.arch import CHIPS, Capability
+from cutebuild.spec.arch import CHIPS, Capability, Chip
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from cutebuild.schedules.heuristics.search_space import SearchSpace
 
 ACCUMULATOR_REGISTERS = 160  # the rest hold fragments of A and B
+_UNMOVED_REGISTERS = 64  # fewer for each of eight math warps, where the loading warps cannot give theirs up
+_INT4_REGISTERS = 184  # for both accumulators and the operands
 _ROW_CLOCKS = 0.085  # counted in SASS: for all of an SM's warps to read one element of the wide operand
 
 # With few rows the conversion sets the pace, and warp MMA does it with the least traffic.
@@ -47,6 +48,11 @@ class WarpBuilder(RegisterBuilder):
         *(Candidate(m, n, groups) for m in (32, 16) for n in (128, 64, 32) for groups in (1, 2)),
         *(Candidate(m, 128, split_k=k) for m in (128, 64) for k in (2, 3, 5)),
     )
+    terms_candidates = tuple(
+        Candidate(m, n, groups)
+        for m, n in ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (16, 64))
+        for groups in (1, 2)
+    )
     mixed_input_candidates = (*MIXED_INPUT_TILES, Candidate(64, 64, 2), Candidate(16, 128, 2))
 
     def check_request(self, request: Request, report: Report) -> None:
@@ -54,7 +60,17 @@ class WarpBuilder(RegisterBuilder):
             message = f"{request.schedule} is a wgmma schedule; warp MMA has Cooperative and Pingpong"
             report.refuse("mma_schedule", message, {"mma": None}, {"schedule": None})
 
+    def int4_as_fp8(self, request: Request, chip: Chip, operand: str) -> str | None:
+        """The block-scaled instruction with unit scales, as for any FP8."""
+        return "mxf8f6f4" if chip.has(Capability.BLOCK_SCALING) else None
+
     def check_types(self, draft: Plan, report: Report) -> None:
+        if (draft.kind, draft.layout_a) == ("tf32", "col") and not (draft.is_split or report.violations):
+            message = (
+                f"layout_a='col': the tile takes warp MMA, which transposes only 16-bit operands, so "
+                f"{draft.a} must be contiguous along K ('row')"
+            )
+            report.refuse("operand_layout", message, {"tile": None}, {"layout_a": "row"})
         if draft.sparse and (draft.kind, draft.acc) == ("f8f6f4", "f16"):
             if not CHIPS[draft.arch].has(Capability.SPARSE_FP8_IN_F16):
                 message = f"acc='f16': {draft.arch}'s sparse warp MMA accumulates {draft.a} only in f32"
@@ -77,11 +93,22 @@ class WarpBuilder(RegisterBuilder):
         return usual
 
     def partial_registers(self, plan: Plan, own: int) -> int:
-        return own if plan.operands == "blockwise" else 0
+        is_scaled = plan.operands == "blockwise" or geometry.scales_int4_sums(plan)
+        return own if is_scaled or self.promotes(plan) else 0
+
+    def promotes(self, plan: Plan) -> bool:
+        return geometry.promotes_warp_mma(plan)
 
     def register_budget(self, plan: Plan) -> int:
+        is_crowded = geometry.epilogue_warps(plan) > 4 and not geometry.moves_registers(plan)
+        return self._usual_budget(plan) - (_UNMOVED_REGISTERS if is_crowded else 0)
+
+    def _usual_budget(self, plan: Plan) -> int:
+        warp = geometry.warp_tile(plan)
+        if plan.widened == "e4m3":  # two steps' fragments, and the weights' scales
+            scales = warp.columns // 4 if plan.a == "e4m3" else 2 * warp.mma_rows
+            return _INT4_REGISTERS - 2 * (4 * warp.mma_rows + warp.columns // 4) - scales
         if plan.widened:  # two steps of 32 along K are held as they are stored
-            warp = geometry.warp_tile(plan)
             bits = 16 * warp.mma_rows * FORMATS[plan.a].bits + warp.columns * FORMATS[plan.b].bits
             return ACCUMULATOR_REGISTERS - bits // 16
         return ACCUMULATOR_REGISTERS - (32 if plan.sparse else 0)  # B's fragments are twice the size
@@ -94,6 +121,10 @@ class WarpBuilder(RegisterBuilder):
 
     def schedule(self, plan: Plan) -> str:
         operand, scaling, consumers = plan.multiplied("a"), tag_scaling(plan), tag_consumers(plan)
+        if plan.cp_async and plan.consumer_groups == 1:
+            return "KernelPtrArrayMultistage" if plan.grouped else "KernelMultistage"
+        if plan.cp_async:
+            return "KernelCpAsyncWarpSpecializedPingpong"
         if operand.is_blockwise and not plan.grouped and CHIPS[plan.arch].has(Capability.BLOCK_SCALING):
             return f"KernelTmaWarpSpecializedBlockwise{consumers}Sm120"
         if plan.sparse and scaling and plan.consumer_groups == 1:  # other sparse kernels have the dense tag
@@ -103,9 +134,6 @@ class WarpBuilder(RegisterBuilder):
         if scaling and (unpacked_fp4 or not plan.grouped):
             return f"KernelTmaWarpSpecialized{consumers.removeprefix('Cooperative')}{scaling}Sm120"
         return tag_stem(plan) + consumers
-
-    def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
-        return (128, 128, 1), (128, 64, 2), (64, 128, 2), (64, 64, 2), (128, 64, 1)
 
     def admits(self, space: SearchSpace, candidate: Candidate) -> bool:
         """With block scales, four warps to a tile of 128x128 spill."""
@@ -119,9 +147,8 @@ class WarpBuilder(RegisterBuilder):
         if not any(inputs.converts):
             return tiling.tile[2]
         few, many = sorted(tiling.tile[:2])
-        line = 2 * few + many * min(inputs.a_bytes, inputs.b_bytes)
-        fitting = (x for x in (4, 2) if 5 * x * mixed_input.STAGE_UNIT * line < 1.1 * inputs.smem)
-        return tiling.tile[2] * next(fitting, 1)
+        line = (1 if inputs.promotes else 2) * few + many * min(inputs.a_bytes, inputs.b_bytes)
+        return next((k for k in (256, 128) if 5 * k * line < 1.1 * inputs.smem), tiling.tile[2])
 
     def smem_reads(self, a_bytes: float, b_bytes: float, rows: int) -> float:
         return 3 * (a_bytes + b_bytes)

@@ -7,38 +7,29 @@ from typing import TYPE_CHECKING
 
 from cutebuild import rules
 from cutebuild.rules.hardware import wgmma_n
+from cutebuild.schedules.builders import wgmma_candidates as tilings
 from cutebuild.schedules.builders.base import Builder, tag_stem
 from cutebuild.schedules.builders.registers import RegisterBuilder, ptx_types, tag_consumers
-from cutebuild.schedules.builders.warp import MIXED_INPUT_TILES
-from cutebuild.schedules.heuristics.candidates import FEW_ROWS, Candidate, Tiling
+from cutebuild.schedules.heuristics.candidates import Candidate, Tiling
+from cutebuild.schedules.mixed_input import FP8_STAGE_UNIT
 from cutebuild.schedules.report import Report, one_of
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import MAX_TILE_M, TMA_BOX, multiples, require
 from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import CPP_NAMES
 from cutebuild.spec import geometry
-from cutebuild.spec.arch import Capability
+from cutebuild.spec.arch import Capability, Chip
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.plan import Plan, amend
 
 if TYPE_CHECKING:
     from cutebuild.schedules.heuristics.inputs import CostInputs
     from cutebuild.schedules.heuristics.search_space import SearchSpace
 
-OTHER_REGISTERS = 26  # with fewer, ptxas spills the accumulator in the mainloop: 16 times as slow
 WIDEST_OF_THREE_WARPGROUPS = 192
 _ROOMY_STAGE = 56 << 10  # a larger one is halved, to leave room for four
+_TRANSPOSING_COLUMNS = 40  # fitted: a warpgroup that multiplies alone waits for a transposed A's fragments
 _TWO_MMA_ROWS = 1.35  # fitted: a sparse MMA's time in a warpgroup with 128 rows, and twice the metadata
-_ALONG_M, _ALONG_N = (2, 1), (1, 2)
-_WARP_MMA = tuple(x._replace(split_k=k, mma="warp") for x in MIXED_INPUT_TILES[1:] for k in (1, 2, 4))
-_REGISTER_A = (  # with the weights as A
-    *(Candidate(128, n) for n in (256, 208, 160)),
-    *(Candidate(128, 256, split_k=k) for k in (2, 3)),
-    *(Candidate(m, n) for m in (192, 256) for n in (128, 96)),
-    *(Candidate(m, n, split_k=k) for m in (192, 128, 64) for n in (128, 64, 32, 16) for k in (1, 2, 3, 4)),
-    *(Candidate(256, n, split_k=k) for n in (64, 32, 16) for k in (1, 2)),
-    *(Candidate(64, n, 2) for n in (128, 64)),
-)
 # Fitted to int4 runs: the time to convert in registers, against the count of instructions.
 _STRETCH, _STAGE_START = 1.3, 34  # and a stage's fixed part of it, in elements of K
 _LEAST_ROWS = 87  # one warpgroup waits for its own instructions, as if it had this many
@@ -50,45 +41,18 @@ class WgmmaBuilder(RegisterBuilder):
     absence = "has no wgmma, which only Hopper has"
     in_warpgroups = True
     conversion = "in shared memory, by the math warps"
-    clusters: Sequence[tuple[int, int]] = (_ALONG_M, (1, 1), _ALONG_N)
+    clusters: Sequence[tuple[int, int]] = (tilings.ALONG_M, tilings.ALONE, tilings.ALONG_N)
     staging_bytes = 32 << 10
-    candidates = (
+    candidates = tilings.ANY_SIZE
+    mixed_input_candidates = tilings.CONVERTED_IN_SMEM
+    terms_candidates = (
+        Candidate(128, 128, cluster=tilings.ALONG_M),
         *(
-            Candidate(128, n, groups, cluster)
-            for n, groups in ((256, 1), (192, 1), (128, 2), (192, 2), (224, 1), (160, 1), (128, 1))
-            for cluster in (_ALONG_M, (1, 1), _ALONG_N)
+            Candidate(m, n, split_k=k)
+            for m, n in ((128, 128), (128, 64), (64, 64), (64, 32))
+            for k in (1, 2, 4)
         ),
-        *(Candidate(m, 128, 1, cluster) for m in (192, 256) for cluster in ((1, 1), _ALONG_N)),
-        *(Candidate(192, 192, 1, cluster) for cluster in (_ALONG_N, _ALONG_M)),
-        *(Candidate(128, n, 2) for n in (208, 160)),
-        *(Candidate(128, n) for n in (208, 176, 144, 112, 96, 80, 64, 32)),
-        Candidate(128, 64, 1, _ALONG_M),
-        *(Candidate(128, n, 1, (2, 2)) for n in (256, 192, 128)),  # for lines that are costly to ask for
-        *(Candidate(64, n) for n in (256, 192, 128, 96, 64, 48, 32, 16)),
-        *(Candidate(64, n, 1, _ALONG_M) for n in (128, 64)),
-        *(Candidate(m, n, 2) for m, n in ((128, 64), (64, 256), (64, 128), (64, 64), (64, 32))),
-        *(Candidate(128, n, split_k=2) for n in (192, 128, 96, 64)),
-        *(Candidate(64, n, split_k=2) for n in (128, 64)),
-        *(Candidate(128, 128, split_k=k) for k in (3, 4)),
-        *(Candidate(m, 64, split_k=4) for m in (128, 64)),
-        *(Candidate(m, n, 1, _ALONG_M, 2) for m, n in ((128, 128), (128, 96), (64, 128))),
-        Candidate(128, 128, 1, _ALONG_N, 2),
-        *(Candidate(64, n, split_k=k, swap_ab=True) for n in FEW_ROWS for k in (2, 1, 4)),
-        *(Candidate(128, n, split_k=2, swap_ab=True) for n in (96, 160)),
-        *(  # the caller's M in fine steps
-            Candidate(m, n, 1, cluster, swap_ab=True)
-            for m, n in (*((128, n) for n in (112, 144, 160, 176, 208, 224, 240)), (256, 96), (256, 112))
-            for cluster in ((1, 1), _ALONG_M)
-        ),
-        *(Candidate(64, n, split_k=8) for n in (64, 32)),  # for a tiny D with a long K
-        *(Candidate(m, 64, split_k=k, mma="warp") for m in (16, 32) for k in (2, 1)),  # in place of a swap
-    )
-    mixed_input_candidates = (
-        *(Candidate(m, n) for m, n in ((256, 128), (128, 192), (128, 128), (128, 64))),
-        *(Candidate(m, 128, 2) for m in (128, 64)),
-        *(Candidate(64, n) for n in (128, 64)),
-        *(Candidate(128, 128, split_k=k) for k in (2, 4)),
-        *_WARP_MMA,
+        *(Candidate(64, n, 2) for n in (128, 64)),
     )
 
     def family_for(self, request: Request, draft: Plan) -> str:
@@ -98,6 +62,13 @@ class WgmmaBuilder(RegisterBuilder):
         a, b, acc = (CPP_NAMES[x.element] for x in (*map(draft.multiplied, "ab"), FORMATS[draft.acc]))
         rows, k = request.tile[0], draft.instruction_k
         return rules.get_gemm_inst(draft.arch, rows, k, 4, a, b, acc, "K", "K").value
+
+    def int4_as_fp8(self, request: Request, chip: Chip, operand: str) -> str | None:
+        rows, columns, k = request.tile or (64, 8, FP8_STAGE_UNIT)
+        warpgroups = 1 if traits(request.schedule).consumer_groups == 2 or rows == 64 else 2
+        fits = rows * columns <= 64 * 256 * warpgroups and (rows != 192 or columns <= 96 or columns == 128)
+        suits = fits and rows % 64 == 0 == k % FP8_STAGE_UNIT and columns % 16 * (columns > 128) == 0
+        return "f8f6f4" if suits and operand == "a" else None
 
     def check_tile_mn(self, plan: Plan, report: Report) -> None:
         require(plan, 0, multiples(64, MAX_TILE_M), "a wgmma has 64 rows", report, {"mma": "warp"})
@@ -121,7 +92,7 @@ class WgmmaBuilder(RegisterBuilder):
         share = plan.tile[1] // across
         if share not in wgmma_n(plan.kind):
             return f"the N of an {plan.kind} wgmma is {one_of(wgmma_n(plan.kind))}, not {share}"
-        if across > 1 and plan.layout_b == "row":
+        if across > 1 and plan.layout_b == "row" and not plan.is_split:
             if share * 2 % geometry.operand_tile(plan, "b").swizzle_bytes:
                 return f"{share} columns of a row-major B would split a swizzle between warpgroups"
         if warps == 12 and plan.acc != "f16" and share > WIDEST_OF_THREE_WARPGROUPS:
@@ -132,44 +103,58 @@ class WgmmaBuilder(RegisterBuilder):
             )
         return None
 
+    def place_accumulator(self, request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> Plan:
+        """A warp that copies f32 scales takes registers, so a tile that needs those fetches its own."""
+        if request.tile and plan.operands == "blockwise" and not plan.cp_async:
+            super().place_accumulator(request, plan, shape_is_legal, trial := Report())
+            plan = amend(plan, metadata="global") if trial.violations else plan
+        return super().place_accumulator(request, plan, shape_is_legal, report)
+
     def partial_registers(self, plan: Plan, own: int) -> int:
         return geometry.promotion_columns(plan) // 2
 
     def register_budget(self, plan: Plan) -> int:
-        return geometry.register_limits(plan)[1] - OTHER_REGISTERS
+        return (
+            geometry.register_limits(plan)[1]
+            - geometry.OTHER_REGISTERS
+            - geometry.transposing_registers(plan)
+        )
 
     def instruction(self, plan: Plan) -> str:
         opcode = "wgmma.mma_async.sp" if plan.sparse else "wgmma.mma_async"
         return f"{opcode}.m64n{geometry.warp_tile(plan).columns}k{plan.instruction_k}.{ptx_types(plan)}"
 
     def schedule(self, plan: Plan) -> str:
+        if plan.cp_async:
+            return f"KernelCpAsyncWarpSpecialized{tag_consumers(plan)}"
         name = tag_stem(plan) + tag_consumers(plan)
         if plan.multiplied("a").is_blockwise:
             return f"{name}FP8Blockwise"
-        return f"{name}FP8FastAccum" if plan.fast_accum and plan.kind == "f8f6f4" else name
+        return (
+            f"{name}FP8FastAccum" if plan.fast_accum and plan.kind == "f8f6f4" and not plan.widened else name
+        )
 
     def for_operands(self, converts: tuple[float, float]) -> Builder:
         return _FROM_REGISTERS if converts[0] and not converts[1] else WGMMA
 
     def candidates_for(self, space: SearchSpace) -> Sequence[Candidate]:
-        if space.swaps and space.inputs.variant(True, None).builder is _FROM_REGISTERS:
-            return *(x._replace(swap_ab=True) for x in _REGISTER_A), *_WARP_MMA
+        if space.swaps and (swapped := space.inputs.variant(True, None)).builder is _FROM_REGISTERS:
+            others = () if swapped.promotes else tilings.WARP_MMA
+            return *(x._replace(swap_ab=True) for x in tilings.CONVERTED_IN_REGISTERS), *others
+        if space.knows_size and not any(space.inputs.converts):
+            return tilings.KNOWN_SIZE
         return super().candidates_for(space)
-
-    def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
-        if any(inputs.converts):
-            return (256, 128, 1), (128, 192, 1), (128, 128, 1)
-        if inputs.promotes:
-            return (128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 224, 1), (128, 128, 1)
-        if inputs.sparse:
-            return (256, 128, 1), (128, 256, 1), (192, 128, 1), (128, 192, 1), (128, 128, 1)
-        return (128, 256, 1), (128, 192, 2), (128, 224, 1), (128, 160, 1), (128, 128, 2)
 
     def admits(self, space: SearchSpace, candidate: Candidate) -> bool:
         if space.all_reduces and candidate.values > 128 * 256:
             return False  # the all-reduce of such a tile spills
+        if space.gates_a_bias and candidate.values >= 192 * 256 and not (candidate.swap_ab and space.swaps):
+            return False  # the biases of gate and up spill
         if candidate.rows == candidate.columns == 192 and (space.inputs.promotes or space.inputs.sparse):
             return False  # it is slow beside a second accumulator or metadata
+        b = 0 if candidate.swap_ab and space.swaps else 1
+        if not space.inputs.k_major[b] and candidate.columns * space.inputs.pitches[b] % 64:
+            return False  # lines along N would be cut to a narrow swizzle, which is slow
         return space.other_mma or not candidate.mma
 
     def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:
@@ -179,11 +164,13 @@ class WgmmaBuilder(RegisterBuilder):
         return tiling.tile[2]
 
     def promotes(self, plan: Plan) -> bool:
-        return plan.kind == "f8f6f4" and not plan.fast_accum
+        return plan.kind == "f8f6f4" and (not plan.fast_accum or bool(plan.widened))
 
     def mma_stretch(self, inputs: CostInputs, tiling: Tiling) -> float:
         """Warpgroups that promote only fill each other's gaps."""
         rows, groups = tiling.tile[0], tiling.consumer_groups
+        if groups == 2 and inputs.pitches[0] == 4 and not inputs.k_major[0]:
+            return 1 + _TRANSPOSING_COLUMNS / tiling.tile[1]
         if not inputs.promotes:
             return _TWO_MMA_ROWS if inputs.sparse and rows * groups == 256 else 1
         return 1.64 if groups == 2 or rows == 64 else 1 if rows == 192 else 1.06
@@ -198,17 +185,14 @@ class RegisterAWgmmaBuilder(WgmmaBuilder):
 
     converts_in_smem = False
     clusters = ((1, 1),)
-    mixed_input_candidates = (*_REGISTER_A, *_WARP_MMA)
-
-    def large_tiles(self, inputs: CostInputs) -> Sequence[tuple[int, int, int]]:
-        return (128, 256, 1), (128, 208, 1), (192, 128, 1), (128, 128, 1)
+    mixed_input_candidates = (*tilings.CONVERTED_IN_REGISTERS, *tilings.WARP_MMA)
 
     def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:
         """The deepest stage of which enough fit: each one has a fixed cost."""
-        rows, columns, least = tiling.tile
+        rows, columns, least = *tiling.tile[:2], FP8_STAGE_UNIT if inputs.promotes else tiling.tile[2]
         stages = 3 if tiling.split_k == 1 else 4.5
         line = rows * inputs.a_bytes + columns * inputs.b_bytes
-        deepest = 256 if columns <= 32 else 128
+        deepest = 256 if columns * inputs.b_bytes <= 64 else 128
         return next((k for k in (deepest, 128) if stages * k * line < inputs.smem - (16 << 10)), least)
 
     def conversion_clocks(self, inputs: CostInputs, tiling: Tiling, once: float) -> float:

@@ -1,20 +1,27 @@
-"""The cost model: how many clocks a tiling takes on a problem.
+"""The cost model: how many clocks each of some tilings takes on each of some problems.
 
 A CTA's mainloop runs at the pace of its slowest resource, a wave of CTAs at no more than memory's, and
 a long kernel pays for its bytes in power. The constants were fitted to an H100's times on random shapes
 (docs/performance.md). Other chips share them and differ only in their `Board`, so there they are estimates.
+Where a chip has been timed, a `correction` makes up for most of what these terms leave out.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from cutebuild.schedules.heuristics import correction
 from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.schedules.heuristics.inputs import CostInputs
 from cutebuild.spec import geometry
-from cutebuild.spec.arch import CHIPS
+from cutebuild.spec.arch import CHIPS, Board
 from cutebuild.spec.plan import Plan
+
+Numbers = Any  # one, or an array
 
 _LAUNCH = 2930  # clocks
 _CLUSTER = 234  # more, for a cluster
@@ -61,24 +68,107 @@ _SCALING_COLUMNS = 1.72  # or where each column's is fetched by a shuffle
 _SCALED_STAGE = 336  # the least clocks for a stage whose scales are loaded one stage ahead
 
 
-class Outline(NamedTuple):
-    """Enough of a tiling to count its waves, in the caller's rows and columns."""
+class Profile(NamedTuple):
+    """What a tiling costs whatever the problem, as its kernel sees A and B. Paces are for an element of K.
 
-    height: int
-    width: int
-    resident: int  # clusters
-    pace: float  # a wave's clocks for each element of K
+    In a `stack` of profiles each field is a column, with a row for each tiling.
+    """
+
+    swapped: Numbers
+    rows: Numbers  # a CTA's
+    columns: Numbers
+    stage_k: Numbers
+    stages: Numbers
+    groups: Numbers  # of consumer warps
+    down: Numbers  # the cluster
+    across: Numbers
+    multicasts: Numbers
+    split: Numbers
+    layers: Numbers  # of a cluster that splits K
+    resident: Numbers  # clusters
+    a_bytes: Numbers  # these six and the next two are those of `CostInputs`
+    b_bytes: Numbers
+    a_pitch: Numbers
+    b_pitch: Numbers
+    a_k_major: Numbers
+    b_k_major: Numbers
+    d_bytes: Numbers
+    arithmetic: Numbers
+    groups_m: Numbers  # whether groups divide that extent
+    groups_n: Numbers
+    groups_k: Numbers
+    multiply: Numbers  # the paces of the tensor cores, of shared memory and of the pipeline
+    shared: Numbers
+    pipeline: Numbers
+    filled: Numbers  # bytes
+    swizzle: Numbers  # how much longer narrow swizzles take
+    last_epilogue: Numbers  # clocks: that one is never hidden
+    earlier_epilogue: Numbers
+    promotes: Numbers
+    has_scales: Numbers  # in f32
+    sparse: Numbers
+    converts: Numbers  # clocks for an element
+    by_warp: Numbers  # whether warps multiply alone
+    is_corrected: Numbers
 
 
-def outline(inputs: CostInputs, tiling: Tiling) -> Outline:
-    (rows, columns, _), (down, across, _), split = tiling.tile, tiling.cluster, tiling.split_k or 1
-    tile_k = inputs.stage_k(tiling)
-    multiply = max(_multiply(inputs, tiling), inputs.conversion_clocks(tiling))
-    load, rows = inputs.stage_bytes(tiling) / tile_k / _INTAKE, rows // tiling.ctas
-    height, width = (columns * across, rows * down) if tiling.swap_ab else (rows * down, columns * across)
-    resident = inputs.board.resident(down * across * split)
-    pace = (max(multiply, load) + 0.2 * load) * _narrow_swizzle(inputs, tiling)
-    return Outline(height, width, resident, pace / split**0.9)
+def profile(inputs: CostInputs, tiling: Tiling) -> Profile:
+    """`inputs` has the operands in the tiling's order."""
+    (rows, columns, _), (down, across, _), ctas = tiling[:3]
+    rows, stage_k, split = rows // ctas, inputs.stage_k(tiling), tiling.split_k or 1
+    layers, stages = split if tiling.reduction == "cluster" else 1, tiling.stages or inputs.stages(tiling)
+    own_a, own_b = rows * inputs.a_bytes, columns * inputs.b_bytes / ctas
+    multiply, read = _multiply(inputs, tiling), inputs.builder.smem_reads(own_a, own_b, rows)
+    if any(inputs.converts):
+        multiply = (multiply**3 + inputs.conversion_clocks(tiling) ** 3) ** (1 / 3)
+        read += 3 * inputs.converted_bytes(tiling)
+    least = _SPARSE_STAGE if inputs.sparse else _SCALED_STAGE if inputs.scale_runs[1] else 0
+    is_timed = inputs.board.is_timed and inputs.group_by not in ("k", "list")
+    is_timed &= tiling.reduction != "global" and not inputs.converted_bytes(tiling)
+    last_epilogue, earlier_epilogue = _epilogues(inputs, tiling)
+    return Profile(
+        swapped=bool(tiling.swap_ab),
+        rows=rows,
+        columns=columns,
+        stage_k=stage_k,
+        stages=stages,
+        groups=tiling.consumer_groups,
+        down=down,
+        across=across,
+        multicasts=down * across > ctas,
+        split=split,
+        layers=layers,
+        resident=inputs.board.resident(down * across * layers),
+        a_bytes=inputs.a_bytes,
+        b_bytes=inputs.b_bytes,
+        a_pitch=inputs.pitches[0],
+        b_pitch=inputs.pitches[1],
+        a_k_major=inputs.k_major[0],
+        b_k_major=inputs.k_major[1],
+        d_bytes=inputs.d_bytes,
+        arithmetic=inputs.arithmetic,
+        groups_m=inputs.group_by == "m",
+        groups_n=inputs.group_by == "n",
+        groups_k=inputs.group_by == "k",
+        multiply=multiply,
+        shared=(own_a + own_b + read) / _SHARED,
+        pipeline=max(_LATENCY / stages, least) / stage_k,
+        filled=own_a + own_b,
+        swizzle=_narrow_swizzle(inputs, tiling),
+        last_epilogue=last_epilogue,
+        earlier_epilogue=earlier_epilogue,
+        promotes=inputs.promotes,
+        has_scales=bool(inputs.scale_runs[1]),
+        sparse=inputs.sparse,
+        converts=sum(inputs.converts),
+        by_warp=not inputs.builder.in_warpgroups,
+        is_corrected=is_timed,
+    )
+
+
+def stack(profiles: Iterable[Profile]) -> Profile:
+    table = np.array([*profiles], np.float64).reshape(-1, len(Profile._fields), 1)
+    return Profile(*np.ascontiguousarray(table.swapaxes(0, 1)))
 
 
 def _multiply(inputs: CostInputs, tiling: Tiling) -> float:
@@ -89,6 +179,7 @@ def _multiply(inputs: CostInputs, tiling: Tiling) -> float:
         * inputs.mma_bytes
         / inputs.board.mma
         * inputs.builder.mma_stretch(inputs, tiling)
+        * inputs.terms_stretch(tiling)
         * _scaling(inputs, tiling)
     )
 
@@ -101,11 +192,6 @@ def _scaling(inputs: CostInputs, tiling: Tiling) -> float:
     return (_SCALING + _SCALING_START / tiling.tile[1]) * by_run
 
 
-def _requests(inputs: CostInputs, operand: int, extent: int, k: int) -> float:
-    pitch = inputs.pitches[operand] * (k if inputs.k_major[operand] else extent)
-    return 1 if pitch % 128 == 0 else _MISALIGNED_16 if pitch % 32 else _MISALIGNED_32
-
-
 def _narrow_swizzle(inputs: CostInputs, tiling: Tiling) -> float:
     """Lines along M or N are cut to the widest swizzle that divides the tile's."""
     swizzles = [
@@ -116,99 +202,109 @@ def _narrow_swizzle(inputs: CostInputs, tiling: Tiling) -> float:
     return _NARROW_SWIZZLE[min(swizzles, default=128)]
 
 
-def _mainloop(
-    inputs: CostInputs, tiling: Tiling, m: int, n: int, k: int, ctas_at_once: float
-) -> tuple[float, float]:
-    """One CTA's clocks for its part of K, and those that its traffic adds once power is the limit."""
-    (rows, columns, _), (down, across, _), ctas = tiling[:3]
-    tile_k = inputs.stage_k(tiling)
-    rows, a_bytes, b_bytes = rows // ctas, inputs.a_bytes, inputs.b_bytes
-    multiply = _multiply(inputs, tiling)
-    own_a, own_b = rows * a_bytes, columns * b_bytes / ctas
-    filled, read = own_a + own_b, inputs.builder.smem_reads(own_a, own_b, rows)
-    if any(inputs.converts):
-        multiply = (multiply**3 + inputs.conversion_clocks(tiling) ** 3) ** (1 / 3)
-        read += 3 * inputs.converted_bytes(tiling)
-    shared, of_a, of_b = (filled + read) / _SHARED, rows * a_bytes / across, columns * b_bytes / down
-    crowd = ctas_at_once * (of_a + of_b) / inputs.board.l2
-    crowd *= _UNSHARED if tiling.reduction == "cluster" else 1
-    asked = of_a * _requests(inputs, 0, m, k) + of_b * _requests(inputs, 1, n, k)
-    zeros = max(0, rows - 2 * m) * a_bytes * (inputs.group_by != "m") + max(0, columns - 2 * n) * b_bytes
-    load = max(filled, asked) / _INTAKE + zeros * _ZERO_FILL
-    pipeline = _LATENCY / tile_k / (tiling.stages or inputs.stages(tiling))
-    pipeline = max(
-        pipeline, (_SPARSE_STAGE if inputs.sparse else _SCALED_STAGE if inputs.scale_runs[1] else 0) / tile_k
-    )
-    if down * across > ctas:
-        pipeline = max(
-            pipeline, _MULTICAST / tile_k * (_RAGGED if m % (rows * down) or n % (columns * across) else 1)
-        )
-    length = -(-k // (tile_k * (tiling.split_k or 1))) * tile_k
-    pace = (multiply**_SLOWEST + shared**_SLOWEST + load**_SLOWEST + pipeline**_SLOWEST) ** (1 / _SLOWEST)
-    pace = (pace**_CROWDING + crowd**_CROWDING) ** (1 / _CROWDING) * _narrow_swizzle(inputs, tiling)
-    return length * pace, length * (asked * _LOAD_POWER + shared * _SHARED_POWER)
-
-
-def _epilogues(inputs: CostInputs, tiling: Tiling, earlier: float) -> float:
-    """The clocks for the epilogues of a CTA's last tile, which is never hidden, and of `earlier` ones."""
+def _epilogues(inputs: CostInputs, tiling: Tiling) -> tuple[float, float]:
+    """The clocks for the epilogue of a CTA's last tile, and for what shows of each earlier one's."""
     rows, columns, split = tiling.tile[0] // tiling.ctas, tiling.tile[1], tiling.split_k or 1
     subtiles = _TRANSPOSED if tiling.swap_ab else min(4, 64 // gcd(columns, 64))  # in 64 columns
     epilogue = rows * columns * _EPILOGUE * (inputs.arithmetic + _NARROW_SUBTILE * (subtiles - 1))
-    epilogue *= _GROUP_ENDS if inputs.group_by == "m" else 1
+    epilogue *= _GROUP_ENDS if inputs.has_row_groups else 1
+    reduce = rows * columns * _REDUCE * (split > 1)
+    if split > 1 and tiling.reduction != "cluster":
+        reduce = split * reduce + 2 * _LAUNCH
     if inputs.builder.overlaps_epilogue(tiling):
-        total = epilogue * (_FEWER_WARPS + _OVERLAPPED * earlier)
-    else:
-        may_hold = geometry.may_hold_subtiles(inputs.builder.name, tiling.consumer_groups, split > 1)
-        has_registers = rows <= 128 and not inputs.promotes
-        held = _HELD / inputs.arithmetic if may_hold and has_registers else 0
-        total = epilogue * (1 + earlier * (1 - held))
-    if split == 1:
-        return total
-    reduce = rows * columns * _REDUCE
-    return total + (earlier + 1) * (reduce if tiling.reduction == "cluster" else split * reduce + 2 * _LAUNCH)
+        return epilogue * _FEWER_WARPS + reduce, epilogue * _OVERLAPPED + reduce
+    may_hold = geometry.may_hold_subtiles(inputs.builder.name, tiling.consumer_groups, split > 1)
+    held = _HELD / inputs.arithmetic if may_hold and rows <= 128 and not inputs.promotes else 0
+    return epilogue + reduce, epilogue * (1 - held) + reduce
 
 
-def _tiles_in_group(rows: int, height: int) -> float:
-    """A group's mean number of tiles, if tokens go to groups at random: rows vary by their square root."""
-    return sum(max(1, -(-(rows + spread * rows**0.5) // height)) for spread in (-1.2, -0.3, 0.3, 1.2)) / 4
+def _norm(power: float, *terms: Numbers) -> Numbers:
+    return sum(term**power for term in terms) ** (1 / power)
 
 
-def clocks(inputs: CostInputs, tiling: Tiling, m: int, n: int, k: int, batches: int = 1) -> float:
-    """A kernel's clocks. For groups, `m` or `k` is their total and `batches` their number."""
-    board, (rows, columns, _), (down, across, _) = inputs.board, tiling.tile, tiling.cluster
-    height, split = rows // tiling.ctas * down, tiling.split_k or 1
-    along_m: float = -(-m // height)
-    if inputs.group_by == "m":
-        m = -(-m // batches)
-        along_m = _tiles_in_group(m, height)
-    elif inputs.group_by == "k":
-        k = -(-k // batches)
-    along_n, layers = -(-n // (columns * across)), split if tiling.reduction == "cluster" else 1
-    pieces, size = -(-along_m * along_n * batches * split // layers), down * across * layers
-    resident = board.resident(size)
-    (earlier, last), share = divmod(pieces - 1, resident), min(1, size / board.sms)
-    mainloop, traffic = _mainloop(inputs, tiling, m, n, k, min(pieces, resident) * size)
+def _requests(pitch: Numbers) -> Numbers:
+    return 1 + (_MISALIGNED_32 - 1) * (pitch % 128 > 0) + (_MISALIGNED_16 - _MISALIGNED_32) * (pitch % 32 > 0)
 
-    moved = m * inputs.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
-    moved += n * inputs.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
-    moved *= k * (_SHORT_LINES if inputs.stage_k(tiling) * inputs.b_bytes < 256 else 1)
-    memory = (moved + _WRITES * m * n * inputs.d_bytes) * batches / pieces / board.dram
+
+def _tiles(extent: Numbers, step: Numbers, in_groups: Numbers) -> Numbers:
+    """For a group, their mean number if tokens go to groups at random: rows vary by their square root."""
+    if not in_groups.any():
+        return np.ceil(extent / step)
+    sizes = (extent + in_groups * spread * extent**0.5 for spread in (-1.2, -0.3, 0.3, 1.2))
+    return sum(np.maximum(1, np.ceil(size / step)) for size in sizes) / 4
+
+
+def terms(board: Board, x: Profile, *problem: Numbers) -> dict[str, Numbers]:
+    """The clocks, as "total", and what they follow from. For groups, M or K is that of them all."""
+    m, n, k, batches = problem
+    m, n = np.where(x.swapped, n, m), np.where(x.swapped, m, n)
+    m, n, k = (
+        np.ceil(extent / batches**is_divided)
+        for extent, is_divided in ((m, x.groups_m), (n, x.groups_n), (k, x.groups_k))
+    )
+    height, width, size = x.rows * x.down, x.columns * x.across, x.down * x.across * x.layers
+    along_m, along_n = _tiles(m, height, x.groups_m), _tiles(n, width, x.groups_n)
+    pieces, share = np.ceil(along_m * along_n * batches * x.split / x.layers), np.minimum(1, size / board.sms)
+    earlier = np.floor((pieces - 1) / x.resident)  # waves
+    last = pieces - earlier * x.resident
+
+    # One CTA's mainloop.
+    of_a, of_b = x.rows * x.a_bytes / x.across, x.columns * x.b_bytes / x.down
+    crowd = np.minimum(pieces, x.resident) * size * (of_a + of_b) / board.l2 * _UNSHARED ** (x.layers > 1)
+    a_requests = _requests(x.a_pitch * np.where(x.a_k_major, k, m))
+    b_requests = _requests(x.b_pitch * np.where(x.b_k_major, k, n))
+    asked = of_a * a_requests + of_b * b_requests
+    zeros = np.maximum(0, x.rows - 2 * m) * x.a_bytes * (1 - x.groups_m)
+    zeros += np.maximum(0, x.columns - 2 * n) * x.b_bytes * (1 - x.groups_n)
+    load = np.maximum(x.filled, asked) / _INTAKE + zeros * _ZERO_FILL
+    spare_rows, spare_columns = along_m * height - m, along_n * width - n
+    in_step = x.multicasts * _MULTICAST / x.stage_k * np.where(spare_rows + spare_columns > 0, _RAGGED, 1)
+    pace = _norm(_SLOWEST, x.multiply, x.shared, load, np.maximum(x.pipeline, in_step))
+    length = np.ceil(k / (x.stage_k * x.split)) * x.stage_k
+    mainloop = length * _norm(_CROWDING, pace, crowd) * x.swizzle
+
+    # The waves.
+    moved = m * x.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
+    moved += n * x.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
+    moved *= k * _SHORT_LINES ** (x.stage_k * x.b_bytes < 256)
+    memory = (moved + _WRITES * m * n * x.d_bytes) * batches / pieces / board.dram
     memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
-    total = (mainloop**_BLEND + ((last + 1) * memory) ** _BLEND) ** (1 / _BLEND)
-    if earlier:
-        total += earlier * (mainloop**_BLEND + (resident * memory) ** _BLEND) ** (1 / _BLEND)
-    spared = _IDLE_POWER * mainloop * (1 - (last + 1) * share)
-    total += total / (total + _LONG) * (pieces * share * traffic - spared)
-    if inputs.group_by == "m":
-        total = (total + _GROUP_SPREAD * mainloop) * (_IN_STEP if size > tiling.ctas else 1)
-    return total + _epilogues(inputs, tiling, earlier) + _LAUNCH + _CLUSTER * (size > 1)
+    total = _norm(_BLEND, mainloop, last * memory) + earlier * _norm(_BLEND, mainloop, x.resident * memory)
+    traffic = pieces * share * length * (asked * _LOAD_POWER + x.shared * _SHARED_POWER)
+    total += total / (total + _LONG) * (traffic - _IDLE_POWER * mainloop * (1 - last * share))
+    ragged = x.groups_m + x.groups_n
+    total = (total + ragged * _GROUP_SPREAD * mainloop) * _IN_STEP ** (ragged * x.multicasts)
+    epilogues = x.last_epilogue + earlier * x.earlier_epilogue
+    total += epilogues + _LAUNCH + _CLUSTER * (size > 1)
+    spent = (earlier + 1) * length / total
+    return {
+        **{"total": total, "m": m, "n": n, "k": k, "along_m": along_m, "along_n": along_n},
+        **{"waves": earlier + 1, "last_wave": last / x.resident, "occupancy": pieces * share / (earlier + 1)},
+        **{"a_requests": a_requests, "b_requests": b_requests, "stages_run": length / x.stage_k},
+        **{"spare_rows": spare_rows / x.rows, "spare_columns": spare_columns / x.columns},
+        **{"in_mma": x.multiply * spent, "in_smem": x.shared * spent, "in_tma": load * spent},
+        **{"in_l2": crowd * spent, "in_dram": pieces * memory / total, "in_epilogue": epilogues / total},
+    }
 
 
-def estimate(plan: Plan, problem: tuple[int, ...]) -> float:
-    """A plan's microseconds on the chip's flagship board."""
-    m, n, k, *batches = (max(1, extent) for extent in problem)
-    m, n = (n, m) if plan.swap_ab else (m, n)
+def clocks(board: Board, x: Profile, *problem: Numbers) -> Numbers:
+    """A row for each profile of a stack, and a column for each M, N, K and number of batches."""
+    found = terms(board, x, *problem)
+    return found["total"] * correction.factors(x, found) if board.is_timed else found["total"]
+
+
+def profile_of(plan: Plan) -> Profile:
     split = geometry.STREAM_K_PIECES // 2 if plan.scheduler == "stream_k" else plan.split_k
     tiling = Tiling(plan.tile, plan.cluster, plan.cta_group, plan.consumer_groups, plan.swap_ab)
     tiling = tiling._replace(split_k=split, reduction=plan.reduction, stages=plan.stages)
-    return clocks(CostInputs.of(plan), tiling, m, n, k, *batches) / CHIPS[plan.arch].board.megahertz
+    return profile(CostInputs.of(plan), tiling)
+
+
+def estimates(plans: Sequence[Plan], problem: tuple[int, ...]) -> list[float]:
+    """Each plan's microseconds on its chip's flagship board."""
+    size, found = [max(1, extent) for extent in (*problem, 1)[:4]], dict[Plan, float]()
+    for arch in {plan.arch for plan in plans}:
+        own, board = [plan for plan in plans if plan.arch == arch], CHIPS[arch].board
+        times = clocks(board, stack(map(profile_of, own)), *size)[:, 0] / board.megahertz
+        found.update(zip(own, times.tolist(), strict=True))
+    return [found[plan] for plan in plans]

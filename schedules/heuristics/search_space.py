@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from cutebuild.rules.hardware import INSTRUCTION_K_BITS
 from cutebuild.schedules import mixed_input
 from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.epilogues import swapped_halves_misfit
 from cutebuild.schedules.heuristics.candidates import Candidate, Tiling
-from cutebuild.schedules.heuristics.cost import clocks
 from cutebuild.schedules.heuristics.inputs import CostInputs
 from cutebuild.schedules.operands import ULTRA_TILE_K, ULTRA_TILE_N
 from cutebuild.schedules.request import Request
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
-from cutebuild.spec.geometry import ULTRA_K
-from cutebuild.spec.plan import Plan
+from cutebuild.spec.geometry import ULTRA_K, transposed_steps
+from cutebuild.spec.indexing import gathered
+from cutebuild.spec.plan import Plan, amend
+from cutebuild.spec.swap import as_run
 
 Extents = tuple[int, int, int]
-# The speed-up that a split through global memory must promise, for its f32 copies of D.
-_WORTH_A_WORKSPACE = 1.1
 
 
 class SearchSpace(NamedTuple):
@@ -35,12 +34,19 @@ class SearchSpace(NamedTuple):
     cluster: Extents | None
     counts: tuple[int, ...]  # of consumer warp groups or of CTAs to an MMA
     multicast: bool
+    knows_size: bool  # so that many candidates can be ranked
     split: tuple[int, str | None] | None  # None leaves it open
     swaps: bool
     other_mma: bool  # whether the chip's fastest MMA may give way to its second
     doubles_k: bool  # whether a small tile may take stages of twice the K
     all_reduces: bool
-    step: int  # of a tile's columns
+    gates_a_bias: bool
+    gathered: str  # or otherwise copied by lanes: of "ab", as the draft's kernel sees them
+
+    def shares_gathered(self, candidate: Candidate) -> bool:
+        """Whether its cluster is there to multicast an operand that each CTA has to copy for itself."""
+        sharers = candidate.cluster[:: 1 if candidate.swap_ab and self.swaps else -1]
+        return any(count > 1 and x in self.gathered for x, count in zip("ab", sharers, strict=True))
 
     def admits(self, candidate: Candidate) -> bool:
         return candidate.members in self.counts and self.inputs.builder.admits(self, candidate)
@@ -50,17 +56,33 @@ def _tile_ks(draft: Plan) -> tuple[int, ...]:
     """The tile Ks to try, the best first."""
     if draft.instruction_k == ULTRA_K:
         return (ULTRA_TILE_K,)
+    if draft.is_split:
+        line = 1024 // FORMATS[draft.a].bits
+        return tuple(k for k in (line, line // 2) if k >= draft.instruction_k)
+    if draft.planar:
+        return 32, 16
     if draft.widened:
-        return (mixed_input.STAGE_UNIT,)
+        return (mixed_input.stage_unit(draft),)
     return BUILDERS[draft.mma].tile_ks(draft, draft.instruction_k * 1024 // INSTRUCTION_K_BITS)
 
 
 def search_space(request: Request, draft: Plan) -> SearchSpace:
     is_open = bool(request.problem) and not (request.tile or request.batch_invariant)
     asks_for_split = request.split_k or request.reduction or request.fallback_cluster or request.cluster
-    cannot_split = draft.scheduler == "stream_k" or draft.group_by or draft.all_reduce
-    one_way = draft.group_by or draft.valid_rows or draft.sparse or gating(draft.epilogue)
-    suits_warps = draft.widened or (one_way and draft.kind == "f16" and not draft.sparse)
+    cannot_split = draft.scheduler == "stream_k" or draft.group_by or draft.all_reduce or draft.is_complex
+    swapped = as_run(amend(draft, swap_ab=True))
+    one_way = (
+        draft.group_by in ("k", "list")
+        or draft.sparse
+        or draft.operands == "terms"
+        or swapped_halves_misfit(swapped)
+    )
+    is_ragged_or_gated = draft.group_by or draft.valid_rows or gating(draft.epilogue)
+    suits_warps = draft.widened not in (None, "e4m3") or (
+        is_ragged_or_gated and draft.kind == "f16" and draft.operands == "plain"
+    )
+    is_prepared = FORMATS[draft.a].is_prepared or FORMATS[draft.b].is_prepared  # for wgmma
+    may_swap = is_open or bool(draft.widened and not (request.tile or request.cluster))  # weights suit A
     return SearchSpace(
         inputs=CostInputs.of(draft),
         kind=draft.kind,
@@ -69,12 +91,14 @@ def search_space(request: Request, draft: Plan) -> SearchSpace:
         cluster=request.cluster,
         counts=BUILDERS[draft.mma].member_counts(request, draft),
         multicast=BUILDERS[draft.mma].multicasts and CHIPS[draft.arch].max_cluster > 1,
+        knows_size=bool(request.problem) and all(request.problem or ()),
         split=None if is_open and not (asks_for_split or cannot_split) else (draft.split_k, draft.reduction),
-        swaps=is_open and request.swap_ab is None and not one_way,
-        other_mma=is_open and not request.mma and bool(suits_warps),
-        doubles_k=is_open and not (draft.sparse or draft.widened or FORMATS[draft.a].scale or request.stages),
+        swaps=may_swap and request.swap_ab is None and not (one_way or transposed_steps(draft)),
+        other_mma=is_open and not (request.mma or is_prepared) and bool(suits_warps),
+        doubles_k=is_open and not (draft.operands != "plain" or FORMATS[draft.a].scale or request.stages),
         all_reduces=bool(draft.all_reduce),
-        step=max(FORMATS[draft.d].block, 8) * (2 if gating(draft.epilogue) else 1),
+        gates_a_bias=bool(draft.bias and gating(draft.epilogue)),
+        gathered="".join(gathered(draft)) + draft.cp_async,
     )
 
 
@@ -111,16 +135,7 @@ def all_tilings(space: SearchSpace, tile_k: int) -> tuple[Tiling, ...]:
     if space.tile:
         found = [Candidate(0, 0, count, cluster) for count in space.counts for cluster in builder.clusters]
     else:
-        found = [x for x in builder.candidates_for(space) if space.admits(x)]
+        listed = builder.terms_candidates if space.inputs.terms > 1 else builder.candidates_for(space)
+        found = [x for x in listed if space.admits(x)]
+    found = [x for x in found if space.cluster or not space.shares_gathered(x)]
     return tuple(dict.fromkeys(tiling_of(space, candidate, tile_k) for candidate in found))
-
-
-def cost(space: SearchSpace, x: Tiling, m: int, n: int, k: int, batches: int) -> float:
-    """The clocks by which a tiling is ranked."""
-    inputs = space.inputs.variant(x.swap_ab, x.mma) if x.swap_ab or x.mma else space.inputs
-    total = clocks(inputs, x, n, m, k, batches) if x.swap_ab else clocks(inputs, x, m, n, k, batches)
-    return total * _WORTH_A_WORKSPACE if x.reduction == "global" else total
-
-
-def by_cost(space: SearchSpace, tilings: Iterable[Tiling], *problem: int) -> list[Tiling]:
-    return sorted(tilings, key=lambda x: cost(space, x, *problem))

@@ -38,6 +38,7 @@ class PlainLoader(TmaLoader):
 
 @pytest.mark.parametrize("loader", [None, PlainLoader()], ids=["staged", "fetched"])
 def test_a_piece_past_the_end_of_k_reads_no_scale_there(chip, loader):
+    pytest.importorskip("cutlass")
     request = {"arch": "sm90", **DEEPSEEK, "tile": (64, 32, 128), "split_k": 4, "loader": loader}
     prove(chip, request, (70, 40, 256))
 
@@ -77,3 +78,24 @@ def test_scales_as_checkpoints_have_them():
         cb.Quantized(data, scales, "fp8_1x128", scale_layout="linear")
     with pytest.raises(ValueError, match="multiples of 128"):
         weight[100:]
+
+
+@pytest.mark.parametrize("order", ["columns", "rows", "unaligned"])
+def test_scales_in_any_order_serve_groups_that_start_at_any_row(chip, order):
+    with chip("sm90", sms=2) as device:
+        torch.manual_seed(0)
+        x, w = cb.quantize(torch.randn(300, 640) * torch.rand(300, 1), "fp8_1x128"), torch.randn(3, 64, 640)
+        w, ends = cb.quantize(w, "fp8_128x128"), (67, 198, 300)
+        assert x.scales.stride() == (1, 300)
+        wanted = torch.cat(
+            [a @ b.T for a, b in zip(x.dequantize().tensor_split(ends[:2]), w.dequantize(), strict=True)]
+        )
+        scales = x.scales.to(device)
+        if order != "columns":
+            scales = (
+                scales.contiguous() if order == "rows" else scales.new_empty(5, 301)[:, 1:].T.copy_(scales)
+            )
+        x = cb.Quantized(x.data.to(device), scales, "fp8_1x128", scale_layout="linear")
+        gemm = cb.build_gemm(arch="sm90", **DEEPSEEK, d="f32", group_by="m", tile=(64, 64, 128))
+        found = gemm(x, w.to(device).mT, offs=torch.tensor(ends, dtype=torch.int32, device=device))
+        torch.testing.assert_close(found.cpu(), wanted, atol=0.05, rtol=1e-3)

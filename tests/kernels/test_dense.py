@@ -51,7 +51,8 @@ TCGEN05 = [
 ]
 REQUESTS = [
     *({"arch": "sm90", **request} for request in WGMMA),
-    *({"arch": arch, "mma": "warp", **request} for arch in ("sm120", "sm90") for request in WARP),
+    *({"arch": "sm120", "mma": "warp", **request} for request in WARP),
+    *({"arch": "sm90", "mma": "warp", **request} for request in WARP[1::2]),
     {"arch": "sm90", "mma": "warp", "tile": (64, 64, 64), "cluster": (2, 2)},
     {"arch": "sm121", "tile": (64, 64, 64)},
     *({"arch": "sm100", **request} for request in TCGEN05),

@@ -1,24 +1,10 @@
 """Epilogue expressions, schedulers and groups: each with every mainloop, and with each other."""
 
 import pytest
-from proving import label, prove
+from proving import MAINLOOPS, NT, label, prove, tagged
 
 from cutebuild.testing.expressions import EXPRESSIONS
 
-NT = {"layout_a": "col", "layout_b": "row"}
-MAINLOOPS = [
-    {"arch": "sm90", "tile": (128, 64, 64), "cluster": (2, 1)},
-    {"arch": "sm90", "schedule": "KernelTmaWarpSpecializedPingpong", "tile": (64, 96, 32), "cluster": (1, 1)},
-    {"arch": "sm90", "mma": "warp", "tile": (64, 64, 32)},
-    {"arch": "sm120", "schedule": "KernelTmaWarpSpecializedPingpong", "tile": (32, 64, 32)},
-    {"arch": "sm100", "tile": (128, 64, 32), "cluster": (1, 2)},
-    {
-        "arch": "sm100",
-        "schedule": "KernelTmaWarpSpecialized2SmSm100",
-        "tile": (128, 64, 32),
-        "cluster": (2, 1),
-    },
-]
 OPTIONS = [
     {"epilogue": EXPRESSIONS["row_scales"], "scheduler": "stream_k", "swap_ab": True, "bias": "f32"},
     {"epilogue": EXPRESSIONS["residual"], "split_k": 3, "raster": "m", "swizzle": 2},
@@ -38,6 +24,7 @@ OPTIONS = [
     {"epilogue": EXPRESSIONS["reglu"], "scheduler": "stream_k", "layout_c": "col"},
     {"epilogue": "geglu", "layout_b": "row", "c": "f32"},
 ]
+IN_EVERY_RUN = [3, 5, 1, 0, 2, 1, 0, 5, 4, 3, 2, 4]  # each option's mainloop
 PARTICULAR = [
     {"arch": "sm90", "tile": (128, 128, 64), "cluster": (1, 1), "split_k": 2, "reduction": "cluster"},
     {**MAINLOOPS[0], "split_k": 3, "reduction": "cluster", "epilogue": "swiglu"},
@@ -54,18 +41,12 @@ PARTICULAR = [
 ]
 
 
-def tagged(request):
-    if "group_by" in request and "schedule" in request:
-        return request | {"schedule": request["schedule"].replace("Kernel", "KernelPtrArray")}
-    return request
-
-
 def cases():
-    """Each option runs with two of the mainloops in every test run, and with the others in the sweep."""
+    """Each option runs with one of the mainloops in every test run, and with the others in the sweep."""
     for i, options in enumerate(OPTIONS):
         for j, mainloop in enumerate(MAINLOOPS):
             request = tagged(mainloop | options)
-            marks = () if (i + j) % 3 == 0 else pytest.mark.sweep
+            marks = () if j == IN_EVERY_RUN[i] else pytest.mark.sweep
             yield pytest.param(i + j, request, id=label(request), marks=marks)
     yield from (pytest.param(i, tagged(request), id=label(request)) for i, request in enumerate(PARTICULAR))
 

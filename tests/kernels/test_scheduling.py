@@ -64,3 +64,21 @@ def test_rows_loaded_in_place_of_those_past_the_edge_count_for_nothing(chip):
         gemm = cb.build_gemm(**SMALL, epilogue=fused)
         gemm(Operands(device).matrix(a, "bf16", "row"), b.bfloat16().T, keep=keep, largest=largest)
         assert torch.equal(largest, torch.tensor(16.0, device=device))
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"arch": "sm100", "d": "mxfp8", "layout_d": "col", "tile": (128, 64, 16)},
+        {"arch": "sm120", "d": "mxfp8", "layout_d": "col", "tile": (64, 64, 16), "swap_ab": True},
+        {"arch": "sm120", "sparse": True, "tile": (64, 64, 128)},
+        pytest.param({"arch": "sm120", "sparse": True, "tile": (128, 256, 64)}, marks=pytest.mark.sweep),
+        pytest.param({"arch": "sm100", "sparse": True, "tile": (128, 64, 128)}, marks=pytest.mark.sweep),
+    ],
+    ids=label,
+)
+def test_a_count_of_rows_moves_no_scales_or_metadata(chip, request_):
+    """Their layouts follow from the tensor's own M."""
+    with chip(request_["arch"]) as device:
+        count = torch.tensor([40], dtype=torch.int32, device=device)
+        assert_correct(cb.build_gemm(**request_, valid_rows=True), (288, 136, 256, 1), valid_rows=count)

@@ -12,9 +12,11 @@ from proving import label
 import cutebuild as cb
 from cutebuild.runtime.compile import compile_program
 from cutebuild.runtime.program import GemmProgram
+from cutebuild.spec import geometry
 
 WIDE_FENCE = r"\bMEMBAR\.\w+\.(?!CTA)|\bCCTL\.IVALL|\bUCGABAR|ERRBAR"
 WIDENED_STORE = r"\bSTS\.128\b"
+TMEM_LOAD = r"\bLDTM\b"
 WEIGHT_ONLY, DECODE = {"a": "bf16", "b": "int4"}, {"problem": (16, 4096, 14336)}
 BLOCKWISE = {"a": "fp8_1x128", "b": "fp8_128x128"}
 QUICK = [
@@ -46,14 +48,18 @@ ALL = [
 ]
 
 
-def fences(plan, cubin):
+def fences(plan, cubin, kind=WIDE_FENCE):
     listing, markers = sass.Listing(cubin), [sass.MMA, sass.LOAD]
-    if plan.widened and plan.mma != "warp":
+    if geometry.converted_columns(plan):
+        markers.append(sass.TMEM_STORE)
+    elif any(geometry.converted_tile(plan, x) for x in "ab"):
         markers.append(WIDENED_STORE)
+    if plan.mma == "tcgen05" and geometry.scales_int4_sums(plan):
+        markers.append(TMEM_LOAD)
     loops = [listing.innermost_loops(marker) for marker in markers]
     assert all(loops)
     inside = (listing.code[at] for each in loops for loop in each for at in loop)
-    return {text for text in inside if re.search(WIDE_FENCE, text)}
+    return {text for text in inside if re.search(kind, text)}
 
 
 @pytest.mark.parametrize(
@@ -64,6 +70,21 @@ def fences(plan, cubin):
 def test_a_default_kernel_has_no_wide_fence_in_a_stage(request_):
     gemm = cb.build_gemm(**request_)
     assert fences(gemm.plan, gemm.cubin) == set()
+
+
+def test_converting_into_tensor_memory_takes_no_membar_at_all():
+    gemm = cb.build_gemm(arch="sm100", **WEIGHT_ONLY, **DECODE)
+    assert gemm.plan.parts.mma.name == "TmemAUmma"
+    assert fences(gemm.plan, gemm.cubin, "MEMBAR") == set()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [{}, DECODE], ids=["large", "decode"])
+@pytest.mark.parametrize("b", ["int4", "int4_96"])
+def test_int4_on_sm100s_fp8_mma_takes_no_membar_at_all(b, size):
+    gemm = cb.build_gemm(arch="sm100", a="e4m3", b=b, **size)
+    assert gemm.plan.widened == "e4m3"
+    assert fences(gemm.plan, gemm.cubin, "MEMBAR") == set()
 
 
 def test_a_release_to_the_cluster_would_be_found(monkeypatch):

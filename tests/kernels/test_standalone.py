@@ -112,6 +112,56 @@ def test_batches_layouts_and_a_second_run(chip, arch):
         assert torch.equal(d, 0.5 * product(a, b.mT, torch.float32) + 2 * c)
 
 
+class BlockwiseWeight:
+    """One tile. With the weight as B, the kernel puts A in the stages itself."""
+
+    def __init__(self, **request):
+        self.mainloop, self.epilogue = cb.build_mainloop(**request), cb.build_epilogue(**request)
+        self.resident = request["a"] == "bf16"
+
+    def params(self, x, codes, scales, d):
+        w = cute.make_tensor(
+            cute.make_ptr(
+                cutlass.Float8E4M3FN, codes.iterator.toint(), cutlass.AddressSpace.gmem, assumed_align=16
+            ),
+            codes.layout,
+        )
+        if self.resident:
+            return self.mainloop.params(None, w, b_scales=scales), self.epilogue.params(d)
+        return self.mainloop.params(w, x, a_scales=scales), self.epilogue.params(d)
+
+    @cute.jit
+    def __call__(self, x, codes, scales, d, stream):
+        self.kernel(*self.params(x, codes, scales, d), x).launch(
+            grid=(1, 1, 1), block=(self.mainloop.threads, 1, 1), stream=stream
+        )
+
+    @cute.kernel
+    def kernel(self, first, second, x):
+        smem = cutlass.memory.SmemAllocator()
+        mainloop = self.mainloop.bind(first, smem.allocate(self.mainloop.smem_bytes, 1024))
+        epilogue = self.epilogue.bind(second, smem.allocate(self.epilogue.smem_bytes, 1024))
+        if cutlass.const_expr(self.resident):
+            row, a = cute.arch.thread_idx()[0], mainloop.smem_a
+            if row < 128:
+                for k in range(256):
+                    a[row, k] = x[row, k]
+        mainloop.run((0, 0), epilogue.store)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("weight", "ab")
+def test_a_blockwise_weight(chip, weight):
+    request = {"arch": "sm100", "a": "bf16", "b": "bf16", "d": "f32", "tile": (128, 128, 128), "stages": 2}
+    with chip("sm100") as device:
+        x, w = small(128, 256, device=device), small(128, 256, device=device)
+        scales, d = torch.tensor([[0.5, 2]], device=device), torch.empty(128, 128, device=device)
+        codes = w.to(torch.float8_e4m3fn).view(torch.uint8)
+        launch(BlockwiseWeight(**request | {weight: "fp8_128x128"}), [x, codes, scales, d], "sm100")
+        wanted = x.float() @ (w.float() * scales.repeat_interleave(128, 1)).T
+        assert torch.equal(d, wanted if weight == "b" else wanted.T)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

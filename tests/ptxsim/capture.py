@@ -217,8 +217,12 @@ class _Recorder:
         if "non_exec_tiled_tma" in kind:
             return self.tensor_map(value.owner.operation, sharers)
         if kind.startswith("!cute.tiled_mma"):
-            if value.owner.operation.name not in ("cute.make_tiled_mma", "cute.static"):
-                raise Unsupported("a TiledMma whose fields were set on the host")
+            while (op := value.owner.operation).name not in ("cute.make_tiled_mma", "cute.static"):
+                if not op.name.endswith("set_value") or "constant false" not in str(
+                    _raw(op.operands[1]).owner
+                ):
+                    raise Unsupported(f"a TiledMma whose fields were set on the host, by {op.name}")
+                value = _raw(op.operands[0])
             return (
                 bytes if re.search(r"sm10\d\.mma|sm90\.mma|mma_bs", kind) else None
             )  # its state is all zero

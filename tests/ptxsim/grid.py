@@ -18,7 +18,11 @@ from ptxsim.program import Program
 if TYPE_CHECKING:
     from ptxsim.world import World
 
-_SHARED_CAPACITY = {9: 232448, 10: 232448, 12: 101376}  # by the chip's major version
+_SHARED_CAPACITY = (
+    {80: 166912, 107: 334848}
+    | dict.fromkeys((86, 89, 120, 121), 101376)
+    | dict.fromkeys((90, 100, 103, 110), 232448)
+)
 
 
 class Grid:
@@ -61,7 +65,7 @@ class Grid:
             )
         require(math.prod(larger) <= 16, f"a cluster of {math.prod(larger)} CTAs")
         size = self.program.dynamic_shared - SHARED_BASE + launch.smem_bytes
-        capacity = _SHARED_CAPACITY[int(self.program.target[3:].rstrip("af")) // 10]
+        capacity = _SHARED_CAPACITY[int(self.program.target[3:].rstrip("af"))]
         require(
             size <= capacity, f"{size} bytes of shared memory, where {self.program.target} has {capacity}"
         )

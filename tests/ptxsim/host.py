@@ -54,7 +54,7 @@ _COPIES = ("cuda.cast", "cute.assume", "llvm.inttoptr", "cute.inttoptr", "builti
 _POINTERS = ("cute.make_view", "cute.get_iter", "cute.ptrtoint")  # a tensor of static layout is its address
 _IGNORED = (
     *("cuda.result.assert_success", "cuda.return_if_error", "func.return", "cute.print"),
-    *("cute.kernel_smem_size", "cuda.launch_cfg.cooperative"),
+    *("cute.kernel_smem_size", "cuda.launch_cfg.cooperative", "cuda.launch_cfg.shared_memory_mode"),
 )
 
 

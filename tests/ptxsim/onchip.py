@@ -12,12 +12,12 @@ from collections.abc import Callable
 import numpy as np
 
 from ptxsim.errors import BadAddress, Uninitialised
-from ptxsim.ordering import Clock, Stamp, conflict, report
+from ptxsim.ordering import Clock, Stamp, conflict, has_fenced_read, report
 
 SHARED_BASE = 1024  # the first KiB of shared memory is the system's
 RANK_SHIFT = 24  # a shared address is cluster rank << 24 | offset
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
-TMEM_LANES, TMEM_COLUMNS = 128, 512
+TMEM_LANES, TMEM_COLUMNS = 128, 576  # the last 64 are only for an exclusive allocation on sm_107
 _PAGE = 1024
 
 
@@ -99,7 +99,8 @@ class Memory:
         for other in region.overlaps:
             if other in reads:
                 for earlier in reads[other].values():
-                    if kind := conflict(earlier, stamp, clock, proxy):
+                    needed = 0 if proxy and has_fenced_read(earlier, clock) else proxy
+                    if kind := conflict(earlier, stamp, clock, needed):
                         raise report(
                             kind, f"a write to {self._meeting(region, other)}", earlier, "read", stamp
                         )

@@ -29,13 +29,14 @@ ROW = 32
     FENCED_THREAD,  # those two, as far as a proxy fence has shown them to the async proxy
     FENCED_COPY,
     FENCED_GLOBAL,  # ordinary accesses, as far as a proxy fence for global memory has
+    FENCED_READ,  # ordinary reads of shared memory, as far as a proxy fence for only those has
     TMEM_LOAD,
     TMEM_STORE,
     TENSOR_CORE,  # wgmma, tcgen05.mma and tcgen05.cp
     BULK_READ,  # a bulk store's reads of shared memory
     BULK_WRITE,  # and its writes
     MBARRIERS,
-) = range(0, 11 * ROW, ROW)
+) = range(0, 12 * ROW, ROW)
 AGENTS_PER_SM = 1024  # room for the two barriers of each of the 300 stages that the smallest tile gets
 PREVIOUS_GRID = AGENTS_PER_SM - 1  # the one entry that is no agent: griddepcontrol.wait has returned
 
@@ -62,6 +63,10 @@ def fence_proxy(clock: Clock, shared: bool, global_: bool) -> None:
         sms[:, FENCED_THREAD : FENCED_COPY + ROW] = sms[:, THREAD : COPY + ROW]
     if global_:
         sms[:, FENCED_GLOBAL : FENCED_GLOBAL + ROW] = sms[:, THREAD : THREAD + ROW]
+
+
+def has_fenced_read(read: Stamp, clock: Clock) -> bool:
+    return read.agent % AGENTS_PER_SM < COPY and clock.item(read.agent + FENCED_READ) >= read.time
 
 
 def conflict(earlier: Stamp, later: Stamp, clock: Clock, proxy: int) -> type[Race] | None:

@@ -28,6 +28,7 @@ from ptxsim.ranks import Ranks
 from ptxsim.world import World
 
 MAX_BYTES = 32 << 20
+emitted: set[str] = set()  # the forms of all the kernels that the product has launched in this process
 _MULTICAST_WINDOW = 1 << 56  # no address of the process is this high
 
 
@@ -149,13 +150,15 @@ class Simulator:
         if not gpu.runs(kernel.program.target):
             raise Forbidden(f"a kernel for {kernel.program.target} does not run on {gpu.arch}")
         for launch in host.launches(host_function(kernel.program), arguments, kernel.resources.registers):
-            self.execute(self.edit(kernel.ptx), launch, tensors)
+            self.execute(ptx := self.edit(kernel.ptx), launch, tensors)
+            if ptx is kernel.ptx:
+                emitted.update(self.forms)
 
     @_collector_paused()
     def execute(self, ptx: str, launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
         """Run one launch of any PTX, which may touch these tensors and no other memory."""
         code = program.load(ptx)
-        if self.arch != "sm90":
+        if int(self.arch[2:]) >= 100:
             storages = [x.untyped_storage() for x in tensors]
             for each in tensor_map.among(launch.parameters):
                 each.check_backing([range(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages])

@@ -30,9 +30,9 @@ def troublesome(shape, dtype):
 
 def poisoned_like(sample, device):
     return lambda: (
-        torch.full((sample.nbytes,), 0x7F, dtype=torch.uint8, device=device)
+        torch.full((sample.untyped_storage().nbytes(),), 0x7F, dtype=torch.uint8, device=device)
         .view(sample.dtype)
-        .view(sample.shape)
+        .as_strided(sample.shape, sample.stride())
     )
 
 

@@ -57,11 +57,20 @@ CASES = [
     case(SM90, 8, "two_shot", multimem=True, a="bf16", d="f16", split_k=2, reduction="cluster"),
     case(SM100, 2, "two_shot", multimem=True, a="nvfp4", d="f32", tile=(128, 64, 256)),
     case(SM100, 4, "one_shot", multimem=True, tile=(256, 48, 64), cluster=(2, 1)),
-    case(SM100, 8, "two_shot", split_k=2),
+    case(SM100, 8, "two_shot", marks=pytest.mark.sweep, split_k=2),
     case(SM120, 2, "two_shot", layout_d="col"),
     case(SM120, 4, "one_shot", multimem=True, tile=(64, 24, 64)),
-    case(SM120, 8, "one_shot"),
-    case(SM100 | {"arch": "sm103"}, 2, "one_shot", a="nvfp4", d="f32", tile=(128, 128, 768)),
+    case(SM120, 8, "one_shot", marks=pytest.mark.sweep),
+    case(
+        SM100 | {"arch": "sm103"},
+        2,
+        "one_shot",
+        False,
+        pytest.mark.sweep,
+        a="nvfp4",
+        d="f32",
+        tile=(128, 128, 768),
+    ),
     case(SM120 | {"arch": "sm121"}, 3, "two_shot"),
     *(
         case(base, ranks, algorithm, multimem, pytest.mark.sweep, stages=2)

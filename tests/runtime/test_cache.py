@@ -134,7 +134,7 @@ def test_the_key_has_the_source_behind_a_link(tmp_path, monkeypatch):
     digests = set()
     for text in ("x = 1", "x = 2"):
         (tmp_path / "real" / "part" / "code.py").write_text(text)
-        digests.add(cache._digest(("linked_package",), None))
+        digests.add(cache._digest(("linked_package",), ()))
     assert len(digests) == 2
 
 

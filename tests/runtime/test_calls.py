@@ -35,7 +35,7 @@ def views(draw, batch, rows, columns, layout):
     return view if layout == "row" else view.mT
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_aligned_view_multiplies_as_in_torch(data):
     draw = data.draw

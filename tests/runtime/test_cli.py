@@ -64,7 +64,7 @@ def test_an_illegal_request_exits_2_with_its_explanation(run, command):
         (["bench"], "needs a GPU"),
         (["bench", "--case", "bf61"], "did you mean 'bf16'"),
         (["bench", "--shape", "1,2"], "is not a shape"),
-        (["bench", "--build-only", "sm80"], "sm80"),
+        (["bench", "--build-only", "sm75"], "sm75"),
     ],
 )
 def test_bad_input_is_one_message(run, arguments, message):

@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cutebuild as cb
 from cutebuild import epilogue as e
+from cutebuild.ops import kernel_cache
 from cutebuild.runtime import machine
+from cutebuild.spec.expression import ACTIVATIONS, GATED_ACTIVATIONS
 
 BF16, F16, F32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 pytestmark = pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr Node")  # in torch's linearize
@@ -402,9 +405,43 @@ def test_an_eager_call_records_what_the_operator_does(shape, activation):
         torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_a_checkpoint_is_recomputed_with_or_without_the_dispatcher():
-    x, w = small(8, 16).requires_grad_(), small(32, 16, seed=1).requires_grad_()
-    with FlopCounterMode(display=False):
-        y = checkpoint(cb.linear, x, w, use_reentrant=False)
-    wanted = torch.autograd.grad(cb.linear(x, w), (x, w), like(y))
-    torch.testing.assert_close(torch.autograd.grad(y, (x, w), like(y)), wanted, rtol=0, atol=0)
+EXPERTS = small(2, 16, 8, seed=1)
+RECORDED = {  # a product, and its operands
+    "linear": (cb.linear, small(8, 16), small(32, 16, seed=1), small(32)),
+    "an f32 result": (partial(cb.matmul, out_dtype=F32), small(8, 16, dtype=F16), small(16, 8, dtype=F16)),
+    "groups of rows": (
+        lambda a, b, bias: cb.grouped_matmul(a, b, OFFS, bias=bias, activation="swiglu"),
+        *(small(4, 16), EXPERTS, small(2, 8)),
+    ),
+    "groups of K": (lambda a, b: cb.grouped_matmul(a.T, b, OFFS), small(4, 16), small(4, 8)),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", RECORDED)
+def test_repeated_calls_record_without_the_dispatcher_what_it_would(name, autocast):
+    product, *given = RECORDED[name]
+    given = [x.to(F32 if autocast else x.dtype, copy=True).requires_grad_() for x in given]
+    with torch.autocast("cpu", F16, enabled=autocast):
+        with FlopCounterMode(display=False):
+            theirs, recomputed = product(*given), checkpoint(product, *given, use_reentrant=False)
+        ours = [product(*given) for _ in range(3)]
+    assert {y.grad_fn.name() for y in ours} == {"ProductBackward"} != {theirs.grad_fn.name()}
+    wanted = theirs, torch.autograd.grad(theirs, given, like(theirs))
+    for y in (*ours, recomputed):
+        torch.testing.assert_close((y, torch.autograd.grad(y, given, like(y))), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("offs", [None, OFFS], ids=["dense", "grouped"])
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, *GATED_ACTIVATIONS])
+def test_an_activations_derivative_and_the_bias_gradient_are_in_an_epilogue(activation, offs):
+    groups = () if offs is None else (2,)
+    given = [x.requires_grad_() for x in (small(4, 16), small(*groups, 16, 12, seed=1), small(*groups, 12))]
+    a, b, bias = given
+    product = cb.matmul if offs is None else partial(cb.grouped_matmul, offs=offs)
+    y, epilogues = product(a, b, bias=bias, activation=activation), []
+    with kernel_cache.watched(lambda _, gemm, __: epilogues.append(gemm.plan.epilogue)):
+        ours = torch.autograd.grad(y, given, like(y), retain_graph=True)
+    assert len(epilogues) == 3 and epilogues[0].find("sum")
+    in_torch = torch.autograd.grad(y, given, like(y), create_graph=True)
+    torch.testing.assert_close(ours, in_torch, rtol=2**-6, atol=2**-7)

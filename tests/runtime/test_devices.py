@@ -18,6 +18,7 @@ class StandIns(machine.Cuda):
         monkeypatch.setattr(context, "_driver_probe", lambda: lambda: 0)
         monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: self.device, raising=False)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", self.streams.get, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: False, raising=False)
         monkeypatch.setattr(torch.cuda, "device", self.switched)
 
     @contextlib.contextmanager

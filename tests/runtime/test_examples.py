@@ -2,6 +2,7 @@
 
 import language_model
 import linear_layers
+import llama_block
 import nvfp4_mlp
 import pytest
 import swap_linear_layers
@@ -46,3 +47,9 @@ def test_swapped_blocks(blocks):
     with following_the_abi("sm90") as stand_in:
         assert swap_linear_layers.matches(swap_linear_layers.errors(*blocks("cpu"), backend="aot_eager"))
     assert len(stand_in.launches) == 2 * 2 * 7
+
+
+def test_llama_blocks(blocks):
+    with following_the_abi("sm90") as stand_in:
+        assert llama_block.matches(llama_block.errors(*blocks("cpu")))
+    assert len(stand_in.launches) == 2 * 4

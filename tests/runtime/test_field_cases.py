@@ -272,7 +272,7 @@ def test_what_a_call_keeps_stays_out_of_the_compilers_graph_pool(chip, monkeypat
         gemm = cb.build_gemm(arch="sm90", tile=(128, 128, 64), split_k=2, reduction="global", bias="f32")
         if device != "cuda":
             return
-        monkeypatch.setattr("cutebuild.runtime.persistent_buffers._constants", {})
+        monkeypatch.setattr("cutebuild.runtime.workspace._constants", {})
         layer = torch.library.custom_op(
             "tests::layer", lambda x: gemm(x, x.T), mutates_args=(), schema="(Tensor x) -> Tensor"
         )

@@ -75,7 +75,7 @@ def test_kernels_read_and_write_any_view(chip):
                 for start in (0.0, 1000.0):
                     top = torch.tensor(start, device=device)
                     assert torch.equal(function(x, w, before.zero_(), top), expected.relu())
-                    assert torch.equal(before, expected) and top == max(expected.max(), start)
+                    assert torch.equal(before, expected) and torch.equal(top, expected.max().clamp(min=start))
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3)])

@@ -44,7 +44,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, git_url])
+@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.sweep)])
 def test_an_installed_copy_builds(source, tmp_path, requirement):
     site = tmp_path / "site"
     run(
@@ -63,6 +63,6 @@ def test_an_installed_copy_builds(source, tmp_path, requirement):
     where = "from cutebuild import collectives as c, schedules as s; print(c.__file__); print(s.__file__)"
     for path in run(sys.executable, "-c", where, cwd=tmp_path, env=environment).splitlines():
         assert Path(path).is_relative_to(site)
-    request = ["--schedule", "KernelTmaWarpSpecialized2SmNvf4Sm100", "--json"]
+    request = ["--schedule", "KernelTmaWarpSpecialized2SmNvf4Sm100", "--tile", "256,64,256", "--json"]
     facts = json.loads(run(site / "bin" / "cutebuild", "build", *request, cwd=tmp_path, env=environment))
     assert (facts["plan"]["a"], facts["resources"]["spill_bytes"]) == ("nvfp4", 0)

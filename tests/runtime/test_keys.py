@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from abi_machine import following_the_abi, forget
+from abi_machine import following_the_abi, forget, uncompiled
 from exact import product, small
 
 import cutebuild as cb
@@ -153,3 +153,17 @@ def test_f04_building_for_belongs_to_its_thread():
         assert other.result().local_gpu().arch == "sm100"
         assert machine.current() is stand_in
     assert torch.equal(result, product(x, x.T))
+
+
+def test_a_repeated_call_into_out_is_checked_as_the_first_is():
+    x, bias = small(64, 64), small(64)
+    with following_the_abi("sm90"):
+        gemm = uncompiled(a="bf16", bias="bf16")
+        for alpha, keywords in itertools.product((2.0, 1.0, 2.0), ({}, {"bias": bias})):
+            out = torch.empty_like(x)
+            assert gemm(x, x.T, out=out, alpha=alpha, **keywords) is out and out._version == 1
+            assert torch.equal(out, gemm(x, x.T, alpha=alpha, **keywords))
+        with pytest.raises(ValueError, match="out shares memory with a"):
+            gemm(x, x.T, out=x)
+        with pytest.raises(ValueError, match="out starts 2 bytes past"):
+            gemm(x, x.T, out=x.new_empty(64 * 64 + 1)[1:].view(64, 64))

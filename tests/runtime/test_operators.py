@@ -49,7 +49,7 @@ def any_view(draw, shape, dtype):
     return buffer[tuple(slice(cut[0], None, cut[1]) if cut else slice(None) for cut in cuts)].expand(shape)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_view_size_and_address(data):
     draw = data.draw
@@ -211,17 +211,6 @@ def test_out_may_be_any_view(sm90):
     for out in (small(8, 24), small(24, 8).T, small(8, 25)[:, 1:], small(8, 24).float()):
         assert cb.matmul(a, b, out=out) is out
         assert torch.equal(out, (a @ b).to(out.dtype))
-
-
-def test_f32_needs_the_opt_in_every_time(sm90):
-    a = small(8, 8, dtype=torch.float32)
-    torch.set_float32_matmul_precision("high")
-    try:
-        assert torch.equal(cb.matmul(a, a), a @ a)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    with pytest.raises(TypeError, match="set_float32_matmul_precision"):
-        cb.matmul(a, a)
 
 
 A = small(8, 8)

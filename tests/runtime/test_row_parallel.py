@@ -1,14 +1,10 @@
 """`linear(..., group=...)`: its set-up between real processes, and its fused path on simulated ranks."""
 
-import datetime
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import two_ranks
 from ptxsim import simulating
 
 import cutebuild as cb
@@ -19,11 +15,10 @@ def small(*shape, seed=0):
     return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
-def as_one_of_two_processes(rank, store):
+def as_one_of_two_processes(rank):
     import row_parallel
     from abi_machine import following_the_abi
 
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), world_size=2, rank=rank)
     group = dist.group.WORLD
     with simulating("sm90"):
         assert row_parallel.error("cpu", 8, 131, 24) < 2**-7
@@ -48,18 +43,10 @@ def as_one_of_two_processes(rank, store):
         with torch.no_grad():
             invariant = cb.linear(x[..., own], w[:, own], bias, "relu", group=group, batch_invariant=True)
         assert torch.equal(invariant, results[1])
-    dist.destroy_process_group()
 
 
 def test_two_processes_agree_or_say_how_they_differ(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    commands = ([sys.executable, __file__, rank, tmp_path / "store"] for rank in "01")
-    processes = [
-        subprocess.Popen(each, env=environment, stderr=subprocess.PIPE, text=True) for each in commands
-    ]
-    for process in processes:
-        errors = process.communicate(timeout=600)[1]
-        assert process.returncode == 0, errors
+    for errors in two_ranks.start(__file__, tmp_path):
         assert "a GEMM and then the group's own all-reduce" in errors
 
 
@@ -127,4 +114,4 @@ def test_scale_b_does_not_replace_a_global_scale_along_k(four_ranks):
 
 
 if __name__ == "__main__":
-    as_one_of_two_processes(int(sys.argv[1]), sys.argv[2])
+    two_ranks.join(as_one_of_two_processes)

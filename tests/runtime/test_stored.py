@@ -4,6 +4,7 @@ A folder holds one of each kind of file that has its format version, as the rele
 Kernels have their manifests and no code, so the stand-in machine checks what their launch arguments mean.
 """
 
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -15,7 +16,8 @@ from abi_machine import following_the_abi
 import cutebuild as cb
 from cutebuild import epilogue as e
 from cutebuild.ops import kernel_cache
-from cutebuild.runtime import cache, quantizer
+from cutebuild.runtime import cache, jobs
+from cutebuild.schedules.select import checked
 
 STORED = Path(__file__).parents[1] / "stored" / "1"
 X, W = (((torch.arange(rows * 128) * 7) % 11 % 3 - 1).reshape(rows, 128).bfloat16() for rows in (100, 48))
@@ -58,7 +60,7 @@ def test_a_bundle(gpu, version, quantisers):
             y = cb.linear(cb.quantize(X, "e4m3"), cb.quantize(W, "e4m3", per="row"), None, activation)
             torch.testing.assert_close(y, e.evaluate(activation, X.float() @ W.T.float())["d"].bfloat16())
     assert list(kernel_cache.chosen.values()) == list(kernel_cache.bundled.values())
-    assert [job.format for job in quantizer.kernels] == quantisers
+    assert [job.format for job in jobs.kernels] == quantisers
 
 
 @pytest.mark.parametrize("version", "12")
@@ -82,3 +84,9 @@ def test_an_operand_of_a_later_format_asks_for_an_upgrade(monkeypatch, tmp_path)
         torch.save(cb.quantize(W, "nvfp4"), tmp_path / "w.pt")
     with pytest.raises(ValueError, match=r"format version 99.*upgrade cutebuild"):
         torch.load(tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_a_plan_whose_kernel_has_changed_since_is_still_built(index):
+    stored = cb.Plan.from_json(json.loads((STORED / "plans.json").read_text())[index])
+    assert checked(stored).keywords() == stored.keywords()

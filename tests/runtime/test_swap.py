@@ -70,15 +70,23 @@ def test_swapped_layers_keep_their_parameters_hooks_and_autocast(sm90):
 
 
 @pytest.mark.parametrize("swap_first", [False, True])
-def test_r50_torchao_keeps_its_layers(sm90, caplog, swap_first):
+def test_r50_torchao_keeps_its_values(sm90, swap_first):
     quantization = pytest.importorskip("torchao.quantization")
     model, x = mlp(), inputs()
     stock = copy.deepcopy(model)
     for each in (cb.swap_linear_layers(model) if swap_first else model, stock):
         quantization.quantize_(each, quantization.Float8WeightOnlyConfig(), lambda _, name: name == "0")
     close(cb.swap_linear_layers(model)(x), stock(x))
-    assert (ours(model), len(sm90.launches)) == (["2"], 1)
-    assert "left alone 0: its weight is a Float8Tensor" in caplog.text
+    assert (ours(model), len(sm90.launches)) == (["2"], 2) and isinstance(model[0], cb.QuantizedLinear)
+
+
+def test_a_torchao_tensor_that_no_format_holds_is_left_alone(sm90, caplog):
+    q, model = pytest.importorskip("torchao.quantization"), mlp()
+    weight = q.Int8Tensor.from_hp(model[0].weight.data, q.PerRow(), q.MappingType.ASYMMETRIC)
+    model[0].weight = nn.Parameter(weight, requires_grad=False)
+    wanted = model(x := inputs())
+    close(cb.swap_linear_layers(model)(x), wanted)
+    assert len(sm90.launches) == 1 and "left alone 0: its weight is a Int8Tensor" in caplog.text
 
 
 class Halved(torch.Tensor):

@@ -1,16 +1,14 @@
 """The operators on `DTensor`s, between two real processes."""
 
 import copy
-import datetime
 import itertools
-import os
-import subprocess
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import two_ranks
 from abi_machine import following_the_abi
 from torch import nn
 
@@ -100,23 +98,17 @@ def derivatives_with_a_group(rank):
 
 
 def test_two_processes(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    commands = ([sys.executable, __file__, rank, tmp_path / "store"] for rank in "01")
-    processes = [
-        subprocess.Popen(each, env=environment, stderr=subprocess.PIPE, text=True) for each in commands
-    ]
-    for process in processes:
-        errors = process.communicate(timeout=600)[1]
-        assert process.returncode == 0, errors
+    two_ranks.start(__file__, tmp_path)
 
 
-if __name__ == "__main__":
-    rank, store = int(sys.argv[1]), sys.argv[2]
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), world_size=2, rank=rank)
+def as_one_of_two_processes(rank):
     assert cb.linear and "torch.distributed.tensor" not in sys.modules  # so a compiled call must register
     with following_the_abi("sm90") as machine:
         mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
         r48_parallel_modules(machine, mesh)
         every_placement(mesh)
         derivatives_with_a_group(rank)
-    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    two_ranks.join(as_one_of_two_processes)

@@ -8,10 +8,10 @@ import torch
 from abi_machine import AbiMachine, forget, uncompiled
 
 import cutebuild as cb
-from cutebuild.bench import check, report, run, suite, timing, trial
+from cutebuild.bench import report, run, suite, timing, trial
 from cutebuild.bench.cases import CASES
 from cutebuild.ops import kernel_cache
-from cutebuild.runtime import cache, machine, parallel, quantizer
+from cutebuild.runtime import cache, jobs, machine, parallel
 from cutebuild.runtime import compile as compiler
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.testing.reference import exact
@@ -138,15 +138,15 @@ def test_a_sweep_of_m_takes_at_most_two_dozen_kernels(gpu, arch, weight):
 def test_a_bundle_serves_with_no_compiler_and_no_cache(gpu, tmp_path, monkeypatch):
     (result,) = cb.tune(X, W.T, candidates=4)
     with cb.building_for("sm90"):
-        cb.quantize(X, "nvfp4")
+        cb.quantize(X, "nvfp4"), cb.quantize(X, "fp8_1x128")
     cb.export_bundle(tmp_path / "model.bundle")
-    jobs = list(quantizer.kernels)
+    used = list(jobs.kernels)
     forget()
     monkeypatch.setenv("CUTEBUILD_CACHE_DIR", str(tmp_path / "elsewhere"))
     monkeypatch.setattr("importlib.metadata.version", lambda name: None)
     cb.load_bundle(tmp_path / "model.bundle")
     assert plan_used(gpu) == plan_used(gpu, X[:3]) == result.plan
-    assert list(quantizer.kernels) == jobs != []
+    assert list(jobs.kernels) == used != []
     with pytest.raises(RuntimeError, match="compiling it needs"):
         cb.linear(X, W, activation="relu")
 
@@ -224,7 +224,14 @@ def test_the_trial_of_the_build_command_passes_a_right_kernel_only(chip, request
         wanted = exact(gemm.plan, call)
         if not isinstance(machine.current(), machine.Absent):
             assert (
-                check.failure(gemm, trial.rotation(call, machine.Gpu(0, "", 1, "", 1 << 14))[-1], wanted)
+                trial.failure(gemm, trial.rotation(call, machine.Gpu(0, "", 1, "", 1 << 14))[-1], wanted)
                 is None
             )
-            assert check.mismatch(gemm.plan, check.run(gemm, call), wanted.roll(1, -1))
+            assert trial.mismatch(gemm.plan, trial.run(gemm, call), wanted.roll(1, -1))
+
+
+def test_the_operators_are_not_built_for_a_family():
+    with pytest.raises(ValueError, match="'sm100'"):
+        cb.building_for("sm100f")
+    with pytest.raises(ValueError, match="'sm120'"):
+        cb.build_ahead(torch.zeros(64, 64, dtype=torch.bfloat16), arch="sm120f")

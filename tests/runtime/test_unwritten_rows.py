@@ -78,6 +78,13 @@ def test_out_keeps_its_tail_and_an_older_export_is_cleared_by_the_host():
                 gemm(x, w.mT, offs=offs, out=x.new_ones(8, 32), zero_rest=True)
 
 
+def test_a_repeated_call_keeps_its_own_zero_rest():
+    x, w, offs = small(8, 64), small(2, 32, 64), ends("cpu", 3, 6)
+    with following_the_abi("sm90"):
+        for zero_rest in (False, True, False, True):
+            assert cb.grouped_matmul(x, w.mT, offs, zero_rest=zero_rest)[6:].any() != zero_rest
+
+
 def test_no_groups_and_no_k():
     with following_the_abi("sm90"):
         assert not cb.grouped_matmul(small(8, 64), small(0, 64, 32), ends("cpu")).any()

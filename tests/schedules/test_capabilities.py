@@ -9,18 +9,15 @@ import pytest
 
 import cutebuild as cb
 from cutebuild.schedules.builders import BUILDERS
-from cutebuild.spec.arch import CHIPS, Board, Capability, Chip
+from cutebuild.spec.arch import CHIPS, Board
 
 ROOT = Path(__file__).parents[2]
-SM80 = Chip(
-    "sm80", "sm_80", Capability.WARP_MMA | Capability.INT8, 166_912, Board(108, 108, 1410, 2048, 1400, 5000)
-)
 
 
 @pytest.mark.parametrize(
     ("request_", "rule", "words"),
     [
-        ({}, "loader_arch", "TMA"),
+        ({"loader": cb.collectives.TmaLoader()}, "loader_arch", "TMA"),
         ({"schedule": "KernelTmaWarpSpecializedCooperative"}, "schedule_arch", "no TMA"),
         ({"epilogue_schedule": "TmaWarpSpecialized"}, "epilogue_schedule", "TMA"),
         ({"cluster": (2, 1)}, "cluster_size", "1x1"),
@@ -34,8 +31,7 @@ SM80 = Chip(
     ],
     ids=str,
 )
-def test_a_new_row_refuses_what_it_lacks(request_, rule, words, monkeypatch):
-    monkeypatch.setitem(CHIPS, "sm80", SM80)
+def test_a_row_refuses_what_it_lacks(request_, rule, words):
     request = {"arch": "sm80", **request_}
     answer = cb.explain(**request)
     assert [each for each in answer.violations if each.rule == rule and words in each.message], answer
@@ -43,10 +39,11 @@ def test_a_new_row_refuses_what_it_lacks(request_, rule, words, monkeypatch):
 
 
 def test_a_new_row_takes_what_it_has(monkeypatch):
-    monkeypatch.setitem(CHIPS, "sm80", replace(SM80, capabilities=SM80.capabilities | Capability.TMA))
-    plan = cb.select(arch="sm80", problem=(4096, 4096, 4096))
-    assert (plan.mma, plan.cluster, plan.target) == ("warp", (1, 1, 1), "sm_80")
-    assert 101_376 < plan.smem_bytes <= SM80.smem_bytes
+    orin = replace(CHIPS["sm80"], name="sm87", target="sm_87", board=Board(16, 16, 1300, 2048, 157, 600))
+    monkeypatch.setitem(CHIPS, "sm87", orin)
+    plan = cb.select(arch="sm87", problem=(4096, 4096, 4096))
+    assert (plan.mma, plan.cluster, plan.target, plan.cp_async) == ("warp", (1, 1, 1), "sm_87", "ab")
+    assert 101_376 < plan.smem_bytes <= orin.smem_bytes
 
 
 def names_tested(path, is_name):

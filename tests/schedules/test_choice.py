@@ -3,18 +3,24 @@
 import pytest
 
 import cutebuild as cb
-from cutebuild.schedules.heuristics import cost, shortlist
+from cutebuild.schedules.heuristics import cost
 from cutebuild.schedules.heuristics.inputs import CostInputs
+from cutebuild.schedules.select import choose
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
 
 ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
 
 
+def estimate(plan, problem):
+    return cost.estimates([plan], problem)[0]
+
+
 @pytest.mark.parametrize(
     "request_",
     [
         {"arch": "sm90"},
+        {"arch": "sm90", "a": "tf32", "layout_b": "row"},
         {"arch": "sm90", "a": "e4m3", "epilogue": "swiglu"},
         {"arch": "sm90", "a": "bf16", "b": "int4"},
         {"arch": "sm100", "a": "nvfp4"},
@@ -25,16 +31,29 @@ ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
 )
 @pytest.mark.parametrize("weight", [(4096, 4096), (1280, 11008)], ids=str)
 def test_a_weight_takes_at_most_two_dozen_kernels(request_, weight):
-    assert 3 <= len({cb.select(**request_, problem=(m, *weight)) for m in ROWS}) <= 12
-    assert 3 <= len({shortlist.choose(request_, (m, *weight)) for m in ROWS}) <= 24
+    selected = [cb.select(**request_, problem=(m, *weight)) for m in ROWS]
+    assert 3 <= len(set(selected)) <= 24
+    assert [choose(request_, (m, *weight)) for m in ROWS] == selected
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
 def test_few_rows_get_a_small_tile_and_many_a_large_one(arch):
     few, many = (cb.select(arch=arch, problem=(m, 8192, 8192)) for m in (8, 8192))
     assert few.tile[int(few.swap_ab)] <= 64 <= 128 <= min(many.tile[:2])
-    assert cost.estimate(few, (8, 8192, 8192)) < cost.estimate(many, (8, 8192, 8192))
-    assert cost.estimate(many, (8192, 8192, 8192)) < cost.estimate(few, (8192, 8192, 8192))
+    assert estimate(few, (8, 8192, 8192)) < estimate(many, (8, 8192, 8192))
+    assert estimate(many, (8192, 8192, 8192)) < estimate(few, (8192, 8192, 8192))
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_experts_with_few_tokens_get_a_narrow_tile(arch):
+    plan = cb.select(arch=arch, group_by="m", epilogue="swiglu", problem=(512, 1536, 2048, 128))
+    assert plan.tile[int(plan.swap_ab)] <= 64
+
+
+@pytest.mark.parametrize("weights", ["int4", "nvfp4", "mxfp4"])
+def test_gated_experts_convert_their_weights_in_registers(weights):
+    request = {"arch": "sm90", "a": "bf16", "b": weights, "group_by": "m", "epilogue": "swiglu"}
+    assert cb.select(**request, problem=(4096, 4096, 4096, 8)).parts.mma.name == "RegisterWgmma"
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
@@ -45,7 +64,7 @@ def test_no_estimate_beats_the_hardware(arch, problem):
         max(2 * m * n * k * board.f32_sums / board.mma / board.sms, 2 * (m + n) * k / board.dram)
         / board.megahertz
     )
-    assert floor < cost.estimate(cb.select(arch=arch, problem=problem), problem) < 3 * floor + 10
+    assert floor < estimate(cb.select(arch=arch, problem=problem), problem) < 3 * floor + 10
 
 
 @pytest.mark.parametrize(
@@ -78,26 +97,16 @@ def test_sm120_sums_narrow_floats_in_f32_with_the_block_scaled_instruction(pair)
 @pytest.mark.parametrize("a", ["bf16", "e4m3"])
 def test_a_batch_invariant_kernel_sums_in_one_order_at_every_m(a):
     request = {"arch": "sm90", "a": a, "batch_invariant": True}
-    plans = [
-        choose(m)
-        for m in ROWS
-        for choose in (
-            lambda m: shortlist.choose(request, (m, 1024, 8192)),
-            lambda m: cb.select(**request, problem=(m, 1024, 8192)),
-        )
-    ]
+    plans = [choose(request, (m, 1024, 8192)) for m in ROWS]
     assert len({(plan.split_k, plan.mma, plan.swap_ab, plan.tile[2]) for plan in plans}) == 1
 
 
 def test_scales_are_no_part_of_a_rows_pitch():
     plan = cb.select(arch="sm90", a="fp8_1x128", b="fp8_128x128", tile=(128, 64, 128), cluster=(1, 1))
-    assert cost.estimate(plan, (2048, 2048, 7168)) < cost.estimate(plan, (2048, 2048, 7168 - 32))
+    assert estimate(plan, (2048, 2048, 7168)) < estimate(plan, (2048, 2048, 7168 - 32))
 
 
-@pytest.mark.parametrize(
-    "choose", [lambda request, size: cb.select(**request, problem=size), shortlist.choose]
-)
-def test_a_split_through_global_memory_needs_a_clear_gain(choose):
+def test_a_split_through_global_memory_needs_a_clear_gain():
     request = {"arch": "sm120", "a": "bf16"}
     assert choose(request, (4096, 4096, 14336)).split_k == 1
     assert choose(request, (488, 3136, 23680)).reduction == "global"
@@ -106,7 +115,7 @@ def test_a_split_through_global_memory_needs_a_clear_gain(choose):
 @pytest.mark.parametrize("layouts", [{"layout_b": "row"}, {"layout_a": "col", "layout_b": "row"}], ids=str)
 @pytest.mark.parametrize("problem", [(6609, 2896, 2112), (3072, 768, 4096), (216, 3024, 3328)], ids=str)
 def test_lines_along_m_or_n_are_not_cut_to_narrow_swizzles(layouts, problem):
-    plan = shortlist.choose({"arch": "sm90", **layouts}, problem)
+    plan = choose({"arch": "sm90", **layouts}, problem)
     assert min(geometry.operand_tile(plan, x).swizzle_bytes for x in "ab") >= 64
 
 
@@ -114,8 +123,7 @@ def test_lines_along_m_or_n_are_not_cut_to_narrow_swizzles(layouts, problem):
 @pytest.mark.parametrize("rows", [64, 256, 4096])
 def test_hopper_converts_weights_in_registers(b, rows):
     request, problem = {"arch": "sm90", "a": "bf16", "b": b}, (rows, 6144, 4096)
-    for plan in (cb.select(**request, problem=problem), shortlist.choose(request, problem)):
-        assert plan.parts.mma.name == "RegisterWgmma"
+    assert choose(request, problem).parts.mma.name == "RegisterWgmma"
 
 
 @pytest.mark.parametrize("types", [{"a": "int4", "b": "bf16"}, {"a": "bf16", "b": "int4"}], ids=str)

@@ -4,23 +4,8 @@ import pytest
 from configs import as_request, rows
 
 import cutebuild as cb
-from cutebuild import rules
-from cutebuild.schedules.type_names import CPP_NAMES, format_name
-from cutebuild.spec.formats import FORMATS
 
 pytestmark = pytest.mark.ground_truth
-
-
-def is_below_16_bytes(row):
-    element = CPP_NAMES[FORMATS[format_name(row["a"])].element]
-    return row["align_a"] * rules.sizeof_bits(element) < 128
-
-
-# What the C++ accepts and `select` does not: the reason, the rows, and the rule that must refuse them.
-EXCEPTIONS = [
-    ("SIMT kernels use no tensor cores", lambda row: row["op_class"] == "OpClassSimt", "no_kernel"),
-    ("CUTLASS loads these with cp.async; every mainloop here is fed by TMA", is_below_16_bytes, "align_a"),
-]
 
 
 def broken_rules(request):
@@ -32,22 +17,15 @@ def accepted_by_cpp(folder, table):
 
 
 def excepted(row):
-    return next((exception for exception in EXCEPTIONS if exception[1](row)), None)
+    """SIMT kernels use no tensor cores."""
+    return row["op_class"] == "OpClassSimt"
 
 
 @pytest.mark.parametrize("table", ["legal_configs", "builder_results", "doc_configs"])
 def test_what_the_cpp_accepts_is_accepted(ground_truth, table):
     for row in accepted_by_cpp(ground_truth, table):
         broken = broken_rules(as_request(row))
-        if exception := excepted(row):
-            assert exception[2] in broken, (exception[0], row)
-        else:
-            assert broken == [], row
-
-
-def test_no_exception_is_idle(ground_truth):
-    found = {excepted(row) for row in rows(ground_truth, "legal_configs")}
-    assert found == {None, *EXCEPTIONS}
+        assert "schedule_arch" in broken if excepted(row) else broken == [], row
 
 
 def test_the_instruction_is_the_cpps_with_at_least_its_stages(ground_truth):
@@ -61,7 +39,10 @@ def test_the_instruction_is_the_cpps_with_at_least_its_stages(ground_truth):
 
 def test_what_the_cpp_rejects_is_refused_until_it_is_mended(ground_truth):
     for row in rows(ground_truth, "rejected_configs"):
-        assert broken_rules(as_request(row)), row
+        answer = cb.explain(**as_request(row))
+        assert not answer.legal or (answer.plan.cp_async and row["arch"] == "Sm120"), (
+            row
+        )  # its builder has only TMA
         if not excepted(mended := row | row["compiles_with"]):
             assert broken_rules(as_request(mended)) == [], row
 

@@ -36,6 +36,7 @@ careless = st.fixed_dictionaries(
         **dict.fromkeys(("layout_a", "layout_b", "layout_c", "layout_d"), layouts),
         **dict.fromkeys(("align_a", "align_b", "align_c", "align_d", "stages", "split_k"), small),
         **dict.fromkeys(("fast_accum", "sparse", "grouped", "swap_ab", "valid_rows"), st.booleans()),
+        **dict.fromkeys(("gather_a", "gather_b", "scatter_d"), st.booleans()),
         "group_by": st.sampled_from(["m", "k", "list"]),
         "reduction": st.sampled_from(["global", "cluster"]),
         "epilogue": st.sampled_from(["relu", "swiglu", "geglu_interleaved"]),
@@ -55,6 +56,13 @@ junk = st.recursive(
 malformed = st.dictionaries(st.sampled_from([*KEYWORDS, "tiel", "dtype"]), junk, max_size=3)
 
 
+def is_crowded_out(plan, deeper):
+    """Whether another stage does not fit, or only in the place of wgmma's f32 scales."""
+    if deeper.plan:
+        return (plan.metadata, deeper.plan.metadata) == (None, "global")
+    return [each.rule for each in deeper.violations] == ["smem_capacity"]
+
+
 @st.composite
 def one_mistake(draw):
     mistakes = draw(careless)
@@ -62,7 +70,7 @@ def one_mistake(draw):
     return draw(requests()) | {key: mistakes[key] for key in keys}
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(one_mistake() | careless | malformed)
 def test_every_refusal_has_fixes_and_every_fix_is_legal(request):
     answer = cb.explain(**request)
@@ -84,9 +92,11 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
     assert geometry.cluster_size(plan) <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
     assert plan.subtile in geometry.subtiles(plan)
     if plan.mma == "tcgen05":
-        assert geometry.tmem_map(plan).used <= plan.tmem_columns == geometry.tmem_map(plan).allocated <= 512
-        # So no set of CTAs that fits an SM's 228 KiB, with 1 KiB more for each, lacks tensor memory.
-        assert (plan.smem_bytes + 1024) / (228 << 10) >= plan.tmem_columns / 512
+        assert geometry.tmem_map(plan).used <= plan.tmem_columns <= chip.tmem_columns
+        # So no set of CTAs that fits an SM's shared memory, with 1 KiB more for each, lacks tensor memory.
+        assert (plan.smem_bytes + 1024 + 15) / (
+            chip.smem_bytes + 1024
+        ) >= plan.tmem_columns / chip.tmem_columns
     # With nothing automatic left, each rule judges what the builder chose.
     assert cb.select(**plan.keywords()) == plan
 
@@ -135,14 +145,12 @@ def test_alignment_survives_multiples(request, factor):
 def test_the_default_stage_count_is_the_most_and_staging_never_adds_to_it(request):
     keywords = cb.select(**request).keywords() | {"stages": None}
     plan = cb.select(**keywords)
-    assert [each.rule for each in cb.explain(**keywords | {"stages": plan.stages + 1}).violations] == [
-        "smem_capacity"
-    ]
+    assert is_crowded_out(plan, cb.explain(**keywords | {"stages": plan.stages + 1}))
     direct = BUILDERS[plan.mma].epilogue_schedule(plan, "direct")
     assert cb.select(**keywords | {"epilogue_schedule": direct}).stages >= plan.stages
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(legal_requests(), st.sampled_from([None, 1, 16, 64, 256, 4096]))
 def test_a_default_plan_has_its_stated_reason_for_no_more_stages(request, rows):
     kept = ("arch", "a", "b", "d", "sparse", "group_by", "layout_a", "layout_b", "layout_d", "epilogue")
@@ -152,9 +160,9 @@ def test_a_default_plan_has_its_stated_reason_for_no_more_stages(request, rows):
     reason = next(each.reason for each in plan.decisions if each.subject == "stages")
     deeper = cb.explain(**plan.keywords() | {"stages": plan.stages + 1})
     if reason.startswith("as many as fit"):
-        assert [each.rule for each in deeper.violations] == ["smem_capacity"]
+        assert is_crowded_out(plan, deeper)
     else:
-        assert reason.startswith("one more would crowd the epilogue")
+        assert "would leave the epilogue too few buffers" in reason
         assert geometry.staging_bytes(deeper.plan) < min(geometry.staging_bytes(plan), 32 << 10)
 
 

@@ -15,6 +15,9 @@ ONE_SM, TWO_SM, NVF4 = f"{TMA}1SmSm100", f"{TMA}2SmSm100", f"{TMA}2SmNvf4Sm100"
 GROUPED = "KernelPtrArrayTmaWarpSpecialized2SmSm100"
 SPARSE = "KernelSparseTmaWarpSpecialized2SmSm100"
 SM90, SM100, SM103, SM120 = ({"arch": f"sm{number}"} for number in (90, 100, 103, 120))
+TF32 = SM90 | {"a": "f32"}
+SWAPPED_HALVES = {"swap_ab": True, "epilogue": "swiglu"}
+GATHER, ALONG_K = SM90 | {"gather_a": True}, {"group_by": "k", "layout_a": "col", "layout_b": "row"}
 
 GATE, UP = sides(ACC, interleaved=False)
 ROW = Expr("load", name="x", dtype="f32", axes="n")
@@ -32,7 +35,11 @@ CASES = [
     ("unknown_name", SM90 | {"epilogue": "gleu"}, "did you mean", None),
     ("bad_value", SM90 | {"tile": (128, 128)}, "not of the form (M, N, K)", None),
     ("bad_value", SM90 | {"stages": 2.5}, "2.5 is not an integer", None),
-    ("no_kernel", {"schedule": f"{TMA}1SmPlanarComplexSm100"}, "no kernel yet for complex", None),
+    ("loader_types", {"schedule": "KernelWarpSpecialized1SmSm100", "a": "e2m1"}, "unpacked by TMA", None),
+    ("fast_fp32", SM100 | {"a": "bf16", "fast_fp32": True}, "two f32 or two c64", None),
+    ("complex_types", SM100 | {"conj_a": True}, "not complex", {"conj_a": False}),
+    ("complex_form", SM100 | {"a": "c64", "epilogue": "relu"}, "in one pass", None),
+    ("sparse_terms", SM100 | {"a": "c64", "sparse": True}, "dense", {"sparse": False}),
     ("schedule_kind", {"schedule": f"{TMA}Sm100"}, "is a dispatch policy", None),
     ("schedule_arch", SM90 | {"schedule": ONE_SM}, "no tcgen05", {"schedule": f"{TMA}Cooperative"}),
     (
@@ -67,7 +74,17 @@ CASES = [
     ("scale_formats", SM100 | {"a": "nvfp4", "b": "mxfp4"}, "one scale type", {"b": "nvfp4"}),
     ("operand_layout", {"schedule": NVF4, "layout_b": "row"}, "cannot transpose", {"layout_b": "col"}),
     ("operand_layout", SM90 | {"a": "e4m3", "layout_a": "col"}, "only 16-bit", {"layout_a": "row"}),
-    ("align_a", SM100 | {"align_a": 4}, "multiple of 8 elements", {"align_a": 8}),
+    ("operand_layout", TF32 | {"layout_b": "row", "swap_ab": False}, "only as its A", {"layout_b": "col"}),
+    ("operand_layout", TF32 | {"layout_a": "col", "layout_b": "row"}, "only as its A", {"layout_b": "col"}),
+    ("operand_layout", TF32 | {"layout_a": "col", "mma": "warp"}, "only 16-bit", {"layout_a": "row"}),
+    (
+        "operand_layout",
+        TF32 | {"layout_b": "row", "tile": (32, 64, 32)},
+        "warp MMA",
+        {"tile": (128, 256, 32)},
+    ),
+    ("tile_k", TF32 | {"layout_a": "col", "tile": (64, 64, 24)}, "while another", {"tile": (64, 64, 32)}),
+    ("align_a", SM100 | {"align_a": 1}, "multiple of 2 elements", {"align_a": 2}),
     ("align_b", SM100 | {"a": "mxfp8", "b": "mxfp4", "align_b": 32}, "runs of 128", {"align_b": 128}),
     (
         "align_d",
@@ -139,9 +156,16 @@ CASES = [
     ("cluster_size", SM120 | {"split_k": 2, "reduction": "cluster", "tile": (32, 64, 64)}, "2 layers", None),
     ("fallback_cluster", SM90 | {"fallback_cluster": (1, 1)}, "one size only", {"fallback_cluster": None}),
     ("fallback_cluster", {"schedule": TWO_SM, "fallback_cluster": (2, 1)}, "smaller", {"cluster": (4, 1, 1)}),
-    ("swap_ab", SM90 | {"swap_ab": True, "epilogue": "swiglu"}, "different rows", {"swap_ab": False}),
-    ("swap_ab", SM90 | {"swap_ab": True, "valid_rows": True}, "counts the rows", {"swap_ab": False}),
-    ("align_a", SM90 | {"swap_ab": True, "align_a": 4}, "exchanged", {"align_a": 8}),
+    ("swap_ab", SM90 | SWAPPED_HALVES | {"layout_b": "row"}, "contiguous along K", {"layout_b": "col"}),
+    ("swap_ab", SM90 | SWAPPED_HALVES | {"sparse": True}, "metadata", {"swap_ab": False}),
+    ("swap_ab", SM100 | SWAPPED_HALVES | {"a": "nvfp4"}, "atoms of nvfp4 scales", {"swap_ab": False}),
+    (
+        "group_layout",
+        SM90 | {"swap_ab": True, "group_by": "m", "layout_d": "col"},
+        "layout_d='row'",
+        {"layout_d": "row"},
+    ),
+    ("align_a", SM90 | {"swap_ab": True, "align_a": 1}, "exchanged", {"align_a": 2}),
     (
         "operand_layout",
         SM90 | {"swap_ab": True, "a": "s8", "layout_b": "row"},
@@ -154,6 +178,23 @@ CASES = [
         "must be 256",
         {"tile": (256, 256, 256)},
     ),
+    ("index_form", GATHER | {"group_by": "list"}, "take no index vectors", {"group_by": "m"}),
+    ("index_form", GATHER | {"all_reduce": "two_shot", "ranks": 2}, "with an all-reduce", None),
+    ("index_form", GATHER | {"sparse": True}, "metadata of a sparse A", {"sparse": False}),
+    ("index_form", SM90 | {"gather_b": True}, "group_by='k', not None", ALONG_K),
+    (
+        "index_form",
+        SM90 | ALONG_K | {"gather_b": True, "epilogue": "swiglu"},
+        "in halves",
+        {"epilogue": None},
+    ),
+    ("index_layout", GATHER | {"layout_a": "col", "swap_ab": True}, "reads whole rows", {"layout_a": "row"}),
+    ("index_layout", SM90 | {"scatter_d": True, "layout_d": "col"}, "writes whole rows", {"layout_d": "row"}),
+    ("gather_type", GATHER | {"a": "f32"}, "TMA rounds f32", {"a": "bf16"}),
+    ("gather_type", GATHER | SM100 | {"a": "mxfp4", "b": "mxfp8"}, "TMA unpacks", {"a": "mxfp8"}),
+    ("gather_type", GATHER | {"a": "s4", "b": "bf16"}, "stand for -8", {"a": "int4_row"}),
+    ("gather_type", GATHER | {"a": "fp8_128x128"}, "128 rows share each scale", {"a": "fp8_1x128"}),
+    ("gather_type", GATHER | {"a": "fp8_1x128", "b": "bf16"}, "format of a weight", {"a": "bf16"}),
     ("epilogue_expression", fused(call("erf", ACC)), "is no operation", {"epilogue": None}),
     ("epilogue_expression", fused(ROW + 1), "does not use acc", None),
     ("epilogue_type", fused(call("cast", ACC, dtype="e2m1")), "on sm90 it takes", None),

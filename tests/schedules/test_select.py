@@ -18,7 +18,7 @@ TWO_SM = f"{TMA}2SmSm100"
 @pytest.mark.parametrize(
     ("key", "resolved", "spellings"),
     [
-        ("arch", "sm100", ["Sm100", "sm_100a", "sm_100f", "cutlass::arch::Sm100", 100, (10, 0), "10.0"]),
+        ("arch", "sm100", ["Sm100", "sm_100a", "cutlass::arch::Sm100", 100, (10, 0), "10.0"]),
         ("schedule", TWO_SM, [f"cutlass::gemm::{TWO_SM}", TWO_SM.lower(), getattr(schedules, TWO_SM)]),
         ("a", "e4m3", ["E4M3", "float_e4m3_t", "cutlass::float_e4m3_t", "torch.float8_e4m3fn"]),
         ("a", "nvfp4", ["NVFP4", "nv_float4_t<float_e2m1_t>", "cute::tuple<float_e2m1_t, float_ue4m3_t>"]),
@@ -69,7 +69,8 @@ def test_the_plan_says_that_f32_multiplies_as_tf32():
         (None, f"{TMA}Nvf4Sm120", "sm120"),
         ("sm121", f"{TMA}Pingpong", "sm121"),
         (None, f"{TMA}Pingpong", None),
-        ("sm80", None, None),
+        ("sm80", None, "sm80"),
+        ("sm75", None, None),
     ],
 )
 def test_the_default_chip_is_the_local_one_and_else_the_tags(monkeypatch, here, schedule, arch):

@@ -187,6 +187,10 @@ def sm100_scaled(problem, arrays, pointers, stream, tile, cluster=(1, 1), operat
             "cutlass.kernels.rubin.gemm.base.blackwell_blockscaled_dense_gemm_persistent"
         )
         kind = module.Sm100BlockScaledPersistentDenseGemmKernel
+    return call_scaled(kind(problem.scale[1], tile, cluster), problem, pointers, stream)
+
+
+def call_scaled(kernel, problem, pointers, stream):
     modes = cute.nvgpu.OperandMajorMode
     layouts = (
         *(modes.K if x == "k" else modes.MN for x in problem.majors[:2]),
@@ -194,9 +198,23 @@ def sm100_scaled(problem, arrays, pointers, stream, tile, cluster=(1, 1), operat
     )
     a, b, d, a_scales, b_scales = pointers
     size = tuple(map(cutlass.Int32, problem.size))
-    kernel = kind(problem.scale[1], tile, cluster)
     kernel(a, b, a_scales, b_scales, d, layouts, size, CLUSTERS, stream)
     return kernel
+
+
+def sm107(problem, arrays, pointers, stream, tile, instruction_k, cluster=(1, 1)):
+    module = importlib.import_module("cutlass.kernels.rubin.gemm.base.dense_gemm_persistent")
+    instruction = (*tile[:2], instruction_k)
+    kernel = module.SM107PersistentDenseGemmKernel(
+        accumulator(problem), tile[0] == 256, tile, instruction, cluster, True
+    )
+    kernel(*(x.tensor(p, (1, 2, 0)) for x, p in zip(arrays, pointers, strict=True)), CLUSTERS, stream)
+
+
+def sm107_scaled(problem, arrays, pointers, stream, tile, instruction_k, cluster=(1, 1)):
+    module = importlib.import_module("cutlass.kernels.rubin.gemm.base.dense_blockscaled_gemm_persistent")
+    kind = module.Sm107BlockScaledPersistentDenseGemmKernel
+    call_scaled(kind(problem.scale[1], (*tile[:2], instruction_k), tile, cluster), problem, pointers, stream)
 
 
 def sm90(problem, arrays, pointers, stream, tile, cluster=(1, 1)):
@@ -310,6 +328,25 @@ CASES = {
             Problem(SCALED, "e3m2", "e5m2", scale=MX),
             partial(quack, chip=100, tile=(256, 128), cluster=(2, 1, 1)),
         ),
+    },
+    "sm_107a": {
+        "fp8-k64": (Problem(SCALED, "e4m3", "e5m2"), partial(sm107, tile=(128, 128, 128), instruction_k=64)),
+        "fp8-k64-2sm-mn-major": (
+            Problem(SCALED, "e4m3", majors="mnn"),
+            partial(sm107, tile=(256, 256, 128), instruction_k=64, cluster=(2, 1)),
+        ),
+        **{
+            f"{name}-n{n}{'-2sm' * (m == 256)}": (
+                Problem(SCALED, element, scale=scale),
+                partial(sm107_scaled, tile=(m, n, 2 * k), instruction_k=k, cluster=(m // 128, 1)),
+            )
+            for name, element, scale, k in (
+                ("mxfp8", "e4m3", MX, 64),
+                ("mxfp4", "e2m1", MX, 128),
+                ("nvfp4", "e2m1", NVFP4, 128),
+            )
+            for m, n in ((128, 64), (128, 128), (256, 192), (256, 256))
+        },
     },
     "sm_120a": {
         "f16": (Problem(EVEN, d="bf16"), partial(quack, chip=120, tile=(128, 128))),

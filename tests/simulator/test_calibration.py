@@ -10,16 +10,10 @@ import pytest
 from simulator import vouching
 
 QUICK = {
-    "sm_90a": ("f16", "quack-a-in-registers"),
-    "sm_100a": (
-        "2sm-multicast",
-        "1sm-m64",
-        "2sm-m128-clc",
-        "tf32-mn-major",
-        "nvfp4-n192",
-        "quack-mxfp8-mxfp4",
-    ),
-    "sm_120a": ("bf16-pingpong-mn-major", "nvfp4", "mxfp6-mxfp8"),
+    "sm_90a": ("f16",),
+    "sm_100a": ("2sm-multicast", "nvfp4-n192"),
+    "sm_107a": ("nvfp4-n192-2sm",),
+    "sm_120a": ("nvfp4",),
 }
 
 

@@ -32,8 +32,9 @@ KERNELS = {
         "tile": (256, 64, 256),
         "cluster": (2, 2),
     },
+    "tmem_a": {**COMMON, "arch": "sm100", "a": "int4", "b": "bf16", "tile": (128, 16, 64), "stages": 4},
 }
-SIZES = {"tcgen05": (200, 1280, 768)}
+SIZES = {"tcgen05": (200, 1280, 768), "tmem_a": (120, 40, 640)}
 SIZE = (120, 320, 320)  # each CTA takes several tiles, and its ring wraps within one
 WRONG_ANSWER = AssertionError
 
@@ -184,6 +185,11 @@ FAULTS = {
         "the scales' type": (descriptor(1 << 23), WRONG_ANSWER, None),
         "a descriptor's version": (change("0x40004040", "0x40000040"), Forbidden, "bits 46 to 48"),
     },
+    "tmem_a": {
+        "no tcgen05.wait::st": (drop("tcgen05.wait::st"), MissingFence, "tcgen05.st"),
+        "no wait for a copy's readers": (no_wait(-1), Race, "tensor memory.*\n.*tcgen05"),
+        "no proxy fence after the reads": (drop(r"fence\.proxy\.async::generic"), MissingFence, "ld.shared"),
+    },
 }
 
 
@@ -196,20 +202,30 @@ def attempt(name, edit, seed=0, strict=True):
         assert_correct(cb.build_gemm(**KERNELS[name]), SIZES.get(name, SIZE))
 
 
-@pytest.mark.parametrize("name", KERNELS)
+def case(name, *more):
+    return pytest.param(name, *more, marks=[pytest.mark.sweep] * (name == "tmem_a"))
+
+
+@pytest.mark.parametrize("name", [case(name) for name in KERNELS])
 def test_the_kernel_is_sound_under_every_kind_of_schedule(name):
     for seed in range(4):
         attempt(name, lambda ptx: ptx, seed)
 
 
 @pytest.mark.parametrize("seed", [0, 1], ids=["late", "early"])
-@pytest.mark.parametrize(("name", "fault"), [(name, fault) for name in FAULTS for fault in FAULTS[name]])
+@pytest.mark.parametrize(("name", "fault"), [case(name, fault) for name in FAULTS for fault in FAULTS[name]])
 def test_a_seeded_fault_is_caught(name, fault, seed):
     edit, kinds, words = FAULTS[name][fault]
     with pytest.raises(kinds, match=words) as caught:
         attempt(name, edit, seed)
     if caught.type is not WRONG_ANSWER:
         assert re.search(r"PTX line \d+", str(caught.value))
+
+
+def test_a_fence_for_reads_covers_no_write():
+    for_reads = "fence.proxy.async::generic.release.sync_restrict::shared::cluster::read.cluster;"
+    with pytest.raises(MissingFence, match="stmatrix"):
+        attempt("wgmma", change(r"fence\.proxy\.async[^;]*;", for_reads))
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,9 @@ REQUESTS = [
         "epilogue": cb.epilogue.amax(cb.epilogue.acc, "most"),
     },
     {**WGMMA, "tile": (64, 64, 64), "d": "f32", "layout_d": "col"},
+    {**WGMMA, "tile": (64, 64, 64), "d": "f32", "layout_d": "col", "align_d": 2},
+    {**WGMMA, "tile": (64, 64, 64), "d": "e4m3", "layout_d": "col"},
+    {**WGMMA, "tile": (64, 64, 64), "gather_a": True},
     {**WGMMA, "tile": (64, 32, 128), "a": "int4", "b": "bf16"},
     {**WGMMA, "tile": (64, 32, 128), "a": "fp8_1x128", "b": "fp8_128x128"},
     *(

@@ -35,7 +35,7 @@ def _forms(opcode):
     if " " in opcode:  # no opcode, but such as a descriptor's mode
         return {opcode}
     if opcode.startswith("cvt."):
-        narrow = re.search(r"u?e\dm\d", opcode)
+        narrow = re.search(r"s2f6", opcode) or re.search(r"u?e\dm\d", opcode)
         return {
             f"cvt {'from' if opcode.endswith(f'{narrow[0]}x2') else 'to'} {narrow[0]}" if narrow else "cvt"
         }
@@ -58,8 +58,10 @@ def forms(opcodes):
 
 @cache
 def table():
-    """{form: "silicon", "outside kernel" or "ISA text"}."""
-    rows = re.findall(r"^\|[^|]*\| (silicon|outside kernel|ISA text) \|(.*)\|$", DOCUMENT.read_text(), re.M)
+    """{form: "silicon", "outside kernel", "outside example" or "ISA text"}."""
+    rows = re.findall(
+        r"^\|[^|]*\| (silicon|outside kernel|outside example|ISA text) \|(.*)\|$", DOCUMENT.read_text(), re.M
+    )
     return {name: voucher for voucher, names in rows for name in re.findall(r"`([^`]+)`", names)}
 
 
@@ -70,5 +72,5 @@ def vouched_by(voucher):
 def assert_listed(opcodes):
     missing = sorted(forms(opcodes) - table().keys())
     assert not missing, (
-        f"say in docs/testing.md who vouches for these forms (at least the ISA's text): {missing}"
+        f"give in docs/testing.md the evidence for these forms (at least the ISA's text): {missing}"
     )

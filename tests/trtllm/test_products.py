@@ -44,6 +44,8 @@ CASES = {
     ),
     "nvfp4_out": ("nvfp4 nvfp4 nvfp4", FP4 | {"DtypeC": "E2m1", "ValidK": 384, "EltwiseActType": "Gelu"}),
     "k96": ("nvfp4 nvfp4 f16", FP4 | {"K": 768, "MmaK": 96, "TileK": 768, "DtypeC": "Fp16"}),
+    "sm107_fp8": ("e4m3 e4m3 bf16", FP8 | {"MmaK": 64}),
+    "sm107_fp4": ("nvfp4 nvfp4 bf16", FP4 | {"MmaK": 128}),
     "mx_mixed": (
         "mxfp4 mxfp8 mxfp8",
         {"DtypeA": "MxE2m1", "DtypeB": "MxE4m3", "DtypeC": "MxE4m3", "MmaK": 32, "TileK": 128}
@@ -71,7 +73,10 @@ CASES = {
         "nvfp4_32 e4m3 bf16",
         FP8 | DECODE | {"DtypeA": "E2m1", "DtypeB": "E4m3", "DtypeMmaA": "E4m3", "SfBlockSizeA": 32},
     ),
-    "sparse_fp8": ("e4m3 e4m3 bf16", FP8 | DECODE | {"SparsityA": "Any_2_4", "MmaK": 64, "TileN": 64}),
+    "sparse_fp8": (
+        "e4m3 e4m3 bf16",
+        FP8 | DECODE | {"SparsityA": "Any_2_4", "MmaK": 64, "TileN": 64, "EnablesEarlyExit": 1},
+    ),
     "sparse_nvfp4": (
         "nvfp4_32 nvfp4_32 bf16",
         FP4 | DECODE | {"SparsityA": "Pairwise_4_8", "MmaK": 128, "TileN": 128},
@@ -79,7 +84,19 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+NEAR_ANOTHER = {"low_latency_fp8", "nvfp4_weights_by_32", "sparse_fp8", "unit_scales"}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=pytest.mark.sweep if x in NEAR_ANOTHER else ()) for x in CASES]
+)
 def test_a_dump_gives_its_product(chip, case):
     o = USUAL | CASES[case][1]
     assert_gives_its_product(chip, cb.read_gemm_options(theirs.dump(**o)), o, *CASES[case][0].split())
+
+
+@pytest.mark.parametrize("case", ["sm107_fp8", "sm107_fp4"])
+def test_a_doubled_k_is_sm107s(case):
+    o = USUAL | CASES[case][1]
+    plan = cb.select(**cb.read_gemm_options(theirs.dump(**o)).request)
+    assert (plan.arch, plan.instruction_k) == ("sm107", o["MmaK"])

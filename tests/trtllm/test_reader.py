@@ -60,7 +60,7 @@ def test_an_all_reduce():
 @pytest.mark.parametrize(
     "change",
     [{name[1:]: 1} for name, option in OPTIONS.items() if option.fate == "refused"]
-    + [{"MmaK": 128}, {"SfLayoutB": "R128c16"}, {"DtypeA": "UE8m0"}, {"SfBlockSizeB": 64}]
+    + [{"SfLayoutB": "R128c16"}, {"DtypeA": "UE8m0"}, {"SfBlockSizeB": 64}]
     + [{"SfBlockSizeC": 16, "DtypeC": "MxE2m1"}, {"DtypeSfC": "UE8m0", "DtypeC": "E2m1"}]
     + [{"LayoutA": "MajorMn"}, {"FusedBiasShuffleMode": "ReorderAndShuffle", "BiasType": "Mn"}],
     ids=lambda change: next(iter(change)),

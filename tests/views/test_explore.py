@@ -53,3 +53,8 @@ def test_an_empty_space_has_its_columns_and_a_misspelling_raises():
         cb.explore(arch="sm100", a="nvpf4")
     with pytest.raises(ValueError, match="limit"):
         cb.explore(arch="sm100", stages=range(10**9))
+
+
+def test_the_table_leads_with_what_differs():
+    table = cb.explore(arch="sm90", a="bf16", problem=(4096, 4096, 4096))
+    assert [*table.columns[:4]] == ["estimated_us", "tile", "cluster", "stages"]

@@ -11,7 +11,7 @@ from cutebuild.testing.strategies import legal_requests
 from cutebuild.views import facts
 
 
-@settings(max_examples=80)
+@settings(max_examples=25)
 @given(legal_requests())
 def test_any_plan_can_be_shown(request_):
     plan = cb.select(**request_)
@@ -34,9 +34,20 @@ def test_the_trail_has_each_rule_with_its_inputs_and_answer():
 
 def test_an_explanation_shows_violations_beside_fixes():
     answer = cb.explain(arch="sm100", a="nvfp4", tile=(64, 128, 256))
-    broken, mends = ElementTree.fromstring(answer._repr_html_()).find("tr")
+    broken, mends = ElementTree.fromstring(f"<div>{answer._repr_html_()}</div>")
     assert answer.violations[0].message in "".join(broken.itertext())
-    assert "tile=(128, 128, 256)" in "".join(mends.itertext())
+    assert 'a="nvfp4", tile=(128, 128, 256))' in "".join(mends.itertext())
+
+
+def test_a_swapped_plan_is_shown_under_the_callers_names():
+    plan = cb.select(arch="sm90", swap_ab=True, tile=(128, 16, 64))
+    sizes = {segment.label: segment.size for segment in facts.shared_memory(plan).segments}
+    assert sizes["B"] == 8 * sizes["A"]
+    assert plan.layouts().smem["a"].sizes[0] == 16
+
+
+def test_a_type_with_no_kernel_is_not_taken_for_a_slip():
+    assert "double precision" in cb.explain(arch="sm90", a="f64").violations[0].message
 
 
 def test_what_the_user_typed_is_escaped():

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32
 from cutebuild.collectives.contracts import Accumulator
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.subtile import Subtile
-from cutebuild.spec.fusion import is_integral
+from cutebuild.spec.fusion import AuxTensor, Step, is_integral
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Position:
 
     region: Region
     acc: Accumulator
-    mma_row: int  # the first
+    square: int  # its first, down the region
     column: int  # from the region's corner
-    reads: dict[int, Any] = field(default_factory=dict)  # what has been read of the accumulator, by MMA row
+    reads: dict[Any, Any] = field(default_factory=dict)  # what ops share, such as the accumulator by MMA row
 
     @property
     def row(self) -> int:
-        return self.region.row_offsets[2 * self.mma_row]
+        return self.region.row_offsets[self.square]
 
 
 class Fragment:
@@ -56,7 +56,7 @@ class Fragment:
             first, second = ([self.at(line, place) for place in range(i, width, 8)] for i in (0, 1))
             squares.append(list(zip(first, second, strict=True)))
         corner = region.row + here.row, region.column + here.column
-        return Subtile(squares, *corner, region.rows, region.columns, region.first_row)
+        return Subtile(squares, *corner, region.rows, region.columns, region.first_row, region.first_column)
 
 
 @dataclass
@@ -81,8 +81,22 @@ class Op:
         """Run after the last subtile."""
 
 
+@dataclass
+class NodeOp(Op):
+    """The op of a node of the expression."""
+
+    step: Step
+
+    @cached_property
+    def aux(self) -> AuxTensor:
+        return self.region.aux_tensor(self.step.node.name)
+
+
+@dataclass
 class Compute(Op):
-    """It traces all of its argument's values, here and now."""
+    """It traces all of its argument's values, here and now, and puts the subtile through a function."""
+
+    function: Callable[[Subtile], Subtile] = lambda subtile: subtile
 
     def visit(self, position: Position, *args: Fragment) -> Fragment:
-        return Fragment.of(position, args[0].subtile)
+        return Fragment.of(position, self.function(args[0].subtile))

@@ -7,8 +7,9 @@ from dataclasses import replace
 from cutlass import Int32, Int64
 
 from cutebuild.collectives import faults, ptx
-from cutebuild.collectives.contracts import Context
+from cutebuild.collectives.contracts import Context, result_extents
 from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
+from cutebuild.collectives.epilogue.ops.scattering import destination
 from cutebuild.collectives.epilogue.subtile import Pair
 from cutebuild.collectives.scaling import block_scale
 from cutebuild.spec.formats import FORMATS
@@ -28,18 +29,24 @@ class ScaleBlocks(Op):
     def visit(self, position: Position, *args: Fragment) -> Fragment:
         ctx, subtile = self.region.ctx, args[0].subtile
         format, lane = FORMATS[ctx.plan.d], ctx.lane
-        blocks = ptx.ceil_divide(subtile.places, format.block)
+        length = result_extents(ctx.plan, ctx.stored_args)[ctx.plan.layout_d == "row"]
+        blocks = ptx.ceil_divide(length, format.block)
         scales = ctx.args["d_scales"] + Int64(self.region.work.batch) * ctx.args["d_scales_batch_pitch"]
 
         def one_block(offset: int, place: int, pairs: list[Pair]) -> list[Pair]:
             line = subtile.line + offset + (lane >> 2)
+            if ctx.plan.scatter_d:
+                line = destination(ctx, subtile, offset + (lane >> 2))
             values = [value for pair in pairs for value in pair]
             bits, reciprocal = block_scale(format, faults.nan_if_infinite(ptx.largest_magnitude(values, 4)))
             address = scales + scale_offset(
                 ctx, line, ptx.divide(subtile.place + place, format.block)[0], blocks
             )
             size = 4 if format.is_blockwise else 1
-            ptx.store("global", address, size, (bits,), (lane & 3 == 0) & subtile.holds(lane, offset, place))
+            writes = (lane & 3 == 0) & subtile.holds(lane, offset, place)
+            ptx.store(
+                "global", address, size, (bits,), writes & (line >= 0) if ctx.plan.scatter_d else writes
+            )
             return [(values[i] * reciprocal, values[i + 1] * reciprocal) for i in range(0, len(values), 2)]
 
         subtile = subtile.zeroed_outside(lane)  # or it would count towards a last block

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from cutlass import Float32
 
 from cutebuild.collectives import convert, faults, ptx
-from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
+from cutebuild.collectives.epilogue.ops.base import Fragment, NodeOp, Position
 from cutebuild.collectives.ptx import f32
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import Step, epilogue_of
+from cutebuild.spec.fusion import epilogue_of
 from cutebuild.spec.plan import Plan
 
 LOG2_E = math.log2(math.e)
@@ -51,12 +50,17 @@ def _logistic2(x: Float32) -> Float32:
     return _reciprocal(_exp2(x) + 1.0)
 
 
-def gelu(x: Float32) -> Float32:
-    """x·Φ(x) = max(x, 0) - |x|·Φ(-|x|), which takes one special-function operation where erf takes two."""
-    size = minimum(magnitude(x), _TAIL_END)
+def _log2_tail(size: Float32) -> Float32:
     exponent = Float32(_LOG2_TAIL[-1])
     for coefficient in _LOG2_TAIL[-2::-1]:
         exponent = _fma(exponent, size, coefficient)
+    return exponent
+
+
+def gelu(x: Float32) -> Float32:
+    """x·Φ(x) = max(x, 0) - |x|·Φ(-|x|), which takes one special-function operation where erf takes two."""
+    size = minimum(magnitude(x), _TAIL_END)
+    exponent = _log2_tail(size)
     return relu(x) - size * _exp2(exponent)
 
 
@@ -72,6 +76,19 @@ def quick_gelu_tanh(x: Float32) -> Float32:
     return _fma(half, f32("tanh.approx", x * _fma(x * x, 0.044715 * slope, slope)), half)
 
 
+def gelu_slope(x: Float32) -> Float32:
+    """Φ(x) + x·φ(x), which is 1 less its own value at -x."""
+    size = minimum(magnitude(x), _TAIL_END)
+    at_left = _exp2(_log2_tail(size)) - size * _exp2(
+        _fma(size * size, -LOG2_E / 2, -math.log2(2 * math.pi) / 2)
+    )
+    return ptx.select(x > 0.0, 1.0 - at_left, at_left, Float32)
+
+
+def where(condition: Float32, x: Float32, y: Float32) -> Float32:
+    return ptx.select(condition > 0.0, x, ptx.select(condition <= 0.0, y, condition, Float32), Float32)
+
+
 def tanh(x: Float32) -> Float32:
     """Near 0 the logistic form would cancel, and the series takes over."""
     square = x * x
@@ -85,11 +102,8 @@ def cast(x: Float32, element: str) -> Float32:
     return rounded if element in ("f32", "f16", "bf16") else _fma(x, 0.0, rounded)
 
 
-@dataclass
-class Scalar(Op):
+class Scalar(NodeOp):
     """A constant, or a number of the call."""
-
-    step: Step
 
     def visit(self, position: Position, *args: Fragment) -> Fragment:
         node = self.step.node
@@ -97,10 +111,7 @@ class Scalar(Op):
         return Fragment(position, lambda line, place: value)
 
 
-@dataclass
-class Elementwise(Op):
-    step: Step
-
+class Elementwise(NodeOp):
     def visit(self, position: Position, *args: Fragment) -> Fragment:
         function = _function(self.region.ctx.plan, self.step.node)
         return Fragment(position, lambda line, place: function(*[x.at(line, place) for x in args]))
@@ -132,6 +143,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": minimum,
     "abs": magnitude,
     "exp": lambda x: _exp2(x * LOG2_E),
+    "sqrt": partial(f32, "sqrt.approx"),
+    "rsqrt": partial(f32, "rsqrt.approx"),
+    "where": where,
+    "gelu_slope": gelu_slope,
     "tanh": tanh,
     "relu": relu,
     "relu2": lambda x: relu(x) * relu(x),

@@ -7,29 +7,25 @@ registers. They use no shared memory and need no more than their element's align
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from cutebuild.collectives import convert, faults, ptx
-from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
+from cutebuild.collectives import convert, faults, indices, ptx
+from cutebuild.collectives.epilogue.ops.base import Fragment, NodeOp, Position
 from cutebuild.collectives.epilogue.region import Region
+from cutebuild.spec import indexing
 from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import AuxTensor, Step
+from cutebuild.spec.fusion import Step
 
 CACHE_LINE = 128
 
 
-@dataclass
-class Load(Op):
-    aux: AuxTensor
-    side: int | None
-    values: dict[Any, Any] = field(default_factory=dict)
-
+class Load(NodeOp):
     def begin(self) -> None:
-        self.window = self.region.window(self.aux, self.side)
+        self.window = self.region.window(self.aux, self.step.side)
+        self.values: dict[Any, Any] = {}  # what `at` has traced
 
     def at(self, row: int, column: int) -> Any:
         """The lane's value at these offsets in the region: a square's first row, and column 0 or 1."""
@@ -45,6 +41,10 @@ class Load(Op):
 
     def fetch(self, index: Int32, extent: Int32) -> Int32:
         """One element of a vector. Past the end it is the last one: those results are never stored."""
+        ctx = self.region.ctx
+        if indexing.scales_rows_of_a(ctx.plan, self.aux.name) and self.aux.axes == "mn"[ctx.plan.m_axis]:
+            row = indices.checked(ctx, "gather_a", indices.read(ctx, "gather_a", index, index < extent))
+            return ptx.load_global(self.window.start + Int64(row) * self.window.pitch, self.size, row >= 0)[0]
         offset = Int64(ptx.minimum(index, extent - 1)) * self.window.pitch
         return ptx.load_global(self.window.start + offset, self.size)[0]
 
@@ -123,20 +123,37 @@ class Matrix(Load):
             inside &= my_row + row >= region.first_row
         columns_left = ptx.select(inside, region.columns - my_column, 0)
         if not (self.row_major and self.window.paired):
-            return [
-                ptx.load_global(address + self.offset(0, i), size, columns_left > column + i)[0]
-                for i in (0, 1)
-            ]
+            wanted = [columns_left > column + i for i in (0, 1)]
+            if region.first_column is not None:
+                wanted = [x & (my_column + column + i >= region.first_column) for i, x in enumerate(wanted)]
+            return [ptx.load_global(address + self.offset(0, i), size, x)[0] for i, x in enumerate(wanted)]
         both = ptx.load_global(address, 2 * size, columns_left > column + 1)
         alone = ptx.load_global(address, size, columns_left == column + 1)[0]
         return [both[0] | alone, both[1] if size == 4 else both[0] >> 8 * size]
+
+
+class RepeatedMatrix(Matrix):
+    """A tensor with fewer columns than the epilogue, which repeat."""
+
+    def offset(self, row: ptx.Int, column: ptx.Int) -> Int64:
+        indices, axis = [row, column], 1 - self.region.ctx.plan.m_axis
+        indices[axis] = ptx.divide(indices[axis], self.aux.columns[1])[1]
+        return super().offset(*indices)
+
+    def load_pair(self, row: int, column: int) -> list[Int32]:
+        region, lane = self.region, self.region.ctx.lane
+        my_row = ptx.minimum(region.row + (lane >> 2) + row, region.rows - 1)
+        columns = (
+            ptx.minimum(region.column + 2 * (lane & 3) + column + i, region.columns - 1) for i in (0, 1)
+        )
+        return [ptx.load_global(self.window.start + self.offset(my_row, x), self.size)[0] for x in columns]
 
 
 class OutputScale(Load):
     """`out_global_scale`. One that is not positive and finite is reported, and reads as NaN."""
 
     def begin(self) -> None:
-        self.vector = _LOADS[self.aux.axes](self.region, self.aux, self.side)
+        self.vector, self.values = _LOADS[self.aux.axes](self.region, self.step), {}
         self.vector.begin()
 
     def at(self, row: int, column: int) -> Float32:
@@ -153,4 +170,6 @@ _LOADS: dict[str, type[Load]] = {"mn": Matrix, "n": AlongN, "m": AlongM, "": Alo
 
 def load(region: Region, step: Step) -> Load:
     aux = region.aux_tensor(step.node.name)
-    return (OutputScale if aux.name == "out_global_scale" else _LOADS[aux.axes])(region, aux, step.side)
+    if aux.columns:
+        return RepeatedMatrix(region, step)
+    return (OutputScale if aux.name == "out_global_scale" else _LOADS[aux.axes])(region, step)

@@ -1,50 +1,64 @@
-"""The ops for outputs: D's layout, other matrices straight from registers, and largest magnitudes."""
+"""The ops for outputs: the check for overflow, other matrices straight from registers, and amax."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import reduce
 
 from cutlass import Int32, Int64
 
-from cutebuild.collectives import convert, ptx
+from cutebuild.collectives import convert, faults, flow, ptx
+from cutebuild.collectives.contracts import Context
 from cutebuild.collectives.epilogue.direct import store_subtile
-from cutebuild.collectives.epilogue.ops.base import Fragment, Op, Position
-from cutebuild.collectives.epilogue.ops.overflow import CheckOverflow
-from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.fusion import Step
+from cutebuild.collectives.epilogue.ops.base import Fragment, NodeOp, Position
+from cutebuild.collectives.epilogue.subtile import Subtile
+from cutebuild.spec.faults import Fault
+from cutebuild.spec.formats import FORMATS, Format
+from cutebuild.spec.fusion import is_integral
 
 
-@dataclass
-class Transpose(Op):
-    """For a column-major D. See `Subtile.transposed`."""
+def checked(ctx: Context, format: Format, subtile: Subtile) -> Subtile:
+    """Narrow types saturate, and what is not finite must not come out of one looking like a result.
 
-    lazily: bool
+    It precedes a store in a format with no block scales. One that has no NaN reports the value instead.
+    """
+    if format.has_nan and format.bits == 8:
+        nan = faults.nan_if_infinite
+        return replace(subtile, squares=[[(nan(x), nan(y)) for x, y in row] for row in subtile.squares])
+    if not (format.has_nan or is_integral(ctx.asked)):
+        subtile = subtile.zeroed_outside(ctx.lane)
+        total = faults.nan_if_any_not_finite(value for _, _, pair in subtile for value in pair)
+        faults.report(ctx.args["fault_word"], Fault.RESULT_NOT_FINITE, faults.is_nan(total), total)
+    return subtile
 
+
+class AuxStore(NodeOp):
     def visit(self, position: Position, *args: Fragment) -> Fragment:
-        return Fragment.of(position, args[0].subtile.transposed(self.lazily))
-
-
-@dataclass
-class AuxStore(Op):
-    step: Step
-
-    def visit(self, position: Position, *args: Fragment) -> Fragment:
-        region, aux = self.region, self.region.aux_tensor(self.step.node.name)
-        subtile = CheckOverflow(region, FORMATS[aux.dtype]).visit(position, *args).subtile
-        lined_up = subtile if aux.layout == "row" else subtile.transposed()
-        store_subtile(region.ctx.lane, region.window(aux, self.step.side), FORMATS[aux.dtype], lined_up)
+        subtiles, plan = [x.subtile for x in args], self.region.ctx.plan
+        if not self.aux.columns:
+            self.write(*subtiles)
+            return args[0]
+        (start, stop), axis = self.aux.columns, 1 - plan.m_axis
+        first = (subtiles[0].line, subtiles[0].place)[axis]
+        meets = (first < stop) & (first > start - plan.subtile[axis])
+        flow.when(meets, lambda: self.write(subtiles[0].between(axis, start, stop)))
         return args[0]
 
+    def write(self, *subtiles: Subtile) -> None:
+        region, aux = self.region, self.aux
+        subtile = checked(region.ctx, FORMATS[aux.dtype], subtiles[0])
+        lined_up = subtile if aux.layout == "row" else subtile.transposed()
+        window = region.window(aux, self.step.side)
+        if aux.columns and aux.columns[0] % 2:
+            window = window._replace(paired=False)
+        store_subtile(region.ctx.lane, window, FORMATS[aux.dtype], lined_up)
 
-@dataclass
-class Amax(Op):
+
+class Amax(NodeOp):
     """Magnitudes compare as their bits do, which puts NaN on top, so an integer atomic merges the warps'."""
 
-    step: Step
-
     def begin(self) -> None:
-        self.aux, self.lines = self.region.aux_tensor(self.step.node.name), dict[int, Int32]()
+        self.lines: dict[int, Int32] = {}
 
     def visit(self, position: Position, *args: Fragment) -> Fragment:
         lane, subtile = self.region.ctx.lane, args[0].subtile

@@ -1,18 +1,20 @@
-"""Quantised weights from the safetensors of ModelOpt, compressed-tensors, Quark, gpt-oss and DeepSeek."""
+"""Quantised weights from the safetensors that other libraries, or our own layers, have saved."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from cutebuild.quantization import scales as layouts
-from cutebuild.quantization.checkpoints import configs, reading
+from cutebuild.quantization.checkpoints import configs, own, reading
 from cutebuild.quantization.checkpoints.files import Files
-from cutebuild.quantization.checkpoints.layers import Layer
+from cutebuild.quantization.checkpoints.layers import GROUPS, Layer, names_in
+from cutebuild.quantization.frozen import Frozen
 from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.quantized import Quantized
 
@@ -33,6 +35,11 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files.homes
+
+    def layers(self) -> list[str]:
+        """The names that `weight` takes: those of the quantised layers, in order. It reads no tensor."""
+        names = {*names_in(self._files), *own.names_in(self._files)}
+        return sorted(names, key=lambda name: re.sub("[0-9]+", lambda number: number[0].zfill(20), name))
 
     def tensor(self, name: str) -> torch.Tensor:
         """Any tensor, as it is stored."""
@@ -56,36 +63,74 @@ class Checkpoint:
         names = [handled] if isinstance(handled, str) else list(handled)
         given = reading.Given(None if format is None else narrow_format(format), scale_layout, names)
         layers = [Layer(self._files, name, self.device) for name in (layer, *fused)]
-        if fused:
+        return self._weights(layers, given)
+
+    def _weights(self, layers: list[Layer], given: reading.Given) -> Quantized:
+        if fused := layers[1:]:
             _check_one_input(layers)
         weights = [self._weight(each, given) for each in layers]
         return _joined(layers, weights) if fused else weights[0]
 
     def input_scale(self, layer: str, *fused: str) -> torch.Tensor:
         """The calibrated `global_scale` with which to quantise a layer's input. For several, the largest."""
-        scales = [Layer(self._files, name, self.device).input_scale() for name in (layer, *fused)]
-        return torch.stack(scales).max()
+        scales = [self._input(name, "input_scale", Layer.input_scale) for name in (layer, *fused)]
+        return torch.stack([x.max() for x in scales]).max()
 
-    def _weight(self, layer: Layer, given: reading.Given) -> Quantized:
+    def input_order(self, layer: str) -> torch.Tensor:
+        """For a layer with reordered groups: `x[..., order]` is the input that its `weight` multiplies."""
+        return self._input(layer, "input_order", Layer.order)
+
+    def _input(self, layer: str, part: str, read: Callable[[Layer], torch.Tensor | None]) -> torch.Tensor:
+        stem = own.stem_of(self._files, layer)
+        found = self.tensor(f"{stem}_{part}") if stem else read(Layer(self._files, layer, self.device))
+        if found is None:
+            raise ValueError(f"{layer} in {self.path} has no reordered groups: pass its input as it is")
+        return found
+
+    def _frozen(self, names: Sequence[str], device: torch.device, is_blank: bool = False) -> Frozen:
+        """Those layers joined, with all that their input needs."""
+        if stem := own.stem_of(self._files, names[0]):
+            return own.read(self._files, stem, device, is_blank)
+        layers = [Layer(self._files, name, device, is_blank) for name in names]
+        weight = self._weights(layers, reading.Given(None, None, ("pre_quant_scale", *GROUPS)))
+        said = (x.describe(layers[0].name).activations for x in self._configs_of(layers[0]))
+        activations = next(filter(None, said), None)
+        if activations == "fp8_1x128" and weight.format.startswith("mx"):  # as in DeepSeek's FP4 experts
+            activations = "mxfp8"
+        scales = [x for each in layers if activations and (x := each.calibrated()) is not None]
+        factors = (
+            layers[0].read("pre_quant_scale").flatten() if "pre_quant_scale" in layers[0].names else None
+        )
+        if factors is not None and len(factors) != weight.shape[-1]:
+            raise ValueError(
+                f"{names[0]} has {weight.shape[-1]} columns, and {len(factors)} in pre_quant_scale"
+            )
+        scale = torch.stack(scales).max() if len(scales) == len(layers) else None
+        return Frozen(weight, activations, scale, factors, layers[0].order())
+
+    def _configs_of(self, layer: Layer) -> list[configs.Config]:
+        """The folder's, and then its file's own."""
         if None not in self._configs:
             self._configs[None] = configs.beside(self._files.folder)
-        name, own = layer.prefix + layer.data_name, []
-        if home := self._files.homes.get(name):
-            if home not in self._configs:
-                self._configs[home] = configs.in_header(home, self._files.header(name))
-            own = self._configs[home]
-        return reading.read(layer, self._configs[None] + own, given, may_be_swizzled=bool(own))
+        home = self._files.homes.get(name := layer.key(layer.data_name))
+        if home not in self._configs:
+            assert home
+            self._configs[home] = configs.in_header(home, self._files.header(name))
+        return self._configs[None] + (self._configs[home] if home else [])
+
+    def _weight(self, layer: Layer, given: reading.Given) -> Quantized:
+        if stem := own.stem_of(self._files, layer.name):
+            return own.weight(self._files, stem, self.device, given.handled)
+        found = self._configs_of(layer)
+        return reading.read(layer, found, given, may_be_swizzled=len(found) > len(self._configs[None]))
 
 
 def _check_one_input(layers: list[Layer]) -> None:
-    first, *rest = (
-        x.read("pre_quant_scale").tolist() if "pre_quant_scale" in x.names else None for x in layers
-    )
-    if any(each != first for each in rest) and all(x.names for x in layers):
-        raise ValueError(
-            f"{' and '.join(x.name for x in layers)} differ in pre_quant_scale, so they share no input: read "
-            "each alone"
-        )
+    for part in ("pre_quant_scale", *GROUPS):
+        first, *rest = (x.read(part).tolist() if part in x.names else None for x in layers)
+        if any(each != first for each in rest) and all(x.names for x in layers):
+            names = " and ".join(x.name for x in layers)
+            raise ValueError(f"{names} differ in {part}, so they share no input: read each alone")
 
 
 def _joined(layers: list[Layer], weights: list[Quantized]) -> Quantized:

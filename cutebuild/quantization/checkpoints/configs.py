@@ -9,12 +9,12 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from cutebuild.quantization.checkpoints.schemes import MXFP4, NVFP4, WHOLE, Scheme
+from cutebuild.quantization.schemes import MXFP4, NVFP4, WHOLE, Scheme
 
 Settings = dict[str, Any]
 
@@ -25,6 +25,8 @@ class Description:
     refused: list[str] = field(default_factory=list)  # settings under which no format has its values
     unknown: dict[str, Any] = field(default_factory=dict)  # settings that may change its product
     method: str | None = None  # a quant_method that has no reader here
+    reordered_by: str | None = None  # the setting under which it must have each column's group
+    activations: str | None = None  # the format that the layer's input was meant to have
 
     def check(self, settings: Settings, known: str) -> None:
         names = known.split()
@@ -42,7 +44,8 @@ class Config:
         self.source = source
         with _reading(source):
             method = settings.get("quant_method") or (settings.get("producer") or {}).get("name")
-            self._describe = _READERS.get(str(method), _unread)(settings, model)
+            reader, unread = _READERS.get(str(method)), Description(method=repr(settings.get("quant_method")))
+            self._describe = reader(settings, model) if reader else lambda layer: unread
 
     def describe(self, layer: str) -> Description:
         with _reading(self.source):
@@ -64,6 +67,10 @@ def beside(folder: Path) -> list[Config]:
     if (path := folder / "hf_quant_config.json").is_file():
         with _reading(str(path)):
             settings = json.loads(path.read_bytes()) | {"quant_method": "modelopt"}
+        found.append(Config(str(path), settings, {}))
+    if not found and (path := folder / "quantize_config.json").is_file():
+        with _reading(str(path)):
+            settings = {"quant_method": "gptq"} | json.loads(path.read_bytes())
         found.append(Config(str(path), settings, {}))
     return found
 
@@ -88,10 +95,6 @@ def _reading(source: str) -> Iterator[None]:
 
 Reader = Callable[[str], Description]
 _ZERO_POINTS = "zero points"
-
-
-def _unread(settings: Settings, model: Settings) -> Reader:
-    return lambda layer: Description(method=repr(settings.get("quant_method")))
 
 
 class _Targets:
@@ -147,9 +150,28 @@ def _compressed_tensors(settings: Settings, model: Settings) -> Reader:
                 found.check(group, "targets weights input_activations output_activations format")
                 found.require(group, "format", _PACKINGS)
                 _add_weights(found, group["weights"])
+                if inputs := group.get("input_activations"):
+                    element = _ELEMENTS.get(inputs.get("type", "int").lower(), {}).get(
+                        inputs.get("num_bits", 8)
+                    )
+                    found.activations = _for_inputs(element, inputs.get("group_size"))
         return found
 
     return describe
+
+
+_ELEMENTS = {"int": {4: "s4", 8: "s8"}, "float": {4: "e2m1", 6: "e2m3", 8: "e4m3"}}
+_IN_BLOCKS = {
+    **{("e2m1", 16): "nvfp4", ("e2m1", 32): "mxfp4", ("e2m3", 32): "mxfp6_e2m3", ("e3m2", 32): "mxfp6_e3m2"},
+    **{("e4m3", 32): "mxfp8", ("e5m2", 32): "mxfp8_e5m2", ("e4m3", 128): "fp8_1x128"},
+}
+
+
+def _for_inputs(element: str | None, size: Any) -> str | None:
+    """An input that no format here rounds alike is not rounded at all."""
+    if size in (None, -1):
+        return element if element in ("e4m3", "e5m2", "s8") else None
+    return _IN_BLOCKS.get((str(element), size))
 
 
 def _add_weights(found: Description, args: Settings) -> None:
@@ -158,10 +180,12 @@ def _add_weights(found: Description, args: Settings) -> None:
         "num_bits type symmetric strategy group_size block_structure dynamic actorder scale_dtype zp_dtype "
         "observer observer_kwargs",
     )
-    found.require(args, "symmetric", (None, True), _ZERO_POINTS)
-    found.require(args, "actorder", (None, False, "weight", "static"), "groups reordered by weight_g_idx")
+    found.require(args, "actorder", (None, False, True, "weight", "static", "group", "dynamic"))
+    if args.get("actorder") in (True, "group", "dynamic"):
+        found.reordered_by = f"actorder={args['actorder']!r}"
     kind, bits, size = args.get("type", "int").lower(), args.get("num_bits", 8), args.get("group_size")
-    element = {"int": {4: "s4", 8: "s8"}, "float": {4: "e2m1", 6: "e2m3", 8: "e4m3"}}.get(kind, {}).get(bits)
+    element = _ELEMENTS.get(kind, {}).get(bits)
+    found.require(args, "symmetric", (None, True, False) if kind == "int" else (None, True), _ZERO_POINTS)
     strategy = (args.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")).lower()
     block = args.get("block_structure")
     blocks: Settings = {
@@ -176,7 +200,7 @@ def _add_weights(found: Description, args: Settings) -> None:
         is_mx = args.get("scale_dtype") == "torch.uint8" or (element in ("e2m1", "e2m3") and size == 32)
         scale = "ue4m3" if strategy == "tensor_group" else "ue8m0" if is_mx else "float"
         rows, columns = blocks[strategy]
-        found.schemes.append(Scheme(element, rows, columns, scale))
+        found.schemes.append(Scheme(element, rows, columns, scale, args.get("symmetric") is False))
 
 
 _MODELOPT = {
@@ -187,6 +211,12 @@ _MODELOPT = {
     **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), NVFP4),
     **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), MXFP4),
     "MXFP8": Scheme("e4m3", 1, 32, "ue8m0"),
+    "W4A16_AWQ": Scheme("s4", 1, 128, packing="modelopt"),
+}
+_MODELOPT_INPUTS = {
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8"), "e4m3"),
+    **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD"), "nvfp4"),
+    **{"FP8_PB_REAL": "fp8_1x128", "W8A8_SQ_PER_CHANNEL": "s8", "MXFP4": "mxfp4", "MXFP8": "mxfp8"},
 }
 _MODELOPT_KEYS = (
     "quant_method producer quant_algo group_size has_zero_point pre_quant_scale lora_rank quantized_layers "
@@ -197,9 +227,8 @@ _MODELOPT_KEYS = (
 
 def _modelopt(settings: Settings, model: Settings) -> Reader:
     """Its config_groups repeat what quant_algo says, with less detail."""
-    settings = {key: x for key, x in settings.items() if key != "quantization"} | settings.get(
-        "quantization", {}
-    )
+    settings = dict(settings)
+    settings |= settings.pop("quantization", {})
 
     def describe(layer: str) -> Description:
         found, own = Description(), settings
@@ -216,8 +245,9 @@ def _modelopt(settings: Settings, model: Settings) -> Reader:
             else:
                 size = usual.columns and (own.get("group_size") or usual.columns)
                 found.schemes.append(
-                    Scheme(usual.element, size if usual.rows > 1 else usual.rows, size, usual.scale)
+                    replace(usual, rows=size if usual.rows > 1 else usual.rows, columns=size)
                 )
+                found.activations = _MODELOPT_INPUTS.get(algorithm.upper())
         return found
 
     return describe
@@ -255,6 +285,10 @@ def _quark(settings: Settings, model: Settings) -> Reader:
             found.refused.append("a weight that is quantised in several steps")
         elif own.get("weight"):
             _add_quark_weight(found, own["weight"])
+            if isinstance(inputs := own.get("input_tensors"), dict):
+                found.activations = _for_inputs(
+                    _QUARK_ELEMENTS.get(inputs["dtype"]), inputs.get("group_size")
+                )
         return found
 
     return describe
@@ -299,6 +333,7 @@ def _fp8(settings: Settings, model: Settings) -> Reader:
         found.schemes += [Scheme("e4m3", rows, columns, scale) for scale in ("float", "ue8m0")]
     else:
         found.schemes += Scheme.plain("e4m3")
+    found.activations = _for_inputs("e4m3", block[1] if block else None)
     for part in (model, settings):
         found.require(part, "expert_dtype", (None, "fp8", "fp4"))
     if {model.get("expert_dtype"), settings.get("expert_dtype")} - {None} != {"fp8"}:
@@ -312,7 +347,42 @@ def _mxfp4(settings: Settings, model: Settings) -> Reader:
     return lambda layer: found
 
 
+_OF_THE_SEARCH = (  # for GPTQ's and AWQ's weights, or of the kernels that were to run them
+    "quant_method bits group_size desc_act act_group_aware static_groups sym damp_percent "
+    "true_sequential model_name_or_path model_file_base_name dataset tokenizer batch_size pad_token_id "
+    "model_seqlen block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize "
+    "modules_to_not_convert cache_block_outputs max_input_length lm_head meta mse backend use_cuda_fp16 "
+    "use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse pack_impl "
+    "damp_auto_increment pack_dtype format checkpoint_format is_marlin_format version zero_point"
+)
+
+
+def _in_groups(settings: Settings, model: Settings) -> Reader:
+    """AWQ and GPTQ."""
+    found, is_awq = Description(), settings["quant_method"] == "awq"
+    found.check(settings, _OF_THE_SEARCH)
+    layouts = [
+        key for key in ("checkpoint_format", "format", "version") if isinstance(settings.get(key), str)
+    ]
+    settings = settings | {key: settings[key].lower() for key in layouts}
+    for key in layouts if is_awq else {*layouts} - {"version"}:
+        found.require(settings, key, ("gemm",) if is_awq else ("gptq", "gptq_v2"))
+    found.require(settings, "bits", (4,) if is_awq else (4, 8))
+    found.require(settings, "pack_dtype", (None, "int32"))
+    found.require(settings, "is_marlin_format", (None, False))
+    found.require(settings, "zero_point", (None, True))
+    if settings.get("desc_act") and not (is_awq or settings.get("static_groups")):
+        found.reordered_by = "desc_act=True"
+    if not found.refused:
+        packing = "awq" if is_awq else settings.get("checkpoint_format") or settings.get("format") or "gptq"
+        size, has_points = max(settings.get("group_size", -1), WHOLE), is_awq or settings.get("sym") is False
+        found.schemes.append(Scheme(f"s{settings['bits']}", 1, size, "float", has_points, packing))
+    return lambda layer: found
+
+
 _READERS = {
+    **dict.fromkeys(("awq", "gptq"), _in_groups),
+    "cutebuild": lambda settings, model: lambda layer: Description(),  # each layer describes itself
     **{"compressed-tensors": _compressed_tensors, "modelopt": _modelopt, "quark": _quark, "mxfp4": _mxfp4},
     **dict.fromkeys(("fp8", "mxfp8", "fbgemm_fp8"), _fp8),
 }

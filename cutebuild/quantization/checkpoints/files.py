@@ -14,6 +14,11 @@ import torch
 from cutebuild.spec.spelling import Vocabulary
 
 _INDEX = "model.safetensors.index.json"
+_TYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
+    **{"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+}
 
 
 class Files:
@@ -35,13 +40,22 @@ class Files:
         return self._names[bisect_left(self._names, prefix) : bisect_left(self._names, prefix + "\U0010ffff")]
 
     def read(self, name: str, device: torch.device) -> torch.Tensor:
-        """A copy, so that changing it changes no later read."""
         if name not in self.homes:
             raise ValueError(self.lacks(name))
         try:
-            return self._opened(self.homes[name]).get_tensor(name).to(device, copy=True)
+            if (file := self._opened(self.homes[name])).get_slice(name).get_dtype() == "F4":
+                # In safetensors 0.8 only a map gives this type its shape.
+                return safetensors.safe_open(self.homes[name], "pt").get_tensor(name).to(device, copy=True)
+            return file.get_tensor(name).to(device)
         except safetensors.SafetensorError as error:
             raise ValueError(f"{self.homes[name]} cannot give {name!r} ({error})") from None
+
+    def form(self, name: str) -> tuple[torch.dtype | None, list[int]]:
+        """A tensor's type, if it is a usual one, and its shape. Neither takes a read."""
+        if name not in self.homes:
+            raise ValueError(self.lacks(name))
+        stored = self._opened(self.homes[name]).get_slice(name)
+        return _TYPES.get(stored.get_dtype()), stored.get_shape()
 
     def header(self, name: str) -> dict[str, str]:
         """The metadata of the file that holds a tensor."""
@@ -78,7 +92,7 @@ class Files:
         if path not in self._open:
             self._open[path] = _safe_open(path), version
         file, first = self._open[path]
-        if version != first:  # reading the map of a file that was cut short would kill the process
+        if version != first:  # its header would describe other bytes
             raise ValueError(f"{path} has changed since it was opened: make a new Checkpoint")
         return file
 
@@ -94,7 +108,9 @@ def _listed(index: Path) -> dict[str, Path]:
 
 def _safe_open(path: Path) -> Any:
     try:
-        return safetensors.safe_open(path, "pt")
+        return safetensors.safe_open(
+            path, "pt", backend="pread"
+        )  # a map would keep all that was read resident
     except safetensors.SafetensorError as error:
         with path.open("rb") as raw:
             pointer = raw.read(23) == b"version https://git-lfs"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutebuild.quantization.checkpoints.configs import Config, Description
-from cutebuild.quantization.checkpoints.layers import Layer
-from cutebuild.quantization.checkpoints.schemes import WEIGHT_FORMATS, Misfit, Scheme
+from cutebuild.quantization.checkpoints.layers import GROUPS, Layer
 from cutebuild.quantization.quantized import Quantized
+from cutebuild.quantization.schemes import WEIGHT_FORMATS, Misfit, Scheme
 from cutebuild.spec.formats import Format
 
 Descriptions = dict[str, Description]  # by where each was found
@@ -39,9 +39,10 @@ def read(layer: Layer, configs: Sequence[Config], given: Given, may_be_swizzled:
     causes, options = [], []
     if doubt:
         causes.append(doubt)
+        formats = WEIGHT_FORMATS | {x.name: x for each in layer.packed_integers() for x in each.formats()}
         fits = [
             fit
-            for name, format in WEIGHT_FORMATS.items()
+            for name, format in formats.items()
             for fit in _fitting(layer, Scheme.of_format(format), layouts)[0]
             if fit.weight.format == name
         ]
@@ -68,11 +69,11 @@ def _check_is_quantised(layer: Layer, said: Descriptions, given: Given) -> None:
     methods = [f"{source} has quant_method={x.method}" for source, x in said.items() if x.method]
     if layer.data_name not in layer.names:
         held = [f"the layer has {', '.join(layer.names[:8])}", *settings, *methods] if layer.names else []
-        raise ValueError("; ".join([layer.files.lacks(layer.prefix + layer.data_name), *held]))
+        raise ValueError("; ".join([layer.files.lacks(layer.key(layer.data_name)), *held]))
     data = layer.read(layer.data_name)
     if data.itemsize > 1 and data.is_floating_point():
         raise ValueError(
-            f"{layer.prefix}{layer.data_name} is {data.dtype}, not quantised: read it with tensor()"
+            f"{layer.key(layer.data_name)} is {data.dtype}, not quantised: read it with tensor()"
             + "".join(f". Also, {x}" for x in _unknown(layer, said, given, None)[0])
         )
     for source, each in said.items():
@@ -80,12 +81,15 @@ def _check_is_quantised(layer: Layer, said: Descriptions, given: Given) -> None:
             settings.append(f"{source} makes it {each.schemes[0]}")
     if settings:
         raise _refusal(layer, settings, ", which no format here holds")
+    for source, each in said.items():
+        if each.reordered_by and not any(name in layer.names for name in GROUPS):
+            raise _refusal(layer, [f"{source} has {each.reordered_by}, and it has no g_idx"])
     if layer.scale_name not in layer.names:
         causes = [layer.files.lacks(layer.prefix + layer.scale_name), *methods]
         raise _refusal(layer, causes + _unknown(layer, said, given, None)[0])
     for name in layer.names:
-        if layer.prefix + name not in layer.files.homes:
-            raise ValueError(layer.files.lacks(layer.prefix + name))
+        if layer.key(name) not in layer.files.homes:
+            raise ValueError(layer.files.lacks(layer.key(name)))
 
 
 def _chosen(layer: Layer, said: Descriptions, given: Given, layouts: list[str]) -> tuple[list[_Fit], str]:
@@ -126,6 +130,10 @@ def _unknown(
     if "pre_quant_scale" in found:
         found["pre_quant_scale"] = (
             f"its input must be multiplied by tensor({layer.prefix + 'pre_quant_scale'!r})"
+        )
+    for name in found.keys() & GROUPS:
+        found[name] = (
+            f"it has reordered groups in {name}, so its input must be put in input_order({layer.name!r})"
         )
     for source, each in said.items():
         for key, value in each.unknown.items():

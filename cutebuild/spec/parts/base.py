@@ -71,6 +71,11 @@ class Derived(NamedTuple):
 Argument = Number | Vector | Derived
 
 
+def index_arguments(name: str, along: str) -> tuple[Argument, ...]:
+    """Those of an index vector. See `spec.indexing`."""
+    return Vector(name, along=along), Derived(f"{name}_limit", "i32"), Derived("fault_word", "i64")
+
+
 class Part:
     """A part of a kernel, as the selection sees it. Its attributes must not change once it is made.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cutebuild.spec import exchange, geometry
+from cutebuild.spec.arch import Capability
 from cutebuild.spec.errors import Violation
 from cutebuild.spec.expression import Expr
 from cutebuild.spec.formats import FORMATS
@@ -59,6 +60,7 @@ class AllReduce(Reduction):
 
     kind = "all_reduce"
     device = f"{_HOME}.across_ranks:AllReduce"
+    needs = Capability.SM90_INSTRUCTIONS
 
     def arguments(self, plan: Plan) -> Iterator[Argument]:
         """`status` is a word that the host reads, `timeout` is in ns, and `peer_i` is rank i's buffer."""

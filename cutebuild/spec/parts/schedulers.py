@@ -21,23 +21,24 @@ class Batches(Order):
     device = f"{_HOME}.order:Batches"
 
 
-class ValidRows(Order):
+class Ragged(Order):
+    """Its problems differ in size."""
+
+    def arguments(self, plan: Plan) -> Iterator[Argument]:
+        if plan.counts:
+            yield from (Derived(plan.counts, "i64"), Derived(f"{plan.counts}_pitch", "i64"))
+            if plan.has_ragged_rows and not plan.scatter_d:
+                yield Derived("zero_rest", "i32")
+            yield Derived("fault_word", "i64")
+
+
+class ValidRows(Ragged):
     """Batches that each have their own count of rows, on the device."""
 
     device = f"{_HOME}.groups:RowGroups"
 
-    def arguments(self, plan: Plan) -> Iterator[Argument]:
-        return _counted("valid_rows", zeroes_rest=True)
 
-
-def _counted(name: str, zeroes_rest: bool) -> Iterator[Argument]:
-    yield from (Derived(name, "i64"), Derived(f"{name}_pitch", "i64"))
-    if zeroes_rest:
-        yield Derived("zero_rest", "i32")
-    yield Derived("fault_word", "i64")
-
-
-class Groups(Order):
+class Groups(Ragged):
     layouts: Mapping[str, str] = {}  # that it needs
 
     def misplaced(self, request: Any) -> dict[str, str]:
@@ -61,18 +62,12 @@ class RowGroups(Groups):
     device = f"{_HOME}.groups:RowGroups"
     layouts: Mapping[str, str] = {"layout_a": "row", "layout_c": "row", "layout_d": "row"}
 
-    def arguments(self, plan: Plan) -> Iterator[Argument]:
-        return _counted("offs", zeroes_rest=True)
-
 
 class KGroups(Groups):
     """Runs of K, each with its own D, at offsets on the device."""
 
     device = f"{_HOME}.groups:KGroups"
     layouts: Mapping[str, str] = {"layout_a": "col", "layout_b": "row"}
-
-    def arguments(self, plan: Plan) -> Iterator[Argument]:
-        return _counted("offs", zeroes_rest=False)
 
     def check(self, plan: Plan) -> Iterator[Violation]:
         yield from super().check(plan)

@@ -44,19 +44,12 @@ def to_json(part: Part, plan: Plan) -> dict[str, Any]:
 
 
 class StoredPart(Part):
+    name = summary = ""
+
     def __init__(self, record: dict[str, Any]) -> None:
+        vars(self).update({key: record["traits"][key] for key in _TRAITS[record["kind"]]})
+        vars(self).update({key: record[key] for key in ("kind", "name", "summary")})
         self.record = record
-        vars(self).update(
-            {name: record["traits"][name] for name in _TRAITS[record["kind"]]}, kind=record["kind"]
-        )
-
-    @property
-    def name(self) -> str:
-        return self.record["name"]
-
-    @property
-    def summary(self) -> str:
-        return self.record["summary"]
 
     def shared_memory(self, plan: Plan) -> Iterable[Buffer]:
         return [Buffer(*each) for each in self.record["shared_memory"]]

@@ -96,6 +96,12 @@ def _(ins: Instruction, space: str | None) -> Execute:
     return lambda w: ordering.fence_proxy(w.now(), space != "global", space != "shared")
 
 
+@instruction(r"fence\.proxy\.async::generic\.release\.sync_restrict::shared::cluster::read\.cluster")
+def _(ins: Instruction) -> Execute:
+    """PTX 9.4: it covers no write, and is not cumulative, so no other warp's read either."""
+    return lambda w: w.learn(w.agent + ordering.FENCED_READ, w.world.time)
+
+
 @instruction(r"fence\.proxy\.alias")
 def _(ins: Instruction) -> Execute:
     """Not checked: a multimem address and a device's own address are taken for one proxy."""

@@ -32,7 +32,8 @@ class Layout(NamedTuple):
 
 def _addresses(descriptor: int, layout: Layout, target: str) -> tuple[np.ndarray, str]:
     """[line, chunk]: where each 16 bytes of each line start. Lines run along the major dimension."""
-    start, leading, stride = (field(descriptor, low, 14) << 4 for low in (0, 16, 32))
+    start = field(descriptor, 0, 15 if target.startswith("sm_107") else 14) << 4
+    leading, stride = (field(descriptor, low, 14) << 4 for low in (16, 32))
     hopper, absolute = target == "sm_90a", field(descriptor, 52, 1)
     code = descriptor >> 61 & (6 if hopper else 7)
     require(

@@ -50,25 +50,30 @@ def touch(w: Warp, cta: Cta, region: Region, verb: str, stamp: Stamp) -> None:
     (cta.tensor.read if verb == "read" else cta.tensor.write)(region, stamp, w.tensor_clock)
 
 
-@instruction(rf"tcgen05\.alloc\.{GROUP}\.sync\.aligned(?:\.{CTA})?\.b32", collective=True, targets=DATACENTRE)
-def _(ins: Instruction, group: str) -> Execute:
+@instruction(
+    rf"tcgen05\.alloc(\.exclusive)?\.{GROUP}\.sync\.aligned(?:\.{CTA})?\.b32",
+    collective=True,
+    targets=DATACENTRE,
+)
+def _(ins: Instruction, exclusive: str | None, group: str) -> Execute:
     def execute(w: Warp) -> Signal | None:
         count, cta = w.uniform(ins.operands[1].slot()), w.cta
+        capacity = TMEM_COLUMNS if exclusive and w.program.target.startswith("sm_107") else 512
         if w.ticket is None:
             require(
-                count in (32, 64, 128, 256, 512),
-                f"an allocation is a power of two from 32 to 512 columns, not {count}",
+                count in (range(32, capacity + 1, 32) if exclusive else (32, 64, 128, 256, 512)),
+                f"an allocation is a power of two from 32 to 512 columns, or exclusive, not {count}",
             )
             require(cta.may_allocate, "the CTA has given up its permit to allocate")
             require(count <= cta.last_allocation[1], "an allocation may not be larger than the one before it")
             taken = sum(cta.allocations.values())
             require(
-                taken + count <= TMEM_COLUMNS or len(cta.allocators - {w}) > 0,
-                f"{count} more columns beside {taken} pass {TMEM_COLUMNS}",
+                taken + count <= capacity or len(cta.allocators - {w}) > 0,
+                f"{count} more columns beside {taken} pass {capacity}",
             )
-            starts = range(0, TMEM_COLUMNS, count)[:: -1 if w.world.seed & 1 else 1]
+            starts = range(0, capacity - count + 1, count)[:: -1 if w.world.seed & 1 else 1]
             free = [at for at in starts if not block(w, at, count).bits & cta.tensor.valid]
-            if not free:
+            if not free or (exclusive and taken):
                 return cta.resources
             cta.allocations[free[0]], cta.last_allocation = count, (free[0], count)
             cta.allocators.add(w)
@@ -87,13 +92,16 @@ def _(ins: Instruction, group: str) -> Execute:
     return execute
 
 
-@instruction(rf"tcgen05\.dealloc\.{GROUP}\.sync\.aligned\.b32", collective=True, targets=DATACENTRE)
-def _(ins: Instruction, group: str) -> Execute:
+@instruction(
+    rf"tcgen05\.dealloc(\.exclusive)?\.{GROUP}\.sync\.aligned\.b32", collective=True, targets=DATACENTRE
+)
+def _(ins: Instruction, exclusive: str | None, group: str) -> Execute:
     def execute(w: Warp) -> None:
         cta, (first, count) = w.cta, (w.uniform(x.slot()) for x in ins.operands)
         require(
             cta.cta_group in (None, group), "all of a kernel's tcgen05 instructions have the same .cta_group"
         )
+        require(exclusive or count <= 512, "an exclusive allocation is freed as one")
         if cta.allocations.pop(first, None) != count:
             raise Forbidden(f"{count} columns at {first:#x} are not an allocation")
         region = block(w, first, count)

@@ -50,7 +50,7 @@ class _Issue:
         """Nibbles [row, group]. For 16 and 32 bits, rows 8 apart share words: one has each half of K."""
         require(address % 2 == 0, "the metadata starts at an even column")
         if self.shape.a_layout.unit == 1:
-            return operands.nibbles(self.rows(address, 2))
+            return operands.nibbles(self.rows(address, self.shape.metadata_columns))
         halves = self.rows(address + self.shape.selector, 1).view(U16).reshape(-1, 2, 8, 2)
         return operands.nibbles(halves.transpose(0, 3, 2, 1).reshape(-1, 2))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from ptxsim.errors import require
+from ptxsim.errors import Unsupported, require
 from ptxsim.instructions.operands import Layout
 from ptxsim.instructions.tensor_memory import ALL_LANES
 from ptxsim.lanes import field
@@ -23,7 +23,7 @@ ELEMENTS = {
 }
 _EITHER = {0: "f16", 1: "f32"}
 _ACCUMULATORS = {"f16": _EITHER, "tf32": {1: "f32"}, "f8f6f4": _EITHER, "i8": {2: "s32"}}
-_FIRST_SCALE_STEP = {1: 1, 2: 2, 3: 1, 4: 4, 6: 2}  # by the scales to a row
+_FIRST_SCALE_STEP = {1: 1, 2: 2, 3: 1, 4: 4, 6: 2, 8: 4}  # by the scales to a row
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Shape:
     b_layout: Layout
     packing: str
     sparse: bool
+    metadata_columns: int  # for elements of 8 bits or fewer
     selector: int
     negate: bool
     saturate: bool
@@ -65,6 +66,9 @@ class Shape:
         has = {
             f"M = {self.rows * self.ctas} on {self.ctas} CTA{'s' * (self.ctas - 1)}": True,
             "K = 96": self.a_layout.depth == 48,
+            "doubled K": self.a_layout.depth == 64 and not self.sparse,
+            "sparse with doubled K": self.a_layout.depth == 64 and self.sparse,
+            "packed FP4 as 2:4": self.sparse and self.packing == "dense" and self.metadata_columns == 4,
             "f16 accumulator": self.d == "f16",
             "MN-major 4-bit or 6-bit operand": any(mn_major for _, mn_major in padded),
             "block scales with 64 rows a CTA": self.rows == 64 and self.scale,
@@ -83,7 +87,7 @@ def _blocks(kind: str, vector: str, depth: int) -> int:
     """`vector` is the opcode's "scale_vec::2X" or "block16", or empty."""
     if vector.startswith("scale_vec"):
         return int(vector[-2])
-    return 1 if kind == "mxf8f6f4" else 2 * depth // int(vector.removeprefix("block") or 32)
+    return depth // 32 if kind == "mxf8f6f4" else 2 * depth // int(vector.removeprefix("block") or 32)
 
 
 @cache
@@ -95,8 +99,13 @@ def decode(word: int, kind: str, ctas: int, sparse: bool, vector: str, target: s
 
     scaled, packed = kind.startswith("mx"), kind.startswith("mxf4")
     reserved = 0x0700004B | (not packed) << 31 if scaled else 0xE0800040 | (kind != "i8") << 3
-    rule(not word & reserved, "its reserved bits are 0")
-    a, b = (ELEMENTS[kind].get(field(word, low, 3)) for low in (7, 10))
+    is_rubin = target.startswith("sm_107")
+    doubling = {"f8f6f4": 1 << 29, "mxf8f6f4": 1 << 31}.get(kind, packed << 3) * is_rubin
+    rule(not word & reserved & ~doubling, "its reserved bits are 0")
+    rule(
+        not packed or field(word, 12, 1) == (is_rubin and sparse), "sparse FP4 has version 1 on sm_107 alone"
+    )
+    a, b = (ELEMENTS[kind].get(field(word, low, 2 if packed else 3)) for low in (7, 10))
     d = "f32" if scaled else _ACCUMULATORS[kind].get(field(word, 4, 2))
     rule(a and b and d, "its types are those of the kind")
     rule(kind != "f16" or (a == b and d in ("f32", a)), "16-bit operands and sums do not mix f16 and bf16")
@@ -106,15 +115,18 @@ def decode(word: int, kind: str, ctas: int, sparse: bool, vector: str, target: s
 
     a_major, b_major = (bool(field(word, bit, 1)) for bit in (15, 16))
     coarse = (kind == "i8" and n * ctas > 32) or (b_major and BITS[b] <= 8)
-    step, depth = 8 * ctas * (2 if coarse else 1), 48 if word >> 31 else 32
+    step, depth = 8 * ctas * (2 if coarse else 1), 64 if word & doubling else 48 if word >> 31 else 32
     rule(m in (64 * ctas, 128 * ctas), f"M is {64 * ctas} or {128 * ctas}")
     rule(0 < n <= 256 and n % step == 0, f"N is a multiple of {step} up to 256")
     rule(not packed or not (a_major or b_major), "packed FP4 is K-major")
     full = m == 128 * ctas
     rule(
-        depth == 32 or (target == "sm_103a" and full and not sparse),
+        depth != 48 or (target == "sm_103a" and full and not sparse),
         "K = 96 is dense, of 128 rows a CTA, on sm_103a",
     )
+    rule(depth != 64 or full, "a doubled K has 128 rows a CTA")
+    if depth == 64 and (sparse if packed else min(BITS[a], BITS[b]) < 8):
+        raise Unsupported("a doubled K for sparse packed FP4, or for unpacked FP4 or FP6")
 
     scale, blocks, scale_bytes = None, 0, (field(word, 29, 2), field(word, 4, 2))
     if scaled:
@@ -122,7 +134,10 @@ def decode(word: int, kind: str, ctas: int, sparse: bool, vector: str, target: s
         rule(
             full or (ctas == 2 and not sparse), "block scales need 128 rows a CTA, unless dense and in a pair"
         )
-        rule(scale == "ue8m0" or (kind == "mxf4nvf4" and blocks in (4, 6)), "ue4m3 scales have blocks of 16")
+        rule(
+            scale == "ue8m0" or (kind == "mxf4nvf4" and blocks == depth // 8),
+            "ue4m3 scales have blocks of 16",
+        )
         rule(not any(x % _FIRST_SCALE_STEP[blocks] for x in scale_bytes), "the first scale suits their count")
 
     unit = max(1, BITS[a] // 8)
@@ -137,6 +152,7 @@ def decode(word: int, kind: str, ctas: int, sparse: bool, vector: str, target: s
         b_layout=Layout(n // ctas, depth << sparse, unit, b_major),
         packing="dense" if packed else "groups",
         sparse=sparse,
+        metadata_columns=4 if depth == 64 or (packed and is_rubin) else 2,
         selector=word & 3,
         negate=field(word, 13, 1) != field(word, 14, 1),
         saturate=bool(field(word, 3, 1)),

@@ -92,11 +92,12 @@ def by_modelopt(folder, recipe, swizzled=False, smoothed=False, **sizes):
         layer = model.get_submodule(GATE.replace("gate", "down"))
         layer.input_quantizer._amax_for_smoothing = torch.ones(32)
         mtq.model_calib.apply_pre_quant_scale_and_smooth(layer, torch.linspace(0.5, 2, 32))
+    before = model.get_submodule(GATE).weight.data.clone()
     export_hf_checkpoint(model, export_dir=folder)
     stored = load_file(folder / "model.safetensors")
     data, scale, overall = (stored.get(f"{GATE}.weight{x}") for x in ("", "_scale", "_scale_2"))
-    if "INT4" in recipe:
-        return None
+    if "INT4" in recipe:  # it has no reader of its own: these are what its packer was given
+        return (before / scale).round().clamp(-8, 7) * scale
     if "NVFP4" in recipe:
         blocks = {-1: shape[1] // scale.shape[1]}
         values = qtensor.NVFP4QTensor(shape, torch.float32, data).dequantize(
@@ -162,6 +163,18 @@ CASES = {
         "w8a16_channel": {"preset": "W8A16", "weights": BY_CHANNEL},
         "w4a16_channel": {"preset": "W4A16", "weights": BY_CHANNEL},
         "w4a16_32": {"preset": "W4A16", "weights": {"group_size": 32}},
+        "w4a16_asym_48": {
+            "preset": "W4A16_ASYM",
+            "weights": {"group_size": 48},
+            "hidden": 144,
+            "intermediate": 20,
+        },
+        "w4a16_asym_channel": {"preset": "W4A16_ASYM", "weights": BY_CHANNEL, "hidden": 100},
+        "w8a16_asym_16": {
+            "preset": "W8A16",
+            "weights": {"group_size": 16, "symmetric": False},
+            "intermediate": 18,
+        },
         "w8a8_static": {"preset": "W8A8", "inputs": STATIC},
         "w8a8_asym": {"preset": "W8A8", "inputs": STATIC | {"symmetric": False}},
         "mixed": {"preset": "MXFP6A16", "mixed": "FP8_DYNAMIC"},
