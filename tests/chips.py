@@ -14,6 +14,7 @@ class Chips:
 
     def __init__(self, build_only):
         self.build_only = build_only
+        self.forms = set()  # of the kernels in the last block that was simulated
 
     def simulates(self, arch):
         """Whether a test on that chip should keep its problems small."""
@@ -48,12 +49,14 @@ class Chips:
         elif not simulate or not importlib.util.find_spec("cutlass"):
             pytest.skip(f"needs an {arch} GPU")
         else:
-            from ptxsim import simulating
+            from ptxsim import seam, simulating
             from simulator import vouching
 
             with simulating(arch, **simulation) as simulator:
                 yield "cpu"
-            vouching.assert_listed(simulator.forms)
+            self.forms = simulator.forms
+            vouching.assert_listed(self.forms)
+            seam.emitted.update(self.forms)  # a hand-written kernel's too
 
 
 @contextmanager
