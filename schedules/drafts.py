@@ -163,8 +163,6 @@ def draft(request: Request, arch: str, allows_fp8: bool = True) -> Draft:
     plan = with_scheduling(request, plan)
     check_scheduling(request, plan, report)
     terms.check(request, plan, report)
-    if plan.operands == "terms":  # it was refused if it is sparse, and no tile would suit it
-        plan = amend(plan, sparse=False)
     return Draft(request, plan, reason, report.violations, allows_fp8)
 
 

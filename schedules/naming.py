@@ -7,7 +7,7 @@ from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry, memory, sparsity, swap, terms
+from cutebuild.spec import geometry, memory, register_budget, sparsity, swap, terms, widening
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.base import Part
 from cutebuild.spec.plan import Decision, Plan, amend
@@ -58,7 +58,7 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     asked, report = swap.as_asked(plan), Report(decisions=earlier)
     if request.swap_ab:
         why = ASKED if original.swap_ab else "few rows suit the MMA's N better than its M"
-        if geometry.transposed_steps(plan) and not original.swap_ab:
+        if register_budget.transposed_steps(plan) and not original.swap_ab:
             why = "wgmma takes a transposed TF32 operand only as its A"
         report.note("swap_ab", True, f"{why}; the tile and the cluster are those of the transposed product")
     named, builder = traits(request.schedule).concrete, BUILDERS[plan.mma]
@@ -72,11 +72,11 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
     if asked.problem and all(asked.problem):
         among = "" if request.tile else " on this weight's shortlist"
         chosen = f"the best estimate for {by_x(asked.problem)}{among}"
-    if geometry.sums_by_stage(plan) and plan.operands in ("plain", "sparse"):
+    if register_budget.sums_by_stage(plan) and plan.operands in ("plain", "sparse"):
         instruction_reason += "; sums are promoted to f32 as it goes (fast_accum=False)"
     if geometry.has_double_k(plan):
         instruction_reason += "; the tile suits the instruction with twice the K"
-    if geometry.transposed_steps(plan):
+    if register_budget.transposed_steps(plan):
         instruction_reason += "; A is transposed on its way into registers"
     report.note("schedule", schedule, ASKED if named else "CUTLASS's name for these types and this mainloop")
     if plan.parts.mainloop in plan.own_parts:
@@ -104,9 +104,9 @@ def finish(original: Request, draft: Draft, plan: Plan, earlier: list[Decision])
         )
     if plan.widened:
         where = (
-            "in registers" if geometry.converted_steps(plan) or plan.widened == "e4m3" else builder.conversion
+            "in registers" if widening.converted_steps(plan) or plan.widened == "e4m3" else builder.conversion
         )
-        if geometry.converted_columns(plan):
+        if widening.converted_columns(plan):
             where = "into tensor memory, by more warps"
         report.note("converted", f"to {plan.widened}", where)
     promised = ASKED if request.align_a and request.align_b else "the least that TMA needs"

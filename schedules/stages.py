@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cutebuild import rules
 from cutebuild.schedules.builders import BUILDERS, Builder
-from cutebuild.spec import geometry, memory
+from cutebuild.spec import memory, widening
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan, amend
 
@@ -27,7 +27,7 @@ def most_stages(plan: Plan) -> int:
     builder, capacity = BUILDERS[plan.mma], CHIPS[plan.arch].smem_bytes
     one = memory.smem_map(amend(plan, stages=1))
     # Converted copies with a pipeline of their own are no part of the map's stage.
-    tiles = [geometry.converted_tile(plan, x) for x in "ab" if builder.converted_stages]
+    tiles = [widening.converted_tile(plan, x) for x in "ab" if builder.converted_stages]
     converted = sum(tile.bytes for tile in tiles if tile)
     fixed = sum(each.size for each in one.regions.values()) - one.stage_bytes - converted
     carveout = rules.compute_carveout_from_epi(fixed, 0)

@@ -28,7 +28,7 @@ def implied(request: Request) -> dict[str, Any]:
 
 
 def check_types(request: Request, a: Format, b: Format, report: Report) -> Request:
-    """The request, less a `fast_fp32` or a `planar` that its operands cannot have."""
+    """The request, less a `fast_fp32`, a `planar` or a `sparse` that its operands cannot have."""
     pair, tag, wanted = f"{a.name} x {b.name}", request.schedule, traits(request.schedule)
     is_c64, automatic = a.name == "c64", {"schedule": None, "a": a.name}
     untagged = {"schedule": None} if wanted.fast_fp32 or wanted.planar else {}
@@ -54,15 +54,16 @@ def check_types(request: Request, a: Format, b: Format, report: Report) -> Reque
     for key in ("conj_a", "conj_b"):
         if getattr(request, key) and not (is_c64 or request.planar):
             report.refuse("complex_types", f"{key}=True, and {pair} is not complex", {key: False})
+    if request.sparse and any(asked):
+        message = "sparse=True: the planes of a complex or a FastFP32 operand are dense"
+        real = {"schedule": None, "fast_fp32": False, "planar": False, "conj_a": False, "conj_b": False}
+        report.refuse("sparse_terms", message, {"sparse": False}, real | {"a": "bf16", "b": "bf16"})
+        request = replace(request, sparse=False)
     return request
 
 
 def check(request: Request, draft: Plan, report: Report) -> None:
     """What such a kernel cannot be combined with."""
-    if draft.operands == "terms" and draft.sparse:
-        message = "sparse=True: the planes of a complex or a FastFP32 operand are dense"
-        real = {"schedule": None, "fast_fp32": False, "planar": False, "conj_a": False, "conj_b": False}
-        report.refuse("sparse_terms", message, {"sparse": False}, real | {"a": "bf16", "b": "bf16"})
     for key in ("c", "bias", "d"):
         name, legal = getattr(draft, key), ("c64",) if draft.a == "c64" else _PLANAR_RESULTS
         if name and (name not in legal if draft.is_complex else name == "c64"):

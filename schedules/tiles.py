@@ -10,7 +10,7 @@ from cutebuild.schedules import mixed_input
 from cutebuild.schedules.operands import ULTRA_TILE_K
 from cutebuild.schedules.report import Report, by_x, one_of
 from cutebuild.schedules.type_names import CPP_LAYOUTS, CPP_NAMES
-from cutebuild.spec import geometry, sparsity
+from cutebuild.spec import geometry, register_budget, sparsity
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
@@ -67,7 +67,7 @@ def check_k(plan: Plan, report: Report) -> None:
         step, most, reason = operand.block, operand.block, "a stage is the one block of K that shares a scale"
     elif operand.scale and 4 * operand.block > step:
         step, reason = 4 * operand.block, f"scales travel in fours, each for {operand.block} elements"
-    elif geometry.transposed_steps(plan):
+    elif register_budget.transposed_steps(plan):
         step, reason = 2 * step, f"{reason}, and one MMA's transposed A is read while another runs"
     if (plan.layout_a, plan.layout_b) != ("row", "col") and most > TMA_BOX:
         most, reason = TMA_BOX, f"{reason}, and a transposed operand's TMA box has at most {TMA_BOX} lines"

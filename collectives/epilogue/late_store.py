@@ -19,7 +19,7 @@ from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.subtile import Subtile
 from cutebuild.collectives.epilogue.tma_store import TmaWrite
 from cutebuild.collectives.ptx import read_registers
-from cutebuild.spec import geometry
+from cutebuild.spec import store_tiles
 
 _GAP = 2  # stages from one held subtile to the next
 
@@ -35,12 +35,12 @@ class LateTmaWrite(TmaWrite):
     written: list[Subtile] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        count = geometry.held_subtiles(self.ctx.plan) * len(self.entry(0))
+        count = store_tiles.held_subtiles(self.ctx.plan) * len(self.entry(0))
         ptx.asm(f".reg .b32 held<{count}>, held_stages, held_buffer;")
 
     def entry(self, index: int) -> list[str]:
         """A subtile's three coordinates in the map, and its words."""
-        size = 3 + geometry.subtile_bytes(self.ctx.plan) // 128
+        size = 3 + store_tiles.subtile_bytes(self.ctx.plan) // 128
         return [f"held{index * size + i}" for i in range(size)]
 
     def hold(self, index: int, values: tuple[Int32, ...]) -> None:
@@ -51,11 +51,11 @@ class LateTmaWrite(TmaWrite):
         return Int32(0)
 
     def write(self, region: Region, subtile: Subtile, state: Int32) -> Int32:
-        plan, held = self.ctx.plan, geometry.held_subtiles(self.ctx.plan)
+        plan, held = self.ctx.plan, store_tiles.held_subtiles(self.ctx.plan)
         if not self.written:
             self.send_all()
         self.written.append(subtile)
-        index = len(self.written) - 1 - (geometry.subtile_count(plan) - held)
+        index = len(self.written) - 1 - (store_tiles.subtile_count(plan) - held)
 
         def now() -> None:
             _set(held_buffer=TmaWrite.write(self, region, subtile, *read_registers("held_buffer")))
@@ -93,7 +93,7 @@ class LateTmaWrite(TmaWrite):
         (buffer,) = read_registers("held_buffer")
         staging.stage_matrices(ctx, squares, self.acquire(buffer))
         _set(held_buffer=self.send(ctx, (place, line, batch), buffer, line >= 0))
-        for later in range(1, geometry.held_subtiles(ctx.plan)):
+        for later in range(1, store_tiles.held_subtiles(ctx.plan)):
             self.hold(later - 1, read_registers(*self.entry(later)))
 
     def end(self, state: Int32) -> None:

@@ -12,7 +12,7 @@ from cutebuild.collectives.epilogue.direct import DirectWrite
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.staging import shape, stage, transposes
 from cutebuild.collectives.epilogue.subtile import Subtile
-from cutebuild.spec import geometry
+from cutebuild.spec import store_tiles
 from cutebuild.spec.formats import FORMATS
 
 _UNIT = 16  # bytes
@@ -34,7 +34,7 @@ class StagedWrite(DirectWrite):
         ctx, plan, window = region.ctx, region.ctx.plan, region.window(region.aux_tensor("d"))
         (height, width), bits = shape(plan), FORMATS[plan.d].bits
         line_bytes = width * bits // 8
-        staging = ctx.start_of("staging") + ctx.warp * geometry.subtile_bytes(plan)
+        staging = ctx.start_of("staging") + ctx.warp * store_tiles.subtile_bytes(plan)
         firsts = range(0, height * line_bytes, 32 * _UNIT)
         units = [ptx.divide(first + ctx.lane * _UNIT, line_bytes) for first in firsts]
         exists: list[Any] = [

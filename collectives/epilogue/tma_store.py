@@ -16,7 +16,7 @@ from cutebuild.collectives.contracts import Arguments, Context, result_extents
 from cutebuild.collectives.epilogue.region import Region
 from cutebuild.collectives.epilogue.staging import line_bytes_of, shape, stage, transposes
 from cutebuild.collectives.epilogue.subtile import Subtile
-from cutebuild.spec import geometry
+from cutebuild.spec import store_tiles
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.widths import widths
@@ -69,7 +69,7 @@ class TmaWrite:
 
     def address(self, buffer: Int32) -> Int32:
         plan, start = self.ctx.plan, self.ctx.start_of("staging")
-        return start + (self.ctx.warp * plan.store_buffers + buffer) * geometry.subtile_bytes(plan)
+        return start + (self.ctx.warp * plan.store_buffers + buffer) * store_tiles.subtile_bytes(plan)
 
     def acquire(self, buffer: Int32) -> Int32:
         """The buffer's address, once TMA has read what it held."""

@@ -11,7 +11,7 @@ from cutlass import Int32
 from cutebuild.collectives import flow, ptx
 from cutebuild.collectives.contracts import Context, Work
 from cutebuild.collectives.mma.conversion import PIECE_BYTES, Converter
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, widening
 
 _PIECES_AT_ONCE = 2  # a thread loads these before it stores any
 
@@ -27,7 +27,7 @@ class StageConverter:
     def convert(self, work: Work, k: Int32, stage: Int32, copy: Int32) -> None:
         """The tensor cores may read the copy once every thread has run this and they have all met."""
         for operand in "ab":
-            if geometry.converted_tile(self.ctx.plan, operand):
+            if widening.converted_tile(self.ctx.plan, operand):
                 source = Converter(self.ctx, operand)
                 self.convert_operand(partial(self.load, source, work, k, stage, copy), operand)
         ptx.fence_async_shared()
@@ -45,7 +45,7 @@ class StageConverter:
         self, source: Converter, work: Work, k: Int32, stage: Int32, copy: Int32, first: int
     ) -> Callable[[], None]:
         """Read the thread's piece of those from `first` on. The result converts it and stores it."""
-        wide = geometry.converted_tile(self.ctx.plan, source.operand)
+        wide = widening.converted_tile(self.ctx.plan, source.operand)
         assert wide
         column, row = ptx.divide(first + self.thread, wide.rows)
         k_offset = column * source.piece_length

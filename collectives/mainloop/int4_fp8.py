@@ -24,7 +24,7 @@ from cutebuild.collectives.mma import tensor_memory
 from cutebuild.collectives.mma.conversion import E4m3Converter, spread
 from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.pipelines import PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, widening
 
 _COLUMNS_AT_ONCE = 64
 
@@ -50,7 +50,7 @@ class Int4Fp8TmemLoop(TmemALoop):
 
     def in_ring(self, place: Int32, runs: ptx.Int) -> Int32:
         """The place so many runs on."""
-        return ptx.divide(place + runs, geometry.SCALE_RING_STAGES * len(self.runs))[1]
+        return ptx.divide(place + runs, widening.SCALE_RING_STAGES * len(self.runs))[1]
 
     def scale_column(self, turn: Turn, place: Int32) -> Int32:
         return turn.tmem + (32 * (self.ctx.warp & 3) << 16) + self.layout.a_scales + place

@@ -17,7 +17,7 @@ from cutebuild.collectives.load.converter import StageConverter
 from cutebuild.collectives.mainloop.tmem import TmemLoop
 from cutebuild.collectives.mma.umma import Umma
 from cutebuild.collectives.pipelines import Pipeline
-from cutebuild.spec import geometry
+from cutebuild.spec import widening
 
 
 class _ConvertedState(NamedTuple):
@@ -46,7 +46,7 @@ class _ConvertedPipeline(Pipeline):
 class MixedInputUmma(Umma):
     def multiply_stage(self, work: Work, k: Int32, pipe_state: Any, acc: Int32) -> None:
         of_a, of_b = (
-            pipe_state.copy if geometry.converted_tile(self.ctx.plan, x) else pipe_state.stage for x in "ab"
+            pipe_state.copy if widening.converted_tile(self.ctx.plan, x) else pipe_state.stage for x in "ab"
         )
         self.issue_stages(work, k, of_a, of_b, acc)
 
@@ -59,7 +59,7 @@ class MixedInputTmemLoop(TmemLoop):
         plan, self.converters = ctx.plan, ctx.roles["convert"]
         converted = ctx.barriers.add(plan.stages, len(self.converters) * plan.cta_group)
         self.ready = _ConvertedPipeline(
-            plan.stages, converted, self.pipeline.empty_barriers, geometry.converted_stages(plan)
+            plan.stages, converted, self.pipeline.empty_barriers, widening.converted_stages(plan)
         )
 
     def roles(self) -> dict[str, Role]:

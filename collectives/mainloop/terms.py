@@ -17,14 +17,14 @@ from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.mma.tensor_memory import TmemTile
 from cutebuild.collectives.mma.umma import Umma
 from cutebuild.collectives.pipelines import PipelineState
-from cutebuild.spec import geometry, terms
+from cutebuild.spec import geometry, terms, tmem_layout
 
 _NEGATED_A = 1 << 13  # in the instruction descriptor
 _COLUMNS_AT_ONCE = 32
 
 
 def _part_columns(ctx: Context) -> int:
-    return geometry.tmem_map(ctx.plan).width // terms.tmem_sums(ctx.plan)
+    return tmem_layout.tmem_map(ctx.plan).width // terms.tmem_sums(ctx.plan)
 
 
 class TermsUmma(Umma):

@@ -14,7 +14,7 @@ from cutebuild.collectives.contracts import Context, Place, Role, Sink, State, W
 from cutebuild.collectives.load import tma
 from cutebuild.collectives.mma import tensor_memory, umma
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, tmem_layout
 
 
 class Turn(NamedTuple):
@@ -28,11 +28,11 @@ class Turn(NamedTuple):
 class TmemLoop:
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         plan = ctx.plan
-        self.ctx, self.epilogue, self.layout = ctx, epilogue, geometry.tmem_map(plan)
+        self.ctx, self.epilogue, self.layout = ctx, epilogue, tmem_layout.tmem_map(plan)
         self.math, self.epilogue_warps = ctx.parts.mma.device_class(), len(ctx.roles["epilogue"])
         # A later allocation may not be larger than an earlier one, so a kernel with several takes it all.
         self.columns = plan.tmem_columns if ctx.owns_tmem else geometry.tmem_capacity(plan)
-        self.exclusive = ".exclusive" if self.columns > geometry.SHARED_TMEM_COLUMNS else ""
+        self.exclusive = ".exclusive" if self.columns > tmem_layout.SHARED_TMEM_COLUMNS else ""
         self.leader = ctx.rank & ~1 if plan.cta_group == 2 else None
         self.pipeline = Pipeline.create(
             ctx.barriers, plan.stages, ctx.parts.loader.arrivals, tma.readers(ctx)

@@ -17,7 +17,7 @@ from cutebuild.collectives.mainloop.tmem import Turn
 from cutebuild.collectives.mma import tensor_memory
 from cutebuild.collectives.mma.conversion import converter_of
 from cutebuild.collectives.mma.umma import Umma
-from cutebuild.spec import geometry
+from cutebuild.spec import tmem_layout, widening
 
 _PIECES_AT_ONCE = 4  # a thread loads these before it stores any
 
@@ -25,8 +25,8 @@ _PIECES_AT_ONCE = 4  # a thread loads these before it stores any
 def _copy(ctx: Context, tmem: Int32, pipe_state: Any) -> Int32:
     return (
         tmem
-        + geometry.tmem_map(ctx.plan).a_converted
-        + pipe_state.copy * geometry.converted_columns(ctx.plan)
+        + tmem_layout.tmem_map(ctx.plan).a_converted
+        + pipe_state.copy * widening.converted_columns(ctx.plan)
     )
 
 

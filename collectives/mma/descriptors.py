@@ -8,7 +8,7 @@ from cutlass import Int32, Int64
 
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Context
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, widening
 
 _SWIZZLE_CODES = {16: 0, 128: 2, 64: 4, 32: 6}
 _WIDE_ATOM_CODE = 1
@@ -34,7 +34,7 @@ class OperandDescriptors:
 
     @staticmethod
     def create(ctx: Context, operand: str, first_row: ptx.Int = 0) -> OperandDescriptors:
-        wide = geometry.converted_tile(ctx.plan, operand)
+        wide = widening.converted_tile(ctx.plan, operand)
         tile, region = (
             wide or geometry.operand_tile(ctx.plan, operand),
             f"{operand}_converted" if wide else operand,

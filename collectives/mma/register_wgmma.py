@@ -15,7 +15,7 @@ from cutebuild.collectives.contracts import Work
 from cutebuild.collectives.mma.conversion import Converter, PreparedConverter
 from cutebuild.collectives.mma.register_a import RegisterAWgmma
 from cutebuild.collectives.pipelines import Consumer, PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import widening
 
 _CHUNK_BYTES = 16
 _STEP = 16  # of K, in one MMA
@@ -24,7 +24,7 @@ _STEP = 16  # of K, in one MMA
 class RegisterWgmma(RegisterAWgmma):
     @property
     def group_steps(self) -> int:
-        return geometry.converted_steps(self.ctx.plan)
+        return widening.converted_steps(self.ctx.plan)
 
     @property
     def source(self) -> Converter:

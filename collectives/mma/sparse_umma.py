@@ -10,7 +10,7 @@ from cutebuild.collectives.load.metadata import atom_k, first_half
 from cutebuild.collectives.mma import descriptors
 from cutebuild.collectives.mma.umma import UNSWIZZLED, Umma
 from cutebuild.collectives.pipelines import PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, tmem_layout
 from cutebuild.spec.sparsity import ATOM_ROWS, LINE_BYTES, pattern_of
 
 _SPARSE = 1 << 2  # in the instruction descriptor, above the selector
@@ -21,7 +21,7 @@ class SparseUmma(Umma):
     def multiply_stage(self, work: Work, k: Int32, pipe_state: PipelineState, acc: Int32) -> None:
         """An atom of metadata is four columns. An MMA takes two or four, or selects one of two."""
         plan, stage = self.ctx.plan, pipe_state.stage
-        columns = self.tmem + geometry.tmem_map(plan).a_metadata
+        columns = self.tmem + tmem_layout.tmem_map(plan).a_metadata
         flags = _SPARSE | (_SINGLE_FP4 if plan.kind.startswith("mxf4") and pattern_of(plan) == "2:4" else 0)
         self.copy_metadata(stage, columns)
         for k_atom in range(geometry.scale_tile(plan, "a").k_atoms):

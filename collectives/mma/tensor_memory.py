@@ -10,7 +10,7 @@ from typing import Any
 from cutlass import Int32
 
 from cutebuild.collectives import convert, ptx
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, tmem_layout
 from cutebuild.spec.plan import Plan
 
 
@@ -52,7 +52,7 @@ class TmemTile:
 
     def __post_init__(self) -> None:
         """Overlapping accumulators share one's first and the other's last columns: save both ends."""
-        tile, tmem = geometry.warp_tile(self.plan), geometry.tmem_map(self.plan)
+        tile, tmem = geometry.warp_tile(self.plan), tmem_layout.tmem_map(self.plan)
         if tmem.overlap:
             for mma_row in range(tile.mma_rows):
                 self.load(mma_row, 0, min(tmem.overlap, tile.columns))
@@ -67,7 +67,10 @@ class TmemTile:
     def read(self, mma_row: int, column: int, width: int) -> list[Any]:
         tile = geometry.warp_tile(self.plan)
         self.load(mma_row, column, width)
-        if len(self.blocks) == tile.mma_rows * tile.columns // 8 and not geometry.tmem_map(self.plan).overlap:
+        if (
+            len(self.blocks) == tile.mma_rows * tile.columns // 8
+            and not tmem_layout.tmem_map(self.plan).overlap
+        ):
             self.let_go()
         words = (word for at in range(column, column + width, 8) for word in self.blocks[mma_row, at])
         return [convert.decode(word, self.plan.acc) for word in words]

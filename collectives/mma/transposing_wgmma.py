@@ -10,7 +10,7 @@ from cutlass import Int32
 from cutebuild.collectives import ptx
 from cutebuild.collectives.contracts import Work
 from cutebuild.collectives.mma.register_a import RegisterAWgmma
-from cutebuild.spec import geometry
+from cutebuild.spec import register_budget
 
 _STEP = 8  # of K, in one MMA
 
@@ -18,7 +18,7 @@ _STEP = 8  # of K, in one MMA
 class TransposingWgmma(RegisterAWgmma):
     @property
     def group_steps(self) -> int:
-        return geometry.transposed_steps(self.ctx.plan)
+        return register_budget.transposed_steps(self.ctx.plan)
 
     def fragment(self, stage: Int32, mma_row: int, step: int) -> list[Int32]:
         """Lane 4g + t needs rows g and g + 8 of lines t and t + 4.

@@ -12,7 +12,7 @@ from cutebuild.collectives.contracts import Context, Work
 from cutebuild.collectives.mma import descriptors, tensor_memory
 from cutebuild.collectives.mma.descriptors import OperandDescriptors
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, tmem_layout
 from cutebuild.spec.abi import FORMAT_CODES
 
 _ELEMENT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "f32": 2, "u8": 0, "s8": 1, **FORMAT_CODES}
@@ -121,7 +121,7 @@ class Umma:
 
     def scale_columns(self, operand: str, k_atom: int) -> Int32:
         plan = self.ctx.plan
-        first = getattr(geometry.tmem_map(plan), f"{operand}_scales")
+        first = getattr(tmem_layout.tmem_map(plan), f"{operand}_scales")
         return self.tmem + first + 4 * k_atom * geometry.scale_tile(plan, operand).row_atoms
 
     def issue(

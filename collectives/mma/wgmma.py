@@ -11,7 +11,7 @@ from cutebuild.collectives.contracts import Context, Place, Work
 from cutebuild.collectives.mma.descriptors import OperandDescriptors
 from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.pipelines import Consumer, PipelineState
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, register_budget
 from cutebuild.spec.plan import Plan
 
 Metadata = tuple[Int32, int]  # a sparse MMA's word and selector
@@ -48,7 +48,7 @@ class Wgmma:
             OperandDescriptors.create(ctx, "a", row),
             OperandDescriptors.create(ctx, "b", column),
         )
-        if width := geometry.promotion_columns(plan):
+        if width := register_budget.promotion_columns(plan):
             return PromotingWgmma(
                 *parts, RegisterTile(ctx.register_name("partial"), 1, width, "f32").declare()
             )

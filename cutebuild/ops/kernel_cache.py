@@ -19,7 +19,7 @@ from cutebuild.runtime.gemm import Gemm, build
 from cutebuild.runtime.launch import CallCache
 from cutebuild.runtime.machine import Gpu
 from cutebuild.schedules.select import choose, select
-from cutebuild.spec import geometry, sums
+from cutebuild.spec import register_budget, sums
 from cutebuild.spec.errors import IllegalConfig
 from cutebuild.spec.plan import Plan
 
@@ -77,7 +77,7 @@ def watched(watcher: Watcher) -> Iterator[None]:
 def sums_alike(plan: Plan, other: Plan) -> bool:
     """Whether two plans add a row's products in the same order."""
     first, second = (
-        (x.mma, x.kind, x.instruction_k, x.split_k, geometry.sums_by_stage(x) and x.tile[2])
+        (x.mma, x.kind, x.instruction_k, x.split_k, register_budget.sums_by_stage(x) and x.tile[2])
         for x in (plan, other)
     )
     cut_alike = all(getattr(plan, x) == getattr(other, x) for x in ("tile", "warp_grid", "cta_group"))

@@ -81,12 +81,12 @@ def _check_width(plan: Plan, width: int) -> None:
             )
 
 
-def legal_n(plan: Plan, halves_unit: int) -> tuple[int, int]:
-    """The least N that `problem_of` takes, and what N is a multiple of if gate and up halves are of that."""
+def legal_n(plan: Plan) -> tuple[int, int]:
+    """The least N that `problem_of` takes with no copy of B's scales, and what N must be a multiple of."""
     (least, is_paired), own = needs(plan.epilogue), widths(plan.epilogue)
     units = [1 + is_paired, joined_unit(plan)]
     if gating(plan.epilogue) == "halves":
-        units += [halves_unit, _halves_unit(plan, ("up_scale_row",))]
+        units.append(_halves_unit(plan, ()))
     for aux in aux_tensors(plan).values():
         if aux.align and not aux.columns:
             units.append(aux.align // math.gcd(aux.align, 1 + (aux.wide and own.pairing != "halves")))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cutebuild.rules.trail import trail_of
 from cutebuild.schedules.report import by_x
 from cutebuild.schedules.resolve import resolve
-from cutebuild.spec import geometry, indexing, memory
+from cutebuild.spec import geometry, indexing, memory, tmem_layout
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.parts.choose import roles_of
 from cutebuild.spec.plan import Plan
@@ -77,7 +77,7 @@ def shared_memory(plan: Plan) -> Bar:
 
 
 def tensor_memory(plan: Plan) -> Bar:
-    columns = geometry.tmem_map(plan)
+    columns = tmem_layout.tmem_map(plan)
     alone, (a, b) = columns.width - columns.overlap, (letter(plan, x) for x in "ab")
     segments = [
         Segment("accumulator 0", alone, "d"),

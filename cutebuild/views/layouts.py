@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from cutebuild.spec import geometry, memory, terms
+from cutebuild.spec import geometry, memory, register_budget, terms, widening
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.swap import as_run, letter
@@ -115,7 +115,7 @@ def _of_instruction(plan: Plan) -> dict[str, Layout]:
     elif plan.mma == "wgmma":  # every thread sees all of an operand in shared memory
         modes = {x: ((128, matrices[x]), (0, (1, matrices[x][0]))) for x in "ab"}
         modes["d"] = (((4, 8, 4), (2, 2, n // 8)), ((128, 1, 16), (64, 8, 512)))
-        if geometry.converted_steps(plan) or geometry.transposed_steps(plan) or plan.widened == "e4m3":
+        if widening.converted_steps(plan) or register_budget.transposed_steps(plan) or plan.widened == "e4m3":
             modes["a"] = (((4, 8, 4), (word, 2, 2)), ((64 * word, 1, 16), (64, 8, 256 * word)))
     else:
         ctas = plan.cta_group
@@ -133,7 +133,7 @@ def _of_instruction(plan: Plan) -> dict[str, Layout]:
 def _of_stages(plan: Plan) -> Iterator[tuple[str, Layout]]:
     regions, planes = memory.smem_map(plan).regions, terms.planes(plan) * (plan.operands == "terms")
     for x, axis in zip("ab", "mn", strict=True):
-        tiles = {x: geometry.operand_tile(plan, x), f"{x}_converted": geometry.converted_tile(plan, x)}
+        tiles = {x: geometry.operand_tile(plan, x), f"{x}_converted": widening.converted_tile(plan, x)}
         tiles |= {terms.plane_buffer(plan, x, i): geometry.plane_tile(plan, x) for i in range(planes)}
         for name, tile in tiles.items():
             if tile and name in regions:

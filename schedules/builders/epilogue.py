@@ -9,7 +9,7 @@ from cutebuild.schedules.request import Request
 from cutebuild.schedules.stages import MIN_STAGES, most_stages
 from cutebuild.schedules.tiles import smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry, memory
+from cutebuild.spec import geometry, memory, store_tiles
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.parts.loaders import BlockwiseLoader
@@ -39,11 +39,13 @@ def _leanest_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
 
 def _grow_staging(plan: Plan, subtiles: list[tuple[int, int]]) -> Plan:
     """Spend what the stages leave: on the best subtile first, and then on more buffers."""
-    room = CHIPS[plan.arch].smem_bytes - memory.smem_map(plan).used + geometry.staging_bytes(plan)
+    room = CHIPS[plan.arch].smem_bytes - memory.smem_map(plan).used + store_tiles.staging_bytes(plan)
     for subtile in subtiles:
         grown = amend(plan, subtile=subtile)
-        if buffers := room // geometry.staging_bytes(grown):
-            useful = 1 if plan.scatter_d or plan.store == "staged" else max(2, geometry.subtile_count(grown))
+        if buffers := room // store_tiles.staging_bytes(grown):
+            useful = (
+                1 if plan.scatter_d or plan.store == "staged" else max(2, store_tiles.subtile_count(grown))
+            )
             return amend(grown, store_buffers=min(buffers, useful, 8))
     return plan
 
@@ -97,7 +99,7 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
         report.refuse("align_d", message, {"align_d": elements_in(8, plan.d)})
     if asked == staged or (asked is None and tma_aligned):
         tma = amend(plan, store=staged)
-        if subtiles := geometry.subtiles(tma):
+        if subtiles := store_tiles.subtiles(tma):
             tma = _leanest_staging(tma, subtiles)
             if asked or tma.stages >= MIN_STAGES:
                 by_tma = staged == "tma" and not plan.scatter_d
@@ -108,7 +110,7 @@ def _choose_store(request: Request, plan: Plan, shape_is_legal: bool, report: Re
         reason = "no staging fits beside two stages" if subtiles else "no warp has whole 16-byte lines of D"
     elif asked is None:
         reason = f"align_d={request.align_d} is not a multiple of the 16 bytes that {_STORES[staged]} needs"
-    subtiles = geometry.subtiles(plan)
+    subtiles = store_tiles.subtiles(plan)
     if subtiles:
         plan = amend(plan, subtile=next((subtile for subtile in subtiles if subtile[1] <= 32), subtiles[-1]))
     elif shape_is_legal and asked != staged:
@@ -158,7 +160,7 @@ def with_store_and_stages(request: Request, plan: Plan, enough: int | None, repo
         why = f"{plan.stages} would fit, but would leave the epilogue too few buffers to keep up"
     plan = amend(plan, stages=stages)
     if plan.is_staged:
-        plan = _grow_staging(plan, geometry.subtiles(plan))
+        plan = _grow_staging(plan, store_tiles.subtiles(plan))
     staging = f"{plan.store_buffers} x {by_x(plan.subtile)} a warp" if plan.is_staged else "no shared memory"
     tagged = traits(request.epilogue_schedule).store
     is_named = tagged == plan.store or (tagged and plan.is_complex)

@@ -10,7 +10,7 @@ from cutebuild.schedules.report import Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import gating_misfit, smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry, terms
+from cutebuild.spec import geometry, register_budget, store_tiles, terms
 from cutebuild.spec.plan import Plan, amend
 
 _SPLITTING_REGISTERS = 24
@@ -40,7 +40,7 @@ class RegisterBuilder(Builder):
             return own * terms.parts(plan) * (1 + plan.fast_fp32) + (
                 _SPLITTING_REGISTERS if plan.is_split else 0
             )
-        return own + self.partial_registers(plan, own) + geometry.scale_registers(plan)
+        return own + self.partial_registers(plan, own) + register_budget.scale_registers(plan)
 
     def misfit(self, plan: Plan, warps: int) -> str | None:
         """Why the plan's grid of warps cannot compute its tile, if it cannot."""
@@ -71,7 +71,7 @@ class RegisterBuilder(Builder):
                     misfits.append(f"{tag} has its warps as 2x4, and {policy} gives {by_x(grid)}")
                 elif misfit := self.misfit(divided, warps):
                     misfits.append(misfit)
-                elif not self._spills(divided) and geometry.subtiles(divided):
+                elif not self._spills(divided) and store_tiles.subtiles(divided):
                     return divided
                 else:
                     fitting.append(divided)
@@ -83,7 +83,7 @@ class RegisterBuilder(Builder):
             return plan
         plan = min(fitting, key=self._spills)
         if self._spills(plan):
-            promoted = ", with those for promotion" if geometry.sums_by_stage(plan) else ""
+            promoted = ", with those for promotion" if register_budget.sums_by_stage(plan) else ""
             message = (
                 f"tile {by_x(plan.tile)} over {by_x(plan.warp_grid)} warps needs "
                 f"{self.accumulator_registers(plan)} accumulator registers a thread{promoted}, and "

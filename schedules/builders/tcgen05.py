@@ -16,7 +16,7 @@ from cutebuild.schedules.report import Report, by_x
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import gating_misfit, require, smaller_tiles, with_extent
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry, terms
+from cutebuild.spec import geometry, terms, tmem_layout, widening
 from cutebuild.spec.arch import Chip
 from cutebuild.spec.plan import Plan, amend
 from cutebuild.spec.swap import letter
@@ -39,7 +39,7 @@ class Tcgen05Builder(Builder):
     absence = "has no tcgen05 MMA and no tensor memory"
     pairs_ctas = True
     conversion = "in shared memory, by four more warps"
-    converted_stages = geometry.CONVERTED_STAGES
+    converted_stages = widening.CONVERTED_STAGES
     candidates = mixed_input_candidates = (
         *(Candidate(128 * ctas, n, ctas) for n in (256, 192, 128, 64, 32) for ctas in (2, 1)),
         *(Candidate(64 * ctas, n, ctas) for n in (256, 128, 64, 32) for ctas in (2, 1)),
@@ -90,11 +90,8 @@ class Tcgen05Builder(Builder):
         return tcgen05_m(draft.kind, members), tcgen05_n(draft.kind, members)
 
     def place_accumulator(self, request: Request, plan: Plan, shape_is_legal: bool, report: Report) -> Plan:
-        used, warp, capacity = (
-            geometry.tmem_map(plan).used,
-            geometry.warp_tile(plan),
-            geometry.tmem_capacity(plan),
-        )
+        tmem, warp = tmem_layout.tmem_map(plan), geometry.warp_tile(plan)
+        used, capacity = tmem.used, geometry.tmem_capacity(plan)
         if used > capacity and plan.tile[1] <= 256:
             message = (
                 f"tile {by_x(plan.tile)} needs {used} columns of tensor memory for its accumulator and "
@@ -102,13 +99,13 @@ class Tcgen05Builder(Builder):
             )
             report.refuse("tmem_capacity", message, *smaller_tiles(plan, (2, 1)))
         needed = terms.parts(plan) * warp.mma_rows * warp.columns // 2
-        if terms.tmem_sums(plan) > 1 and geometry.tmem_map(plan).overlap and used <= capacity:
+        if terms.tmem_sums(plan) > 1 and tmem.overlap and used <= capacity:
             message = (
-                f"tile {by_x(plan.tile)} needs {2 * geometry.tmem_map(plan).width} columns of tensor memory "
+                f"tile {by_x(plan.tile)} needs {2 * tmem.width} columns of tensor memory "
                 f"for two accumulators of {terms.tmem_sums(plan)} sums each, and an SM has {capacity}"
             )
             report.refuse("tmem_capacity", message, *smaller_tiles(plan, (1,)))
-        if plan.widened == "e4m3" and shape_is_legal and not geometry.converted_columns(plan):
+        if plan.widened == "e4m3" and shape_is_legal and not widening.converted_columns(plan):
             message = f"tile {by_x(plan.tile)} does not suit an A in tensor memory, where int4 becomes e4m3"
             report.refuse("tmem_capacity", message, {"tile": None})
         most = PROMOTED_REGISTERS if plan.operands == "blockwise" else _INT4_PROMOTED_REGISTERS
@@ -169,15 +166,15 @@ class Tcgen05Builder(Builder):
 
     def note_accumulator(self, plan: Plan, report: Report) -> None:
         contents = "two accumulators"
-        if overlap := geometry.tmem_map(plan).overlap:
+        if overlap := tmem_layout.tmem_map(plan).overlap:
             contents += f", which share {overlap} columns"
         if plan.multiplied("a").mma_scale:
             contents += ", and one stage's scales"
-        if geometry.converted_columns(plan):
+        if widening.converted_columns(plan):
             contents += f", and {letter(plan, 'a').upper()}'s converted copies" + (
                 " and scales" if geometry.scales_int4_sums(plan) else ""
             )
-        if (used := geometry.tmem_map(plan).used) < plan.tmem_columns:
+        if (used := tmem_layout.tmem_map(plan).used) < plan.tmem_columns:
             contents += f"; they use {used}, and an allocation is a power of two or all that there is"
         report.note("tmem", f"{plan.tmem_columns} columns", contents)
 
@@ -202,7 +199,7 @@ class Tcgen05Builder(Builder):
         if not any(inputs.converts):
             return k
         stages = inputs.stages(tiling._replace(tile=(rows, columns, 2 * k)))
-        return 2 * k if stages > geometry.CONVERTED_STAGES else k
+        return 2 * k if stages > widening.CONVERTED_STAGES else k
 
     def mma_stretch(self, inputs: CostInputs, tiling: Tiling) -> float:
         """64 rows idle half of a lone CTA's tensor core."""
@@ -224,10 +221,10 @@ class TmemATcgen05Builder(Tcgen05Builder):
     def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:
         """The deepest stage that leaves room for all the copies, and for more stages than those."""
         rows, columns, least = tiling.tile
-        copies, least = geometry.CONVERTED_STAGES, FP8_STAGE_UNIT if inputs.promotes else least
+        copies, least = widening.CONVERTED_STAGES, FP8_STAGE_UNIT if inputs.promotes else least
         per_column = 4 if inputs.promotes else 2
         deep = (
-            k for k in (256, 128) if 2 * columns + copies * k // per_column <= geometry.SHARED_TMEM_COLUMNS
+            k for k in (256, 128) if 2 * columns + copies * k // per_column <= tmem_layout.SHARED_TMEM_COLUMNS
         )
         return next(
             (k for k in deep if inputs.stages(tiling._replace(tile=(rows, columns, k))) > copies), least

@@ -12,7 +12,7 @@ from cutebuild.schedules.report import Report
 from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import MAX_TILE_M, TMA_BOX, multiples, require
 from cutebuild.schedules.traits import traits
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, register_budget
 from cutebuild.spec.arch import CHIPS, Capability, Chip
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
@@ -97,10 +97,10 @@ class WarpBuilder(RegisterBuilder):
         return own if is_scaled or self.promotes(plan) else 0
 
     def promotes(self, plan: Plan) -> bool:
-        return geometry.promotes_warp_mma(plan)
+        return register_budget.promotes_warp_mma(plan)
 
     def register_budget(self, plan: Plan) -> int:
-        is_crowded = geometry.epilogue_warps(plan) > 4 and not geometry.moves_registers(plan)
+        is_crowded = geometry.epilogue_warps(plan) > 4 and not register_budget.moves_registers(plan)
         return self._usual_budget(plan) - (_UNMOVED_REGISTERS if is_crowded else 0)
 
     def _usual_budget(self, plan: Plan) -> int:

@@ -17,7 +17,7 @@ from cutebuild.schedules.request import Request
 from cutebuild.schedules.tiles import MAX_TILE_M, TMA_BOX, multiples, require
 from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import CPP_NAMES
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, register_budget
 from cutebuild.spec.arch import Capability, Chip
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan, amend
@@ -97,7 +97,7 @@ class WgmmaBuilder(RegisterBuilder):
                 return f"{share} columns of a row-major B would split a swizzle between warpgroups"
         if warps == 12 and plan.acc != "f16" and share > WIDEST_OF_THREE_WARPGROUPS:
             return f"three warpgroups start with 128 registers a thread, too few for one wgmma of N = {share}"
-        if geometry.promotion_columns(plan) % 8:
+        if register_budget.promotion_columns(plan) % 8:
             return (
                 f"FP8 promotion halves a warpgroup's {share} columns, and each half must be a multiple of 8"
             )
@@ -111,13 +111,13 @@ class WgmmaBuilder(RegisterBuilder):
         return super().place_accumulator(request, plan, shape_is_legal, report)
 
     def partial_registers(self, plan: Plan, own: int) -> int:
-        return geometry.promotion_columns(plan) // 2
+        return register_budget.promotion_columns(plan) // 2
 
     def register_budget(self, plan: Plan) -> int:
         return (
-            geometry.register_limits(plan)[1]
-            - geometry.OTHER_REGISTERS
-            - geometry.transposing_registers(plan)
+            register_budget.register_limits(plan)[1]
+            - register_budget.OTHER_REGISTERS
+            - register_budget.transposing_registers(plan)
         )
 
     def instruction(self, plan: Plan) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from cutebuild.schedules.heuristics import correction
 from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.schedules.heuristics.inputs import CostInputs
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, store_tiles
 from cutebuild.spec.arch import CHIPS, Board
 from cutebuild.spec.plan import Plan
 
@@ -213,7 +213,7 @@ def _epilogues(inputs: CostInputs, tiling: Tiling) -> tuple[float, float]:
         reduce = split * reduce + 2 * _LAUNCH
     if inputs.builder.overlaps_epilogue(tiling):
         return epilogue * _FEWER_WARPS + reduce, epilogue * _OVERLAPPED + reduce
-    may_hold = geometry.may_hold_subtiles(inputs.builder.name, tiling.consumer_groups, split > 1)
+    may_hold = store_tiles.may_hold_subtiles(inputs.builder.name, tiling.consumer_groups, split > 1)
     held = _HELD / inputs.arithmetic if may_hold and rows <= 128 and not inputs.promotes else 0
     return epilogue + reduce, epilogue * (1 - held) + reduce
 

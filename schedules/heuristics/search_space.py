@@ -16,9 +16,10 @@ from cutebuild.schedules.request import Request
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.fusion import gating
-from cutebuild.spec.geometry import ULTRA_K, transposed_steps
+from cutebuild.spec.geometry import ULTRA_K
 from cutebuild.spec.indexing import gathered
 from cutebuild.spec.plan import Plan, amend
+from cutebuild.spec.register_budget import transposed_steps
 from cutebuild.spec.swap import as_run
 
 Extents = tuple[int, int, int]

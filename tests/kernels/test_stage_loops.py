@@ -12,7 +12,7 @@ from proving import label
 import cutebuild as cb
 from cutebuild.runtime.compile import compile_program
 from cutebuild.runtime.program import GemmProgram
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, widening
 
 WIDE_FENCE = r"\bMEMBAR\.\w+\.(?!CTA)|\bCCTL\.IVALL|\bUCGABAR|ERRBAR"
 WIDENED_STORE = r"\bSTS\.128\b"
@@ -50,9 +50,9 @@ ALL = [
 
 def fences(plan, cubin, kind=WIDE_FENCE):
     listing, markers = sass.Listing(cubin), [sass.MMA, sass.LOAD]
-    if geometry.converted_columns(plan):
+    if widening.converted_columns(plan):
         markers.append(sass.TMEM_STORE)
-    elif any(geometry.converted_tile(plan, x) for x in "ab"):
+    elif any(widening.converted_tile(plan, x) for x in "ab"):
         markers.append(WIDENED_STORE)
     if plan.mma == "tcgen05" and geometry.scales_int4_sums(plan):
         markers.append(TMEM_LOAD)

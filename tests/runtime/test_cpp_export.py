@@ -14,7 +14,7 @@ from users_parts import Reversed
 
 import cutebuild as cb
 from cutebuild import epilogue as e
-from cutebuild.runtime import machine, overlap
+from cutebuild.runtime import checks, machine, overlap
 from cutebuild.runtime.cpp import export
 from cutebuild.runtime.cpp.tensors import tensors_of
 from cutebuild.runtime.gemm import Gemm
@@ -143,6 +143,26 @@ def test_a_header_makes_the_launch_that_python_makes(tmp_path, seed, count):
         if wrong := {name: (got.get(name), x) for name, x in want.items() if got.get(name) != x}:
             differences.append(f"{plan.to_python()}\n{wrong if line[0].isdigit() else line}")
     assert not differences, "\n".join(differences)
+
+
+def test_a_header_takes_the_widths_that_python_takes():
+    def is_taken(plan, n):
+        shapes = {"a": torch.empty(8, 256, device="meta"), "b": torch.empty(256, n, device="meta")}
+        try:
+            return bool(checks.problem_of(plan, shapes, ()))
+        except ValueError:
+            return False
+
+    limits = set()
+    for request in sample(60, family="fused", arch=None):
+        if (plan := cb.select(**request)).group_by:
+            continue
+        limits.add(limit := checks.legal_n(plan))
+        sizes = range(1, 520)
+        assert [n for n in sizes if is_taken(plan, n)] == [
+            n for n in sizes if n >= limit[0] and n % limit[1] == 0
+        ], request
+    assert len(limits) > 4
 
 
 BAD = {

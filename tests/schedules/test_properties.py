@@ -14,7 +14,7 @@ from cutebuild.schedules.builders import BUILDERS
 from cutebuild.schedules.resolve import ranked
 from cutebuild.schedules.traits import traits
 from cutebuild.schedules.type_names import cpp_pair
-from cutebuild.spec import geometry, memory
+from cutebuild.spec import geometry, memory, store_tiles, tmem_layout
 from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.formats import DOUBLED, FORMATS
 from cutebuild.spec.plan import KEYWORDS
@@ -90,9 +90,9 @@ def test_a_plan_is_within_every_budget_and_spells_itself_out(request):
     assert plan.smem_bytes == memory.smem_map(plan).total <= chip.smem_bytes
     assert plan.stages >= 2
     assert geometry.cluster_size(plan) <= chip.max_cluster and plan.cluster[0] % plan.cta_group == 0
-    assert plan.subtile in geometry.subtiles(plan)
+    assert plan.subtile in store_tiles.subtiles(plan)
     if plan.mma == "tcgen05":
-        assert geometry.tmem_map(plan).used <= plan.tmem_columns <= chip.tmem_columns
+        assert tmem_layout.tmem_map(plan).used <= plan.tmem_columns <= chip.tmem_columns
         # So no set of CTAs that fits an SM's shared memory, with 1 KiB more for each, lacks tensor memory.
         assert (plan.smem_bytes + 1024 + 15) / (
             chip.smem_bytes + 1024
@@ -163,7 +163,7 @@ def test_a_default_plan_has_its_stated_reason_for_no_more_stages(request, rows):
         assert is_crowded_out(plan, deeper)
     else:
         assert "would leave the epilogue too few buffers" in reason
-        assert geometry.staging_bytes(deeper.plan) < min(geometry.staging_bytes(plan), 32 << 10)
+        assert store_tiles.staging_bytes(deeper.plan) < min(store_tiles.staging_bytes(plan), 32 << 10)
 
 
 @given(legal_requests())

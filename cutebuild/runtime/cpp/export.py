@@ -20,7 +20,6 @@ from cutebuild.spec import abi, geometry, storage, sums
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.faults import Fault
 from cutebuild.spec.formats import DYNAMIC_ELEMENTS, FORMATS
-from cutebuild.spec.geometry import SCALE_ATOM_ROWS
 from cutebuild.spec.plan import Plan
 
 # The keywords of C++ that are none of Python, the macros in lower case, and the header's own names.
@@ -169,7 +168,7 @@ class _Call:
 
 def _constants(plan: Plan, kernel: Kernel, call: _Call) -> Iterator[str]:
     scheduler, warps = plan.parts.scheduler, geometry.consumer_group_warps(plan)
-    least, unit = checks.legal_n(plan, SCALE_ATOM_ROWS if "up_scale_row" in call.places else 1)
+    least, unit = checks.legal_n(plan)
     flags = {
         "IsFamily": plan.target.endswith("f"),
         "HasClusters": CHIPS[plan.arch].has(Capability.SM90_INSTRUCTIONS),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, register_budget, store_tiles, widening
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.parts import epilogues, loaders, mainloops, mmas, reductions, schedulers
 from cutebuild.spec.parts.base import Loader, Mainloop, Order, Part, Reduction, Scheduler, Store, Warps
@@ -67,20 +67,20 @@ def built_in(plan: Plan) -> Parts:
     operands = "k96" if plan.instruction_k == geometry.ULTRA_K else plan.operands
     if plan.widened == "e4m3" and (plan.mma != "tcgen05" or geometry.scales_int4_sums(plan)):
         operands = "int4_as_fp8"
-    elif geometry.converted_steps(plan):
+    elif widening.converted_steps(plan):
         operands = "prepared_a" if FORMATS[as_run(plan).a].is_prepared else "register_a"
-    elif geometry.converted_columns(plan):
+    elif widening.converted_columns(plan):
         operands = "tmem_a"
-    elif geometry.transposed_steps(plan):
+    elif register_budget.transposed_steps(plan):
         operands = "transposed_a"
-    elif geometry.promotes_warp_mma(plan):
+    elif register_budget.promotes_warp_mma(plan):
         operands = "promoting"
     elif (plan.mma, operands) == ("wgmma", "blockwise"):
         operands = "fetching" if plan.metadata == "global" or plan.gathers or plan.cp_async else operands
     loader: Loader = _WEIGHT_SCALES_LOADER if geometry.blockwise_weight(plan) else _LOADER
     loader = _BLOCKWISE_LOADER if (plan.mma, operands) == ("wgmma", "blockwise") else loader
     loader = _COPYING[plan.cp_async](loader, plan) if plan.cp_async else loader
-    store = "late" if plan.smem_bytes and geometry.held_subtiles(plan) else plan.store
+    store = "late" if plan.smem_bytes and store_tiles.held_subtiles(plan) else plan.store
     form = (
         "fast_fp32" if plan.fast_fp32 else "planar" if plan.planar else "c64" if plan.is_complex else operands
     )

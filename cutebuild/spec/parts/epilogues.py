@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from cutebuild.spec import faults, geometry, sums
+from cutebuild.spec import faults, store_tiles, sums
 from cutebuild.spec.arch import Capability
 from cutebuild.spec.fusion import aux_tensors, fusion, is_integral
 from cutebuild.spec.parts.base import (
@@ -64,7 +64,7 @@ class StagedStore(Store):
     staged = True
 
     def shared_memory(self, plan: Plan) -> Iterator[Buffer]:
-        yield Buffer("staging", geometry.staging_bytes(plan), SWIZZLE_ALIGNMENT)
+        yield Buffer("staging", store_tiles.staging_bytes(plan), SWIZZLE_ALIGNMENT)
 
 
 class TmaStore(StagedStore):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from cutebuild.spec import geometry
+from cutebuild.spec import geometry, register_budget
 from cutebuild.spec.arch import Capability
 from cutebuild.spec.parts.base import Barriers, Mainloop, Warps
 from cutebuild.spec.plan import Plan
@@ -28,7 +28,7 @@ class RegisterMainloop(Mainloop):
         yield Warps("epilogue", geometry.epilogue_warps(plan), does)
 
     def register_limits(self, plan: Plan) -> tuple[int, int] | None:
-        return geometry.register_limits(plan) if geometry.moves_registers(plan) else None
+        return register_budget.register_limits(plan) if register_budget.moves_registers(plan) else None
 
 
 class TmemMainloop(Mainloop):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cutebuild.spec import geometry, terms
+from cutebuild.spec import geometry, terms, widening
 from cutebuild.spec.arch import Capability
 from cutebuild.spec.parts.base import SWIZZLE_ALIGNMENT, Buffer, Part
 from cutebuild.spec.plan import Plan
@@ -24,9 +24,9 @@ class ConvertingMma(Mma):
     """It reads a converted copy of each narrow operand."""
 
     def shared_memory(self, plan: Plan) -> Iterator[Buffer]:
-        per_stage, copies = self.needs == Capability.WGMMA, geometry.converted_stages(plan)
+        per_stage, copies = self.needs == Capability.WGMMA, widening.converted_stages(plan)
         for name in "ab":
-            if tile := geometry.converted_tile(plan, name):
+            if tile := widening.converted_tile(plan, name):
                 yield Buffer(f"{name}_converted", tile.bytes, SWIZZLE_ALIGNMENT, per_stage, copies)
 
 
