@@ -10,12 +10,14 @@ def _transposed(data: torch.Tensor) -> torch.Tensor:
 
 
 def _moved(data: torch.Tensor, element: str, back: bool) -> torch.Tensor:
-    places = torch.arange(0, 32, 8, device=data.device)
-    words = (data.unflatten(-1, (data.shape[-1] // 4, 4)).long() << places).sum(-1, keepdim=True)
-    twice, moved = words << 32 | words, torch.zeros_like(words)
+    words = data.unflatten(-1, (data.shape[-1] // 4, 4)).clone(memory_format=torch.contiguous_format)
+    moved = torch.zeros_like(words := words.view(torch.int32))
     for by, mask in prepared.rotations(element, back).items():
-        moved |= twice >> 32 - by & mask
-    return (moved >> places & 0xFF).to(torch.uint8).flatten(-2)
+        if wrapped := mask % (1 << by):
+            moved |= words >> 32 - by & wrapped
+        if shifted := mask - wrapped:
+            moved |= words << by & shifted - (shifted >> 31 << 32)  # as a signed word
+    return moved.view(torch.uint8).flatten(-2)
 
 
 def prepare(data: torch.Tensor, element: str) -> torch.Tensor:

@@ -354,8 +354,9 @@ class Quantized(StoredOperand):
             return self.T._reordered(format, order).T._with(is_view=False)
         data = torch.empty((*self.shape[:-1], self.shape[-1] // 2), dtype=torch.uint8, device=self.device)
         for tile in tiles.tiles(self.shape, self.device):
-            packed = elements.pack(self._elements(tile)._codes(), 4)
-            data[tiles.scaled(tile, 4, 8)] = order(packed, FORMATS[format].element)
+            part = self._elements(tile)
+            packed = part.data if self.packed_axis == -1 else elements.pack(part._codes(), 4)
+            data[tiles.scaled(tile, 4, 8)] = order(packed.view(torch.uint8), FORMATS[format].element)
         changes = {"data": data.view(self.data.dtype), "format": format, "packed_axis": -1, "is_view": False}
         return self._with(**changes)._made_from(*self._tracked_parts())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 
 from cutebuild.rules.trail import recorded
 from cutebuild.spec.spelling import UnknownName
@@ -29,7 +28,6 @@ F8F6F4_TYPES = frozenset(f"float_{name}_t" for name in ("e2m1", "e2m3", "e3m2", 
 UNPACKED_TYPES = frozenset(_UNPACKED.values())
 
 
-@lru_cache(maxsize=512)
 def bare(name: str) -> str:
     """A C++ type's name without namespaces and spaces."""
     return re.sub(r"\b\w+::|::|\s", "", name)

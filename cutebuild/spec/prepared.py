@@ -7,8 +7,6 @@ two elements lie 16 bits apart, and a shift and a mask put them where a 16-bit n
 
 from __future__ import annotations
 
-from functools import cache
-
 RUN = 32  # elements
 
 # For each pair, where the bits of its first element go, from the lowest. Those of the second go 16 further.
@@ -19,7 +17,6 @@ _PLACES = {
 }
 
 
-@cache
 def rotations(element: str, back: bool) -> dict[int, int]:
     """How to move a word's bits, or move them `back`: for each rotation to the left, a mask of its result."""
     masks: dict[int, int] = {}

@@ -252,6 +252,13 @@ def test_prepared_weights_have_the_same_values(format, shape):
     assert torch.equal(prepared.prepared("sm100").data, w.data)
 
 
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_prepared_weights_are_dequantised_in_a_traced_graph(format):
+    w = cb.quantize(torch.randn(5, 192, generator=torch.Generator().manual_seed(0)), format)
+    traced = torch.compile(lambda w: w.dequantize(), fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(w.prepared("sm90")), w.dequantize())
+
+
 def test_what_no_other_order_helps_stays_as_it_is():
     for format, k, arch in (("int4", 48, "sm90"), ("int8_128", 128, "sm90"), ("nvfp4", 128, "sm120")):
         w = cb.quantize(torch.ones(4, k), format)
