@@ -90,6 +90,19 @@ def test_fast_fp32_at_the_ends_of_the_range(chip, request_):
             torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def test_each_product_is_within_the_stated_bound(chip):
+    torch.manual_seed(0)
+    a, b = torch.zeros(256, 4), torch.zeros(32, 4)
+    a[:, 0] = (1 + torch.rand(256)) * 2.0 ** torch.linspace(-149, -110, 256).double()
+    b[:, 0] = (1 + torch.rand(32)) * 2.0**60
+    with chip("sm90") as device:
+        got = cb.build_gemm(**FAST_KERNELS[0])(a.to(device), b.to(device).T).cpu()
+        a, b = a[:, :1].double(), b[:, 0].double()
+        error = (got - a * b) / (a.clamp(min=2.0**-126) * b)
+        left_out, rounding = 2.0**-21, 2.0**-22
+        torch.testing.assert_close(error, torch.zeros_like(error), rtol=0, atol=left_out + rounding)
+
+
 def test_the_operators_follow_torchs_precision(chip):
     with chip("sm90") as device:
         a, b = torch.full((8, 8), 1 + 2.0**-20, device=device), torch.eye(8, device=device)
