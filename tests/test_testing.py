@@ -71,6 +71,11 @@ def test_a_drawn_expression_is_right(chip, expression, d):
     prove(chip, SMALL | {"epilogue": expression, "d": d})
 
 
+def test_the_errors_of_two_factors_near_zero_multiply(chip):
+    gate, up = e.gate_and_up(e.gelu(e.acc - 30), interleaved=True)
+    prove(chip, SMALL | {"epilogue": gate * up, "d": "f32"}, (64, 32, 64))
+
+
 def test_keywords_reach_the_call_and_the_answer(chip):
     with chip("sm90"):
         state = torch.get_rng_state()

@@ -147,7 +147,7 @@ def prune(w: Dense, pattern: str | None = None) -> Dense:
     On an SM107 GPU, FP4's is "2:4" too. Name it to prune a tensor that is converted or quantised later.
     """
     _check_dense(w, least_ndim=1)
-    pattern = _pattern(w, pattern, _packed_pattern(local.probe()))
+    pattern = _pattern(w, pattern, _packed_pattern())
     parts = tiles.tiles(w.shape, w.device)
     if isinstance(w, Quantized):
         narrow = _zeros(w, w.shape, w.format)
@@ -186,7 +186,7 @@ def compress(w: Dense, *, arch: Any = None, pattern: str | None = None) -> Compr
     can transpose them.
     """
     _check_dense(w, least_ndim=2)
-    packed = _packed_pattern(select(arch=arch).arch if arch else local.probe())
+    packed = _packed_pattern(arch)
     format, pattern = _format(w), _pattern(w, pattern, packed)
     takes = {"1:2": format.bits == 32, "4:8": False, "2:4": format.bits < 32 and format.block != 32}
     takes[packed] |= _packs(format)
@@ -272,9 +272,11 @@ def _packs(format: Format) -> bool:
     return format.bits == 4 and bool(format.scale)
 
 
-def _packed_pattern(arch: str | None) -> str:
-    """That of a chip's MMA for packed FP4."""
-    return "2:4" if arch in chips_with(Capability.SPARSE_FP4_2_4) else "4:8"
+@history.constant_in_a_trace
+def _packed_pattern(arch: Any = None) -> str:
+    """That of a chip's MMA for packed FP4, by default the local GPU's."""
+    chip = select(arch=arch).arch if arch else local.probe()
+    return "2:4" if chip in chips_with(Capability.SPARSE_FP4_2_4) else "4:8"
 
 
 def _pattern(w: Dense, pattern: str | None, packed: str) -> str:

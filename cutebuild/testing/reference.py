@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import torch
@@ -107,11 +107,12 @@ def _with_errors(plan: Plan, acc: torch.Tensor, inputs: Mapping[str, Any]) -> di
         args = [known[arg].value for arg in node.args]
         value = value_of(expression, node, args, acc, inputs)
         error = torch.zeros_like(value)
-        for i, arg in enumerate(node.args[: 1 if node.op == "also" else None]):
-            if (step := known[arg].error).any():
-                moved = ([*args[:i], args[i] + x, *args[i + 1 :]] for x in (-step, step))
-                ends = [value_of(expression, node, each, acc, inputs) for each in moved]
-                error = error + torch.maximum((ends[0] - value).abs(), (ends[1] - value).abs())
+        ranges = [
+            (x - step, x + step) if step.any() else (x,) for x, step in map(known.__getitem__, node.args)
+        ]
+        if any(len(ends) > 1 for ends in ranges):
+            for corner in product(*ranges):  # a product of two zeros errs only when both do
+                error = error.maximum((value_of(expression, node, [*corner], acc, inputs) - value).abs())
         if not is_integral(plan):
             error = error + _own_error(plan, node, args, value, error)
         known[node] = Answer(value, error.nan_to_num(0.0))

@@ -171,7 +171,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize(("name", "mode"), modes_of(PRODUCTS, ["swiglu"]))
+@pytest.mark.parametrize(("name", "mode"), modes_of(PRODUCTS, ["swiglu", "prune"]))
 def test_a_derivative_is_right(name, mode):
     (ours, torchs), x = PRODUCTS[name], small(4, 16)
     got, wanted = MODES[mode](ours, x), MODES[mode](torchs, x.double())
