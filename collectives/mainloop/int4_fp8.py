@@ -34,8 +34,8 @@ class Int4Fp8TmemLoop(TmemALoop):
 
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         super().__init__(ctx, epilogue)
-        tile, length = geometry.warp_tile(ctx.plan), geometry.int4_run(ctx.plan)
-        self.acc = RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, "f32").declare()
+        length = geometry.int4_run(ctx.plan)
+        self.acc = RegisterTile.of_warp(ctx, "acc")
         self.runs = [range(x, x + length, ctx.plan.instruction_k) for x in range(0, ctx.plan.tile[2], length)]
 
     def roles(self) -> dict[str, Role]:

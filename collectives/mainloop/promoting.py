@@ -13,7 +13,6 @@ from cutebuild.collectives.mainloop.tmem import TmemLoop, Turn
 from cutebuild.collectives.mma.blockwise import Scales
 from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.pipelines import PipelineState
-from cutebuild.spec import geometry
 
 _COLUMNS_AT_ONCE = 64
 
@@ -21,8 +20,7 @@ _COLUMNS_AT_ONCE = 64
 class PromotingTmemLoop(TmemLoop):
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         super().__init__(ctx, epilogue)
-        tile = geometry.warp_tile(ctx.plan)
-        self.acc = RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, "f32").declare()
+        self.acc = RegisterTile.of_warp(ctx, "acc")
         self.scales = Scales(ctx, self.place).declare()
 
     multiply_tile = TmemLoop.multiply_by_stage

@@ -17,7 +17,7 @@ from cutebuild.collectives.mma.registers import RegisterTile
 from cutebuild.collectives.mma.tensor_memory import TmemTile
 from cutebuild.collectives.mma.umma import Umma
 from cutebuild.collectives.pipelines import PipelineState
-from cutebuild.spec import geometry, terms, tmem_layout
+from cutebuild.spec import terms, tmem_layout
 
 _NEGATED_A = 1 << 13  # in the instruction descriptor
 _COLUMNS_AT_ONCE = 32
@@ -92,10 +92,7 @@ class FastFp32TmemLoop(SplittingTmemLoop):
 
     def __init__(self, ctx: Context, epilogue: Sink) -> None:
         super().__init__(ctx, epilogue)
-        tile, names = geometry.warp_tile(ctx.plan), (f"acc_{part}_" for part in range(terms.parts(ctx.plan)))
-        self.totals = [
-            RegisterTile(ctx.register_name(x), tile.mma_rows, tile.columns, "f32").declare() for x in names
-        ]
+        self.totals = [RegisterTile.of_warp(ctx, f"acc_{part}_") for part in range(terms.parts(ctx.plan))]
 
     multiply_tile = TmemLoop.multiply_by_stage
 

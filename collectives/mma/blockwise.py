@@ -187,9 +187,7 @@ class BlockwiseWarpMma:
     @staticmethod
     def create(ctx: Context, warp: Int32) -> BlockwiseWarpMma:
         plain = WarpMma.create(ctx, warp)
-        total = RegisterTile(
-            ctx.register_name("total"), plain.acc.mma_rows, plain.acc.columns, "f32"
-        ).declare()
+        total = RegisterTile.of_warp(ctx, "total")
         return BlockwiseWarpMma(plain, total, plain.place, Scales(ctx, plain.place).declare())
 
     def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:

@@ -85,7 +85,7 @@ class Int4Fp8WarpMma:
         plain = _Unscaled.create(ctx, warp)
         if not geometry.scales_int4_sums(ctx.plan):
             return Int4Fp8WarpMma(plain, plain.acc, plain.place)
-        part = RegisterTile(ctx.register_name("part"), plain.acc.mma_rows, plain.acc.columns, "f32").declare()
+        part = RegisterTile.of_warp(ctx, "part")
         return Int4Fp8WarpMma(_Runs(ctx, part, plain.place, plain.acc), plain.acc, plain.place)
 
     def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:

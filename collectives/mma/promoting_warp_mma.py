@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cutlass import Int32
 
@@ -24,7 +24,7 @@ class PromotingWarpMma:
     @staticmethod
     def create(ctx: Context, warp: Int32) -> PromotingWarpMma:
         plain = (SparseWarpMma if ctx.plan.sparse else WarpMma).create(ctx, warp)
-        total = replace(plain.acc, name=ctx.register_name("total")).declare()
+        total = RegisterTile.of_warp(ctx, "total")
         return PromotingWarpMma(plain, total, plain.place)
 
     def multiply(self, work: Work, stages: Consumer, pipe_state: PipelineState) -> PipelineState:

@@ -12,7 +12,8 @@ from typing import Any
 from cutlass import Float32
 
 from cutebuild.collectives import convert, ptx
-from cutebuild.collectives.contracts import Accumulator
+from cutebuild.collectives.contracts import Accumulator, Context
+from cutebuild.spec import geometry
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class RegisterTile(Accumulator):
     mma_rows: int
     columns: int
     element: str
+
+    @staticmethod
+    def of_warp(ctx: Context, name: str, element: str = "f32") -> RegisterTile:
+        """Declares one for a warp's whole share of the tile."""
+        tile = geometry.warp_tile(ctx.plan)
+        return RegisterTile(ctx.register_name(name), tile.mma_rows, tile.columns, element).declare()
 
     @property
     def per_block(self) -> int:

@@ -27,11 +27,10 @@ class _Terms:
     place: Place
 
     def __init__(self, ctx: Context, warp: Int32) -> None:
-        plan, tile = ctx.plan, geometry.warp_tile(ctx.plan)
+        plan = ctx.plan
 
         def tiles(name: str) -> list[RegisterTile]:
-            names = (ctx.register_name(f"{name}_{part}_") for part in range(terms.parts(plan)))
-            return [RegisterTile(x, tile.mma_rows, tile.columns, "f32").declare() for x in names]
+            return [RegisterTile.of_warp(ctx, f"{name}_{part}_") for part in range(terms.parts(plan))]
 
         self.ctx, self.totals = ctx, tiles("acc")
         self.sums = tiles("partial") if plan.fast_fp32 else self.totals  # what the MMAs add to

@@ -121,9 +121,7 @@ class WarpMma:
 
     @classmethod
     def create(cls, ctx: Context, warp: Int32) -> WarpMma:
-        tile = geometry.warp_tile(ctx.plan)
-        acc = RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, ctx.plan.acc).declare()
-        return cls(ctx, acc, Place.of(ctx.plan, warp))
+        return cls(ctx, RegisterTile.of_warp(ctx, "acc", ctx.plan.acc), Place.of(ctx.plan, warp))
 
     @property
     def steps(self) -> int:

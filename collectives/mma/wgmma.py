@@ -40,10 +40,10 @@ class Wgmma:
 
     @staticmethod
     def create(ctx: Context, warp: Int32) -> Wgmma:
-        plan, tile, (row, column) = ctx.plan, geometry.warp_tile(ctx.plan), warpgroup_place(ctx.plan, warp)
+        plan, (row, column) = ctx.plan, warpgroup_place(ctx.plan, warp)
         parts = (
             ctx,
-            RegisterTile(ctx.register_name("acc"), tile.mma_rows, tile.columns, plan.acc).declare(),
+            RegisterTile.of_warp(ctx, "acc", plan.acc),
             Place(row + (warp & 3) * 16, column),
             OperandDescriptors.create(ctx, "a", row),
             OperandDescriptors.create(ctx, "b", column),
