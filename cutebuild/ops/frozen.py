@@ -13,10 +13,11 @@ from torch import Tensor
 
 from cutebuild.derivatives import origins
 from cutebuild.derivatives.operators import Named, define
-from cutebuild.ops import autocast, functional, library, narrow
+from cutebuild.ops import autocast, functional, library
 from cutebuild.ops import moe as experts
 from cutebuild.ops.experts import Layer, has_global_scale
 from cutebuild.ops.expressions import describe, from_text, parse
+from cutebuild.ops.narrow import as_arguments, from_arguments, schema_of
 from cutebuild.quantization.frozen import Frozen
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.spec.expression import Expr
@@ -24,29 +25,16 @@ from cutebuild.spec.expression import Expr
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def _schema(name: str) -> str:
-    return f"Tensor?[] {name}, str? {name}_format, SymInt[] {name}_facts"
-
-
-def _apart(name: str, weight: Quantized) -> Named:
-    parts, format, facts = narrow.taken_apart(weight)
-    return {name: parts, f"{name}_format": format, f"{name}_facts": facts}
-
-
-def _together(name: str, named: Named) -> Quantized:
-    return narrow.put_together(named[name], named[f"{name}_format"], named[f"{name}_facts"])
-
-
 _dequantize = define(
-    f"dequantize({_schema('w')}, ScalarType dtype) -> Tensor",
-    lambda dtype, **named: _together("w", named).dequantize(dtype).contiguous(),
-    lambda dtype, **named: named["w"][0].new_empty(_together("w", named).shape, dtype=dtype),
+    f"dequantize({schema_of('w')}, ScalarType dtype) -> Tensor",
+    lambda dtype, **named: from_arguments("w", named).dequantize(dtype).contiguous(),
+    lambda dtype, **named: named["w"][0].new_empty(from_arguments("w", named).shape, dtype=dtype),
     lambda **_: origins.ROUNDING,
 )
 
 
 def _dequantized(weight: Quantized, dtype: torch.dtype) -> Tensor:
-    return _dequantize(**_apart("w", weight), dtype=dtype)
+    return _dequantize(**as_arguments("w", weight), dtype=dtype)
 
 
 def as_matrix(w: Frozen, dtype: torch.dtype) -> Tensor:
@@ -90,7 +78,7 @@ def _quantized(x: Tensor, format: str, scale: Tensor | None) -> Quantized:
 def linear(x: Tensor, w: Frozen, bias: Tensor | None) -> Tensor:
     x, dtype = _input(x, w)
     if _needs_a_gradient(x, bias):
-        y = _linear(x, bias, **_apart("w", w.weight), activations=w.activations, scale=w.input_scale)
+        y = _linear(x, bias, **as_arguments("w", w.weight), activations=w.activations, scale=w.input_scale)
     else:
         y = _product(x, bias, w.weight, w.activations, w.input_scale)
     return y if y.dtype == dtype else y.to(dtype)
@@ -106,7 +94,7 @@ def _product(x: Tensor, bias: Any, weight: Quantized, activations: str | None, s
 def _of_linear(named: Named, grad: Tensor, wanted: Named) -> Named:
     found = {}
     if wanted["x"]:
-        found["x"] = library.matmul(grad, _dequantized(_together("w", named), grad.dtype))
+        found["x"] = library.matmul(grad, _dequantized(from_arguments("w", named), grad.dtype))
     if wanted["bias"]:
         found["bias"] = grad.float().sum_to_size(named["bias"].shape).to(named["bias"].dtype)
     return found
@@ -114,18 +102,18 @@ def _of_linear(named: Named, grad: Tensor, wanted: Named) -> Named:
 
 def _along_linear(named: Named, tangents: Named) -> Tensor:
     x = torch.zeros_like(named["x"]) if tangents["x"] is None else tangents["x"]
-    return library.matmul(x, _dequantized(_together("w", named), x.dtype).mT, tangents["bias"])
+    return library.matmul(x, _dequantized(from_arguments("w", named), x.dtype).mT, tangents["bias"])
 
 
 _linear = define(
-    f"frozen_linear(Tensor x, Tensor? bias, {_schema('w')}, str? activations, Tensor? scale) -> Tensor",
-    lambda x, bias, activations, scale, **w: _product(x, bias, _together("w", w), activations, scale),
-    lambda x, **named: x.new_empty((*x.shape[:-1], _together("w", named).shape[0])),
+    f"frozen_linear(Tensor x, Tensor? bias, {schema_of('w')}, str? activations, Tensor? scale) -> Tensor",
+    lambda x, bias, activations, scale, **w: _product(x, bias, from_arguments("w", w), activations, scale),
+    lambda x, **named: x.new_empty((*x.shape[:-1], from_arguments("w", named).shape[0])),
     lambda **_: None,
     _of_linear,
     _along_linear,
 )
-library.count_flops(_linear, lambda x, **named: 2 * x.numel() * _together("w", named).shape[0])
+library.count_flops(_linear, lambda x, **named: 2 * x.numel() * from_arguments("w", named).shape[0])
 
 
 def moe(
@@ -137,7 +125,7 @@ def moe(
     given |= {"activations": w1.activations, "scale": w1.input_scale, "hidden_scale": w2.input_scale}
     if _needs_a_gradient(x, weights, *biases):
         text = describe(activation).text if isinstance(activation, Expr) else activation
-        y = _moe(**given, **_apart("w1", w1.weight), **_apart("w2", w2.weight), activation=text)
+        y = _moe(**given, **as_arguments("w1", w1.weight), **as_arguments("w2", w2.weight), activation=text)
     else:
         y = _layer(**given, w1=w1.weight, w2=w2.weight, activation=activation)
     return y if y.dtype == dtype else y.to(dtype)
@@ -150,13 +138,13 @@ def _layer(x: Tensor, activations: str | None, scale: Tensor | None, **given: An
 
 def _run_moe(activation: str, **named: Any) -> Tensor:
     given = {name: x for name, x in named.items() if not name.startswith(("w1", "w2"))}
-    given |= {name: _together(name, named) for name in ("w1", "w2")}
+    given |= {name: from_arguments(name, named) for name in ("w1", "w2")}
     return _layer(**given, activation=parse(activation) if activation.startswith("{") else activation)
 
 
 def _of_moe(named: Named, grad: Tensor, wanted: Named) -> Named:
     x, text, names = named["x"], named["activation"], ("x", "weights", "bias1", "bias2")
-    matrices = [_dequantized(_together(name, named), x.dtype) for name in ("w1", "w2")]
+    matrices = [_dequantized(from_arguments(name, named), x.dtype) for name in ("w1", "w2")]
     others = [named[name] for name in ("experts", "weights", "bias1", "bias2")]
     activation = from_text(text) if text.startswith("{") else text
     layer = Layer(x, *matrices, *others, None, activation, None, x.dtype, False, False)  # type: ignore
@@ -168,8 +156,9 @@ def _fake_moe(x: Tensor, **_: Any) -> Tensor:
 
 
 _moe = define(
-    f"frozen_moe(Tensor x, {_schema('w1')}, {_schema('w2')}, Tensor experts, Tensor weights, Tensor? bias1, "
-    "Tensor? bias2, str activation, str? activations, Tensor? scale, Tensor? hidden_scale) -> Tensor",
+    f"frozen_moe(Tensor x, {schema_of('w1')}, {schema_of('w2')}, Tensor experts, Tensor weights, "
+    "Tensor? bias1, Tensor? bias2, str activation, str? activations, Tensor? scale, Tensor? hidden_scale) "
+    "-> Tensor",
     _run_moe,
     _fake_moe,
     lambda **_: None,
@@ -179,6 +168,6 @@ _moe = define(
 library.count_flops(
     _moe,
     lambda **named: sum(
-        2 * named["experts"].numel() * _together(x, named).shape[1:].numel() for x in ("w1", "w2")
+        2 * named["experts"].numel() * from_arguments(x, named).shape[1:].numel() for x in ("w1", "w2")
     ),
 )

@@ -204,7 +204,7 @@ def _is_16_bit(layer: Layer) -> bool:
 
 
 _SCHEMA = (
-    "".join(f"Tensor?[] {x}, str? {x}_format, SymInt[] {x}_facts, " for x in _OPERANDS)
+    "".join(f"{narrow.schema_of(x)}, " for x in _OPERANDS)
     + "Tensor experts, Tensor weights, Tensor? bias1, Tensor? bias2, Tensor? hidden_scale, str? activation, "
     "str? narrow, ScalarType out_dtype, bool fast_accum, bool batch_invariant"
 )
@@ -214,13 +214,13 @@ def _arguments_of(layer: Layer) -> Named:
     """Those in `_SCHEMA`. An expression crosses as its text."""
     named: Named = dict(zip(Layer._fields, layer, strict=True))
     for x in _OPERANDS:
-        named[x], named[f"{x}_format"], named[f"{x}_facts"] = narrow.taken_apart(named[x])
+        named |= narrow.as_arguments(x, named[x])
     return named | ({"activation": layer.activation.text} if isinstance(layer.activation, Fused) else {})
 
 
 def _layer_of(named: Named) -> Layer:
     fields = {name: named[name] for name in Layer._fields}
-    fields |= {x: narrow.put_together(named[x], named[f"{x}_format"], named[f"{x}_facts"]) for x in _OPERANDS}
+    fields |= {x: narrow.from_arguments(x, named) for x in _OPERANDS}
     if (named["activation"] or "").startswith("{"):
         fields["activation"] = from_text(named["activation"])
     return Layer(**fields)

@@ -27,11 +27,14 @@ from cutebuild.runtime.tensors import Operand, TensorSpec
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.indexing import INDICES
 
+
+def schema_of(name: str) -> str:
+    """The arguments by which an operand crosses an operator."""
+    return f"Tensor?[] {name}, str? {name}_format, SymInt[] {name}_facts"
+
+
 _NAMES = ("bias", "scale_a", "scale_b", "offs", "out_global_scale")  # `others`, before the origins
-OPERANDS = (
-    "Tensor?[] a, str? a_format, SymInt[] a_facts, Tensor?[] b, str? b_format, SymInt[] b_facts, "
-    "Tensor?[] others"
-)
+OPERANDS = f"{schema_of('a')}, {schema_of('b')}, Tensor?[] others"
 OPTIONS = (
     "str d, bool fast_accum, bool batch_invariant, bool zero_rest, Tensor? gather_a=None, "
     "Tensor? gather_b=None, Tensor? scatter_d=None"
@@ -60,6 +63,15 @@ def put_together(parts: Sequence[Tensor | None], format: str | None, facts: Sequ
     return Quantized._of(**tensors, **axes, format=format, shape=torch.Size(facts[2:]))
 
 
+def as_arguments(name: str, x: Operand) -> Named:
+    parts, format, facts = taken_apart(x)
+    return {name: parts, f"{name}_format": format, f"{name}_facts": facts}
+
+
+def from_arguments(name: str, named: Named) -> Any:
+    return put_together(named[name], named[f"{name}_format"], named[f"{name}_facts"])
+
+
 def tensors_of(x: Operand, found: Tensor | None = None) -> list[Tensor]:
     """A tensor alone, or the parts of a `Quantized` and then its origin, whose value is never read."""
     if isinstance(x, Tensor):
@@ -84,13 +96,13 @@ def arguments_of(given: Named, options: Options) -> Named:
     named = {"others": others, "d": result_format(given, options), "fast_accum": options.fast_accum}
     named |= {name: given[name] for name in INDICES if name in given}
     for x in "ab":
-        named[x], named[f"{x}_format"], named[f"{x}_facts"] = taken_apart(given[x])
+        named |= as_arguments(x, given[x])
     return named | {"batch_invariant": options.batch_invariant, "zero_rest": options.zero_rest}
 
 
 def call_of(activation: Activation = None, **named: Any) -> tuple[Named, Options]:
     """The inverse of `arguments_of`."""
-    given = {x: put_together(named[x], named[f"{x}_format"], named[f"{x}_facts"]) for x in "ab"}
+    given = {x: from_arguments(x, named) for x in "ab"}
     given |= {name: x for name, x in zip(_NAMES, named["others"], strict=False) if x is not None}
     given |= {name: x for name in INDICES if (x := named.get(name)) is not None}
     return given, Options(activation, **{name: named[name] for name in Options._fields[1:] if name in named})
