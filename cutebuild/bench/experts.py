@@ -60,6 +60,13 @@ def _liger(x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, weights: Tensor) 
     return function.apply(x, w1, w2, experts, weights)
 
 
+def _retune_liger() -> None:
+    """Its autotuner ignores the number of tokens, so it would keep the first size's choice for the others."""
+    for kernel in vars(importlib.import_module("liger_kernel.ops.fused_moe_kernels")).values():
+        if isinstance(kernel, importlib.import_module("triton.runtime").Autotuner):
+            kernel.cache.clear()
+
+
 def _with_gradients(function: Callable[..., Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
     """The last operand is the result's gradient."""
     x, w1, w2, weights = inputs = [operands[i].detach().requires_grad_() for i in (0, 1, 2, 4)]
@@ -73,6 +80,7 @@ def _forward(function: Callable[..., Tensor], *operands: Any) -> Tensor:
 
 def _layer(sizes: dict[str, Any], step: Callable[..., Any] = _forward, operands: Any = _operands) -> Layer:
     def liger(x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, *rest: Tensor) -> Run:
+        _retune_liger()
         return partial(step, _liger, x, w1, w2, experts.int(), *rest)
 
     rivals = (

@@ -24,6 +24,7 @@ def _operands(source: Source, batch: int, tokens: int) -> tuple[Any, ...]:
     """transformers' blocks, their input, and the cosines and sines."""
     from transformers.models.llama import modeling_llama as llama
 
+    torch.compiler.reset()  # or a run of every case would pass the limit on compiling one function again
     config = llama.LlamaConfig(**SIZES, num_hidden_layers=BLOCKS, attn_implementation="sdpa")  # type: ignore
     count = 1 if source.blank else BLOCKS  # they all have the same kernels
     with torch.device("meta"):

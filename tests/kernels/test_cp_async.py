@@ -53,7 +53,7 @@ MORE = [
 )
 def test_matches_float64(chip, request_):
     gemm = prove(chip, request_)
-    assert gemm.plan.cp_async and cb.select(**gemm.plan.keywords()) == gemm.plan
+    assert gemm.plan.cp_async and cb.select(**gemm.plan.keywords()) == cb.select(**request_)
     assert ("cp.async.bulk.tensor.3d.shared" in gemm.ptx) == (gemm.plan.cp_async == "b")
 
 

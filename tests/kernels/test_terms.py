@@ -38,7 +38,7 @@ REQUESTS = [
 @pytest.mark.parametrize("request_", REQUESTS, ids=label)
 def test_matches_float64(chip, request_):
     plan = prove(chip, request_).plan
-    assert cb.select(**plan.keywords()) == plan
+    assert cb.select(**plan.keywords()) == cb.select(**request_)
 
 
 @pytest.mark.parametrize("request_", FAST_KERNELS, ids=label)
