@@ -1,6 +1,8 @@
 """Cases of the benchmark whose peers misbehave. They have a module of their own, for its worker to import."""
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -18,6 +20,13 @@ def reads_the_device(x, w):
 
 def dies(x, w):
     os._exit(1)
+
+
+def leaves_a_pool():
+    """As quack's autotuner does. A process that has done so cannot end by itself."""
+    global pool
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
+    return pool.submit(os.getpid).result()
 
 
 def spoils_the_context(x, w):

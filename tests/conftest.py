@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 from pathlib import Path
 
@@ -16,6 +17,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+# A GPU host may have no compiler. These have no test for a GPU, and cannot be imported there.
+if not importlib.util.find_spec("cutlass"):
+    collect_ignore = ["simulator/test_multimem.py", "views/test_layouts.py"]
 
 
 def pytest_addoption(parser):

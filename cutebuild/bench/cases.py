@@ -18,6 +18,7 @@ from cutebuild.ops.functional import grouped_matmul, linear, matmul, quantize
 from cutebuild.ops.product import gpu_of
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.quantization.sparse import compress, prune
+from cutebuild.runtime.gemm import Gemm
 from cutebuild.spec.arch import Capability
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.geometry import round_up
@@ -56,7 +57,7 @@ class Case:
     rivals: tuple[Rival, ...]
     groups: tuple[str, ...] = DENSE  # of its listed shapes
     needs: Capability = Capability(0)  # noqa: RUF009 (a flag is immutable)
-    is_tunable: bool = True  # False: it names its own kernel
+    kernel: Callable[[Any], Gemm] | None = None  # for the first operand's chip, where `ours` is no operator
 
     def takes(self, shape: Shape) -> bool:
         return len(shape) == len(GROUPS[self.groups[0]][0])
@@ -102,10 +103,19 @@ def _tf32(operands: Callable[..., tuple[Any, ...]]) -> Case:
     return Case(partial(operands, dtype=torch.float32), matmul, (rivals.CUBLAS,), ("square", "prefill"))
 
 
-def _on_warp_mma(schedule: str) -> Callable[..., torch.Tensor]:
+def _loaders() -> Case:
     """One tile under either loader, so that only they differ."""
-    built = cache(lambda arch: build_gemm(arch=arch, schedule=schedule, mma="warp", tile=(128, 128, 64)))
-    return lambda a, b: built(gpu_of(a).arch)(a, b)
+    built = cache(partial(build_gemm, mma="warp", tile=(128, 128, 64)))
+
+    def by_tma(a: torch.Tensor) -> Gemm:
+        return built(arch=gpu_of(a).arch, schedule="KernelTmaWarpSpecializedCooperative")
+
+    def by_cp_async(a: torch.Tensor) -> Gemm:
+        return built(arch=gpu_of(a).arch, schedule="KernelMultistage")
+
+    rival = Rival("our warp MMA, fed by TMA", lambda a, b: partial(by_tma(a), a, b), "cutebuild")
+    needs = Capability.TMA | Capability.WARP_MMA
+    return Case(_forward, lambda a, b: by_cp_async(a)(a, b), (rival,), ("square",), needs, by_cp_async)
 
 
 def _fp8(by_row: bool) -> Case:
@@ -193,14 +203,7 @@ CASES = {
         (of_torch("cuBLAS", f32_precision("ieee")(torch.mm)),),
         ("square",),
     ),
-    "cp_async": Case(
-        _forward,
-        _on_warp_mma("KernelMultistage"),
-        (of_torch("our warp MMA, fed by TMA", _on_warp_mma("KernelTmaWarpSpecializedCooperative")),),
-        ("square",),
-        Capability.TMA | Capability.WARP_MMA,
-        is_tunable=False,
-    ),
+    "cp_async": _loaders(),
     "gelu": Case(
         lambda make, m, n, k: (*_layer(make, m, n, k), make.normal(n)),
         lambda x, w, bias: linear(x, w, bias, "gelu_tanh"),  # the form that cuBLASLt fuses

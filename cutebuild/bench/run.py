@@ -103,10 +103,12 @@ def build_only(choice: Choice, arch: str) -> dict[str, Any]:
             for _, shape in shapes:
                 with suppress(IllegalConfig):  # `run` reports it
                     operands = CASES[name].operands(source, *shape)
-                    if CASES[name].is_tunable:
-                        tune(CASES[name].ours, *operands, candidates=max(choice.candidates, 1))
-                    else:
+                    if CASES[name].kernel:
                         CASES[name].ours(*operands)
+                    else:
+                        tune(CASES[name].ours, *operands, candidates=max(choice.candidates, 1))
+                    for rival in (x for x in CASES[name].rivals if x.package == "cutebuild"):
+                        rival.bind(*operands)()
         for layer in map(layer_named, choice.layers()):
             for size in layer.sizes.values():
                 with suppress(IllegalConfig):

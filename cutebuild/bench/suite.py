@@ -132,8 +132,11 @@ def measure(
         return case.ours(*operands)
 
     try:
-        ((query, call),) = tune.products_of(lambda: ours(True, first))
-        gemm = kernel_cache.gemm_for(query)
+        if case.kernel:
+            query, gemm, call = None, case.kernel(first[0]), dict(zip("ab", first, strict=True))
+        else:
+            ((query, call),) = tune.products_of(lambda: ours(True, first))
+            gemm = kernel_cache.gemm_for(query)
     except IllegalConfig as refusal:
         row.failure = f"refused: {refusal.violations[0]}"
         return row
@@ -153,9 +156,9 @@ def measure(
             row.left_out[rival.name] = f"refused: {str(error).partition(chr(10))[0]}"
     binders = {rival.name: rival.bind for rival in rivals if rival.name not in row.left_out}
     binders = {_OURS: lambda *operands: partial(ours, True, operands)} | binders
-    if candidates and case.is_tunable:
+    if query and candidates:
         tune.tune(case.ours, *first, candidates=candidates)
-    if tuning_results.find(query.tuning_key, query.request):
+    if query and tuning_results.find(query.tuning_key, query.request):
         winner = kernel_cache.gemm_for(query)
         row.tuned_kernel, row.failure = tune.describe(winner.plan), trial.failure(winner, call, wanted)
         binders[_TUNED] = lambda *operands: partial(ours, False, operands)

@@ -1,39 +1,66 @@
 """The process in which the benchmark's measurements run.
 
-A peer can break a graph's capture, spoil the CUDA context or abort. Torch recovers from none of these, so
-after any failure the next measurement gets a new process.
+A peer can break a graph's capture, spoil the CUDA context, abort or hang. Torch recovers from none of these,
+so after any failure the next measurement gets a new process.
 """
 
 from __future__ import annotations
 
 import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 
 class Lost(RuntimeError):
-    """A measurement raised, or its process died."""
+    """A measurement raised or took too long, or its process died."""
 
 
 class Worker:
+    seconds: float = 1200  # for one measurement, with its rivals' compiling and tuning
     _pool: ProcessPoolExecutor | None = None
+    _group = 0
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            return self._pool.submit(_attempt, function, *arguments).result()
+            if not self._pool:
+                self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+                self._group = self._pool.submit(_lead_a_group).result()
+            if not wait([job := self._pool.submit(_attempt, function, *arguments)], self.seconds).done:
+                raise Lost(f"it took more than {self.seconds:g} seconds")
+            return job.result()
         except (Lost, BrokenProcessPool) as error:
             self.close()
             raise Lost(str(error) if isinstance(error, Lost) else "its process died") from None
 
     def close(self) -> None:
+        """It is killed, as it would wait for ever for a pool of processes that a rival left running."""
+        if self._group:
+            with suppress(ProcessLookupError):
+                os.killpg(self._group, signal.SIGKILL)
         if self._pool:
             self._pool.shutdown()
-        self._pool = None
+        self._pool, self._group = None, 0
+
+
+def _lead_a_group() -> int:
+    """So that what it starts ends with it, also if the benchmark itself is killed."""
+    os.setpgrp()
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    return os.getpid()
+
+
+def _end_with_the_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
 
 
 def _attempt(function: Callable[..., Result], *arguments: Any) -> Result:

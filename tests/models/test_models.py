@@ -108,6 +108,8 @@ def on_kernels():
 def test_a_model_on_the_kernels(chip, kind, arch, weights, activations):
     """Rounding an input is chaotic, so such a model is only held to being as near as its emulation is."""
     stock = tiny(kind)
+    if kind == "gpt_oss":  # transformers 5.17 ignores this setting, and a GPU host may have no compiler
+        stock.model.layers[0].mlp.experts.limit = stock.config.swiglu_limit
     with chip(arch) as device:
         model = cb.swap_linear_layers(
             copy.deepcopy(stock).to(device), weights=weights, activations=activations
@@ -189,6 +191,8 @@ def test_a_checkpoint_has_its_producers_logits_and_is_saved_with_the_same_bits(c
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_checkpoint_on_the_kernels(chip, case, arch):
+    if "deepseek_fp4" in case:  # in 5.17 its norms give f32, which its own bf16 layers refuse
+        pytest.importorskip("transformers", "5.27")
     with chip(arch) as device:
         found = logits(model := cb.from_pretrained(PRODUCED / case, device=device))
     wanted = producers(case)["weights"]

@@ -3,13 +3,18 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import bad_peers
+import psutil
 import pytest
+from abi_machine import following_the_abi
 
-from cutebuild.bench import report, rivals, run, suite
+from cutebuild.bench import report, rivals, run, suite, timing
+from cutebuild.bench.cases import CASES
 from cutebuild.bench.worker import Lost, Worker
 from cutebuild.runtime import machine
 
@@ -35,6 +40,27 @@ def test_ours_is_measured_whatever_the_peer_does(empty_cache, worker):
         assert (found.us, found.ratios, found.peer, found.failure) == (10, {"cuBLAS": 1}, "cuBLAS", None)
         assert found.left_out["bad"].endswith(reason)
     assert row().ratios == {"cuBLAS": 1, "bad": 1}
+
+
+def test_neither_a_peer_that_hangs_nor_its_processes_hold_up_the_run(worker):
+    child = psutil.Process(worker.call(bad_peers.leaves_a_pool))
+    worker.seconds = 0.1
+    with pytest.raises(Lost, match=r"more than 0\.1 seconds"):
+        worker.call(time.sleep, 1000)
+    assert all(each.status() == "zombie" for each in psutil.wait_procs([child], 1)[1])
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.takes(SHAPE) and name != "sparse"]
+)
+def test_every_case_is_checked_and_timed(monkeypatch, name):
+    """Apart from the sparse one, which the stand-in machine cannot multiply."""
+    monkeypatch.setattr(timing, "device_us", lambda runs, inputs: dict.fromkeys(runs, 16))
+    with following_the_abi("sm120"):
+        gpu = replace(machine.current().local_gpu(), l2_bytes=1)
+        only = [rival.name for rival in CASES[name].rivals if rival.package == "cutebuild"]
+        row = suite.measure(CASES[name], "given", (16, 128, 256), gpu, 0, "cpu", only)
+    assert (row.failure, row.us, row.ratios) == (None, 16, dict.fromkeys(only, 1))
 
 
 class Scripted:

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 import tvm_ffi.libinfo
-from users_parts import Reversed
 
 import cutebuild as cb
 from cutebuild import epilogue as e
@@ -30,6 +29,7 @@ from cutebuild.testing.operands import Operands
 from cutebuild.testing.problems import legal_size, ragged_size
 from cutebuild.testing.strategies import sample
 
+Reversed = pytest.importorskip("users_parts", exc_type=ImportError).Reversed
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
 INCLUDES = [
@@ -213,7 +213,6 @@ def test_a_bad_argument_gets_its_code(tmp_path):
 @needs_nvcc
 @pytest.mark.gpu
 def test_the_example_links_and_is_right_or_says_that_there_is_no_gpu(tmp_path):
-    pytest.importorskip("cutlass")
     runpy.run_path(EXAMPLE / "export.py")["export"](tmp_path, None if torch.cuda.is_available() else "sm90")
     dsl = [sys.executable, "-m", "cutlass.cute.export.aot_config", "--libdir"]
     folders = subprocess.check_output(dsl, text=True).strip(), Path(tvm_ffi.libinfo.find_libtvm_ffi()).parent

@@ -73,6 +73,9 @@ def test_f03_a_function_is_keyed_on_its_values_when_it_is_built(monkeypatch):
 
 
 def test_f03_kernels_follow_the_value(chip, monkeypatch):
+    pytest.importorskip(
+        "cutlass", reason="a cache knows a function by the bytecode of the Python that filled it"
+    )
     with chip("sm90") as device:
         x, scaled = small(8, 64, device=device), e.function(lambda v: v * FACTOR)
         early = scaled(e.acc)

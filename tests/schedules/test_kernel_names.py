@@ -4,7 +4,6 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from cutlass_library import generator, library, manifest
 from typer.testing import CliRunner
 
 import cutebuild as cb
@@ -13,6 +12,9 @@ from cutebuild.schedules.catalog import TAGS
 from cutebuild.spec.formats import FORMATS
 from cutebuild.testing import assert_correct
 
+generator, library, manifest = (
+    pytest.importorskip(f"cutlass_library.{x}") for x in ("generator", "library", "manifest")
+)
 NAME = (
     "cutlass3x_sm90_tensorop_gemm_e4m3_e4m3_f32_void_bf16_128x256x128_2x1x1_0_tnn_align16"
     "_warpspecialized_cooperative_epi_tma"

@@ -2,14 +2,16 @@
 
 from types import SimpleNamespace
 
-import ipywidgets
+import pytest
 from hypothesis import given, settings
-from users_parts import Reversed
 
 import cutebuild as cb
 from cutebuild import epilogue as e
 from cutebuild.testing import expressions
 from cutebuild.testing.strategies import legal_requests
+
+ipywidgets = pytest.importorskip("ipywidgets")
+Reversed = pytest.importorskip("users_parts", exc_type=ImportError).Reversed
 
 
 def selected(call, **names):
