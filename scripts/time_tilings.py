@@ -54,7 +54,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {  # a request, an
     "nvfp4_prepared": ({"b": "nvfp4_prepared"}, ("weights",)),
     "int4_fp8": ({"a": "e4m3", "b": "int4"}, ("weights",)),
 }
-POOL_BYTES, MOST_PRODUCTS = 1 << 31, 1e12
+POOL_BYTES, LARGE = 1 << 31, 1e12
 Problem = tuple[int, int, int, int]
 
 
@@ -62,8 +62,8 @@ def request_of(family: str) -> dict[str, Any]:
     return {"arch": "sm90", "a": "bf16", **FAMILIES[family][0]}
 
 
-def problems(family: str) -> Iterator[Problem]:
-    """The benchmark's, and then no end of random ones."""
+def problems(family: str, large: bool) -> Iterator[Problem]:
+    """The benchmark's, and then no end of random ones. Large ones are slow to time, so they come apart."""
     request, generator = request_of(family), random.Random(family)
     listed = [shape for group in FAMILIES[family][1] for shape in shapes.GROUPS[group]]
     drawn = (shape for i in itertools.count() for shape in shapes.drawn_shapes(f"fit {family} {i}"))
@@ -76,7 +76,8 @@ def problems(family: str) -> Iterator[Problem]:
             if "group_by" in request:
                 groups = [generator.choice((8, 16, 32, 64, 128))]
                 m, n, k = groups[0] * round(2 ** generator.uniform(1, 11)), n // 256 * 128, k // 256 * 128
-        if m * n * k <= MOST_PRODUCTS and max(m * n, n * k * max(groups, default=1)) <= POOL_BYTES // 2:
+        is_wanted = m * n * k >= LARGE / 2.5 if large else m * n * k <= LARGE
+        if is_wanted and max(m * n, n * k * max(groups, default=1)) <= POOL_BYTES // 2:
             m, n, k = {"dx": (m, k, n), "dw": (n, k, m)}.get(family[-2:], (m, n, k))
             yield m, n, k, max(groups, default=1)
 
@@ -90,9 +91,9 @@ def estimates(family: str, some: list[Problem]) -> tuple[list[Tiling], np.ndarra
     return list(every.tilings), clocks / every.handicaps
 
 
-def kernels(family: str, count: int) -> dict[Tiling, cb.Plan]:
+def kernels(family: str, large: bool, count: int) -> dict[Tiling, cb.Plan]:
     """The candidates that are most often close to the best of all, or to the best so far left out."""
-    tilings, clocks = estimates(family, [*itertools.islice(problems(family), 300)])
+    tilings, clocks = estimates(family, [*itertools.islice(problems(family, large), 300)])
     plans = [next(resolve.ranked(request_of(family), lambda *_, x=x: [x]), None) for x in tilings]
     clocks[[plan is None for plan in plans]] = np.inf
     merit, weight, found = (clocks.min(0) / clocks) ** 10, np.ones(clocks.shape[1]), {}
@@ -138,8 +139,8 @@ class Slices:
         return pytree.tree_unflatten(list(views), tree)
 
 
-def measure(family: str, count: int, seconds: float, best: int, others: int) -> Iterator[Any]:
-    gemms = {tiling: cb.build_gemm(plan) for tiling, plan in kernels(family, count).items()}
+def measure(family: str, large: bool, count: int, seconds: float, best: int, others: int) -> Iterator[Any]:
+    gemms = {tiling: cb.build_gemm(plan) for tiling, plan in kernels(family, large, count).items()}
     print(family, "spills in", [tiling.tile for tiling, gemm in gemms.items() if gemm.resources.spill_bytes])
     yield {"request": request_of(family), "tilings": list(gemms)}
     plan, generator, spacer = (
@@ -148,7 +149,7 @@ def measure(family: str, count: int, seconds: float, best: int, others: int) -> 
         torch.zeros(1024, device="cuda"),
     )
     of_a, of_b, end = Slices(plan.a), Slices(plan.b, plan.sparse), time.monotonic() + seconds
-    for m, n, k, groups in itertools.takewhile(lambda _: time.monotonic() < end, problems(family)):
+    for m, n, k, groups in itertools.takewhile(lambda _: time.monotonic() < end, problems(family, large)):
         tilings, clocks = estimates(family, [(m, n, k, groups)])
         us = clocks[[tilings.index(x) for x in gemms], 0] / 1700
         order = [int(i) for i in us.argsort() if us[i] < 2 * us.min()]
@@ -179,18 +180,23 @@ if __name__ == "__main__":
     )
     parser.add_argument("families", nargs="+", choices=FAMILIES)
     parser.add_argument("--build", action="store_true")
+    parser.add_argument("--large", action="store_true", help="only products that take a millisecond or more")
     parser.add_argument("--kernels", type=int, default=250, help="for each family")
     parser.add_argument("--seconds", type=float, default=30, help="of timing, for each family")
     parser.add_argument("--best", type=int, default=14, help="tilings of a product, in the model's order")
     parser.add_argument("--others", type=int, default=10, help="and how many more at random")
     options = parser.parse_args()
     for name in options.families:
-        parallel.fill_cache([GemmProgram(plan) for plan in kernels(name, options.kernels).values()])
+        parallel.fill_cache(
+            [GemmProgram(plan) for plan in kernels(name, options.large, options.kernels).values()]
+        )
         if not options.build:
             with torch.cuda.stream(torch.cuda.Stream()):
                 lines = [
                     json.dumps(x, separators=(",", ":"))
-                    for x in measure(name, options.kernels, options.seconds, options.best, options.others)
+                    for x in measure(
+                        name, options.large, options.kernels, options.seconds, options.best, options.others
+                    )
                 ]
             folder = Path(__file__).with_name("timings")
             path = folder / f"{name}.{len([*folder.glob(f'{name}.*')]) + 1}.jsonl.gz"

@@ -42,7 +42,7 @@ def _before_activation(
     as_f16 = named.get("as_f16", False) or (dtype == torch.float16 and grad.dtype != dtype)
     if named["activation"] and may_fuse and slopes.can_fuse(named, grad):
         grad, sums = slopes.fused(named, grad, torch.float32 if as_f16 else dtype, wants_bias)
-        return grad, as_f16, None if sums is None else _sum_to(sums, named["bias"])
+        return grad, as_f16, None if sums is None else sum_to(sums, named["bias"])
     if as_f16 or grad.dtype != dtype:
         grad = grad.float()
     if named["activation"]:
@@ -60,7 +60,7 @@ def _conjugates(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return (x.conj(), y.conj()) if x.dtype is torch.complex64 else (x, y)
 
 
-def _sum_to(grad: Tensor, like: Tensor) -> Tensor:
+def sum_to(grad: Tensor, like: Tensor) -> Tensor:
     """A gradient summed to a tensor's shape, in the wider of their types."""
     if grad.dtype != like.dtype:
         grad = grad.to(torch.promote_types(grad.dtype, like.dtype))
@@ -109,18 +109,18 @@ def of_matmul(
     grad, as_f16, of_bias = _before_activation(product or own, named, grad, wanted["bias"], not product)
     grad, y = (grad, b) if b.ndim > 1 else (grad.unsqueeze(-1), b.unsqueeze(-1))
     grad, x = (grad, a) if a.ndim > 1 else (grad.unsqueeze(-2), a.unsqueeze(-2))
-    found = {"bias": _sum_to(grad, named["bias"]) if wanted["bias"] and of_bias is None else of_bias}
+    found = {"bias": sum_to(grad, named["bias"]) if wanted["bias"] and of_bias is None else of_bias}
     grad, times = shared(grad if as_f16 else _to(grad, a.dtype)), _product(as_f16, None, direct)
     x, y = _conjugates(x, y)
     is_usual = b.ndim == 2 <= a.ndim  # so each product has its operand's shape already
     if wanted["a"]:
         of_a = times(grad, y.mT)
-        found["a"] = _to(of_a, a.dtype) if is_usual else _sum_to(of_a, x).reshape(a.shape)
+        found["a"] = _to(of_a, a.dtype) if is_usual else sum_to(of_a, x).reshape(a.shape)
     if wanted["b"]:
         if y.ndim == 2 < x.ndim:  # the sum over the batch is then part of the product
             x, grad = x.flatten(0, -2), grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
         of_b = times(grad.mT, x).mT if is_column_major(y) else times(x.mT, grad)
-        found["b"] = _to(of_b, b.dtype) if is_usual else _sum_to(of_b, y).reshape(b.shape)
+        found["b"] = _to(of_b, b.dtype) if is_usual else sum_to(of_b, y).reshape(b.shape)
     return found
 
 
@@ -142,7 +142,7 @@ def of_grouped_matmul(named: Named, grad: Tensor, wanted: Named, direct: Product
             sums = times(grad.new_ones(1, grad.shape[0]), grad, None, dtype)
         else:
             sums = grad.sum(-2, keepdim=True, dtype=dtype)
-        found["bias"] = _sum_to(sums if bias.ndim == 3 else sums.squeeze(-2), bias)
+        found["bias"] = sum_to(sums if bias.ndim == 3 else sums.squeeze(-2), bias)
     return found
 
 

@@ -6,6 +6,7 @@ recomputed by either.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from cutebuild.derivatives.operators import is_traced
 from cutebuild.ops import autocast, autograd
 from cutebuild.ops.dispatch import Flags, run
 from cutebuild.ops.kernel_cache import routes
+from cutebuild.quantization.parts import is_column_major
 from cutebuild.runtime.launch import PLAIN, repeat
 
 WIDE = (None, *autograd.DIFFERENTIABLE, "bf16", "f16", "f32")  # as an `out_dtype`
@@ -71,15 +73,24 @@ record = super(torch.autograd.Function, Product).apply  # type: ignore[attr-defi
 
 def _gradients(ctx: Any, grad: Tensor) -> Any:
     a, b, offs, bias = ctx.saved_tensors
-
-    def direct(a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: Any = None) -> Tensor:
-        return product((None, dtype, False, False, offs is None or b.ndim == 3), a, b, offs, bias)
-
-    needs_dispatcher = is_traced() or is_legacy_batchedtensor(grad) or grad._is_zerotensor()
-    named = {"a": a, "b": b, "offs": offs, "bias": bias, "activation": ctx.activation}
     _, of_a, of_b, _, of_bias = ctx.needs_input_grad
+    needs_dispatcher = is_traced() or is_legacy_batchedtensor(grad) or grad._is_zerotensor()
+    is_usual = a.ndim == 2 and (b.ndim == 2 if offs is None else b.ndim == 3 and not of_bias)
+    if is_usual and grad.dtype is a.dtype is not torch.complex64 and not (needs_dispatcher or ctx.activation):
+        # The formulas below, cut short: Python is several times slower on a thread that has just woken.
+        return (
+            None,
+            _times(offs, grad, b.mT) if of_a else None,
+            (_times(offs, grad.mT, a).mT if is_column_major(b) else _times(offs, a.mT, grad)) if of_b else None,
+            None,
+            autograd.sum_to(grad, bias) if of_bias else None,
+        )
+    named = {"a": a, "b": b, "offs": offs, "bias": bias, "activation": ctx.activation}
     formula = autograd.of_matmul if offs is None else autograd.of_grouped_matmul
-    found = formula(
-        named, grad, {"a": of_a, "b": of_b, "bias": of_bias}, None if needs_dispatcher else direct
-    )
+    wanted = {"a": of_a, "b": of_b, "bias": of_bias}
+    found = formula(named, grad, wanted, None if needs_dispatcher else partial(_times, offs))
     return None, found.get("a"), found.get("b"), None, found.get("bias")
+
+
+def _times(offs: Tensor | None, a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: Any = None) -> Tensor:
+    return product((None, dtype, False, False, offs is None or b.ndim == 3), a, b, offs, bias)

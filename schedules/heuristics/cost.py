@@ -59,6 +59,9 @@ _GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the subtiles in
 _GROUP_SPREAD = 0.3  # how many more tiles the busiest CTA has, since the groups' sizes vary
 # A round figure for each swizzle, checked against gradients' runs: the mainloop's time with MN-major tiles.
 _NARROW_SWIZZLE = {128: 1, 64: 1.2, 32: 1.5, 16: 2}
+# On misaligned lines, pingpong CTAs drift apart in K over this many clocks, and then miss in L2. It takes
+# from no more time to twice as much, by no pattern that the correction could learn.
+_DRIFT_AFTER, _DRIFT = 3e6, 1.2
 # Fitted to sparse and to blockwise runs, with the constants above held fixed.
 _SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
 _SCALING = 1.1  # the MMAs' time with f32 scales
@@ -290,7 +293,11 @@ def terms(board: Board, x: Profile, *problem: Numbers) -> dict[str, Numbers]:
 def clocks(board: Board, x: Profile, *problem: Numbers) -> Numbers:
     """A row for each profile of a stack, and a column for each M, N, K and number of batches."""
     found = terms(board, x, *problem)
-    return found["total"] * correction.factors(x, found) if board.is_timed else found["total"]
+    if not board.is_timed:
+        return found["total"]
+    is_misaligned = found["a_requests"] + found["b_requests"] > 2
+    drifts = (x.groups == 2) & is_misaligned & (found["total"] > _DRIFT_AFTER)
+    return found["total"] * correction.factors(x, found) * _DRIFT**drifts
 
 
 def profile_of(plan: Plan) -> Profile:
