@@ -88,7 +88,7 @@ def estimates(family: str, some: list[Problem]) -> tuple[list[Tiling], np.ndarra
     space = search_space(draft.request, draft.plan)
     every, (m, n, *rest) = ranking.of_space(space, space.tile_ks[0]), np.array(some, float).T
     clocks = every.clocks(*((n, m) if draft.request.swap_ab else (m, n)), *rest)
-    return list(every.tilings), clocks / every.handicaps
+    return list(every.tilings), clocks / every.handicaps / every.distrust
 
 
 def kernels(family: str, large: bool, count: int) -> dict[Tiling, cb.Plan]:

@@ -16,12 +16,22 @@ from cutebuild.collectives.load.tma import TmaLoad
 from cutebuild.collectives.load.weight_scales import copy_weight_scales
 from cutebuild.collectives.pipelines import Pipeline, PipelineState
 from cutebuild.spec import geometry
+from cutebuild.spec.arch import CHIPS
 from cutebuild.spec.plan import Plan
 
 
 def _unit(plan: Plan, feed: Feed) -> int:
     """The bytes of one lane's copy. Scales and metadata are always aligned to the most."""
     return geometry.alignment_bytes(plan, feed.operand) if isinstance(feed, OperandFeed) else 16
+
+
+def _is_paced(plan: Plan) -> bool:
+    """A burst of copies holds up warp MMA's `ldmatrix`, and a large tile's stage leaves time to spread them.
+
+    How long a short sleep really lasts differs between chips, so this is only for one that was timed.
+    """
+    is_large = plan.tile[0] * plan.tile[1] >= 128 * 128 and not plan.gathers
+    return plan.mma == "warp" and is_large and CHIPS[plan.arch].board.is_timed
 
 
 class CpAsyncLoad:
@@ -47,10 +57,9 @@ class CpAsyncLoad:
     def load_tile(self, work: Work, pipe_state: PipelineState) -> PipelineState:
         plan, warp = self.ctx.plan, self.ctx.warp - self.warps.start
         ctx = self.ctx.within(work) if plan.group_by == "list" else self.ctx
+        threads = 32 * warp + ctx.lane, 32 * len(self.warps)
         copies = {
-            feed: BoxCopy(
-                feed.tensor(ctx.args), _unit(plan, feed), 32 * warp + ctx.lane, 32 * len(self.warps)
-            )
+            feed: BoxCopy(feed.tensor(ctx.args), _unit(plan, feed), *threads, _is_paced(plan))
             for feed in feeds(plan)
             if feed.operand in plan.cp_async and feed.name not in self.skipped
         }

@@ -15,6 +15,7 @@ from cutebuild.collectives.tensor_maps import Tiled
 from cutebuild.spec.geometry import ceil_div
 
 _SWIZZLE_PERIOD = 1024
+_PAUSE = 20  # nanoseconds, after every second round of a paced copy
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class BoxCopy:
     unit: int
     thread: Int32
     threads: int
+    is_paced: bool = False
 
     @property
     def round_bytes(self) -> int:
@@ -90,4 +92,5 @@ class BoxCopy:
             text += f"@${2 + period} " if round == self.box_bytes // self.round_bytes else ""
             offset = (round - round % period) * self.round_bytes
             text += f"{self.opcode} [${2 + round % period}+{offset}], [from], {self.unit};\n"
+            text += f"nanosleep.u32 {_PAUSE};\n" if self.is_paced and self.unit == 16 and round % 2 else ""
         ptx.asm(text + "}", source, stride, *targets, *([own < rest] if rest else []))

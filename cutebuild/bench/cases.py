@@ -104,8 +104,8 @@ def _tf32(operands: Callable[..., tuple[Any, ...]]) -> Case:
 
 
 def _loaders() -> Case:
-    """One tile under either loader, so that only they differ."""
-    built = cache(partial(build_gemm, mma="warp", tile=(128, 128, 64)))
+    """One tile, the fastest for both on an H100, under either loader. So only they differ."""
+    built = cache(partial(build_gemm, mma="warp", tile=(128, 256, 64)))
 
     def by_tma(a: torch.Tensor) -> Gemm:
         return built(arch=gpu_of(a).arch, schedule="KernelTmaWarpSpecializedCooperative")

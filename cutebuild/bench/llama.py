@@ -47,12 +47,17 @@ def _in_turn(blocks: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x
 
 
+def _squares(x: Tensor) -> Tensor:
+    return x.float().square().sum(-1)
+
+
 def _ours(layers: Any, first: Tensor, cos: Tensor, sin: Tensor) -> Run:
     """The first norm's sums are timed. The table is not, as the rival's cosines and sines are not."""
     blocks, turns = [*map(LlamaBlock, layers)], LlamaBlock.start(first, cos, sin)[1]
+    squares_of = torch.compile(_squares, dynamic=False, disable=not first.is_cuda)  # as the rival's norms are
 
     def run() -> Tensor:
-        x, squares = first, torch.linalg.vector_norm(first, dim=-1, dtype=torch.float32).square_()
+        x, squares = first, squares_of(first)
         for block in blocks:
             x, squares = block(x, squares, turns)
         return x

@@ -81,7 +81,9 @@ def _gradients(ctx: Any, grad: Tensor) -> Any:
         return (
             None,
             _times(offs, grad, b.mT) if of_a else None,
-            (_times(offs, grad.mT, a).mT if is_column_major(b) else _times(offs, a.mT, grad)) if of_b else None,
+            (_times(offs, grad.mT, a).mT if is_column_major(b) else _times(offs, a.mT, grad))
+            if of_b
+            else None,
             None,
             autograd.sum_to(grad, bias) if of_bias else None,
         )
@@ -92,5 +94,7 @@ def _gradients(ctx: Any, grad: Tensor) -> Any:
     return None, found.get("a"), found.get("b"), None, found.get("bias")
 
 
-def _times(offs: Tensor | None, a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: Any = None) -> Tensor:
+def _times(
+    offs: Tensor | None, a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: Any = None
+) -> Tensor:
     return product((None, dtype, False, False, offs is None or b.ndim == 3), a, b, offs, bias)

@@ -19,6 +19,7 @@ LAYERS = 3
 FILE = files(__package__) / "correction.npz"
 # The network errs most on kernels that it has not seen, and a choice among many finds its hopeful errors.
 _UNTIMED = 1.025
+_FEW_ROWS = 16
 
 
 def features(x: Profile, terms: dict[str, Numbers]) -> np.ndarray:
@@ -46,6 +47,12 @@ def identities(x: Profile) -> np.ndarray:
     operands = x.a_bytes, x.b_bytes, x.a_k_major, x.b_k_major, x.promotes, x.converts, x.groups_m + x.groups_n
     table = np.hstack([*shape, *operands, x.d_bytes, x.arithmetic]).astype("<f4")
     return np.array([zlib.crc32(row.tobytes()) for row in table], np.uint32)
+
+
+def applies(x: Profile, m: Numbers) -> Numbers:
+    """No epilogue with tensors was timed. With few rows, what a wider tile adds to one is most of what tells
+    tilings apart, and the terms alone rank those better."""
+    return np.logical_not(x.has_tensors * (m <= _FEW_ROWS))
 
 
 def handicaps(x: Profile) -> np.ndarray:

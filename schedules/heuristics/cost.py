@@ -59,6 +59,8 @@ _GROUP_ENDS = 1.2  # and that of their stores, as warps copy out the subtiles in
 _GROUP_SPREAD = 0.3  # how many more tiles the busiest CTA has, since the groups' sizes vary
 # A round figure for each swizzle, checked against gradients' runs: the mainloop's time with MN-major tiles.
 _NARROW_SWIZZLE = {128: 1, 64: 1.2, 32: 1.5, 16: 2}
+# From a Llama block at one token: clocks for each of a narrow tile's lines, if its epilogue has tensors.
+_TENSOR_LINE = 60
 # On misaligned lines, pingpong CTAs drift apart in K over this many clocks, and then miss in L2. It takes
 # from no more time to twice as much, by no pattern that the correction could learn.
 _DRIFT_AFTER, _DRIFT = 3e6, 1.2
@@ -113,6 +115,7 @@ class Profile(NamedTuple):
     converts: Numbers  # clocks for an element
     by_warp: Numbers  # whether warps multiply alone
     is_corrected: Numbers
+    has_tensors: Numbers
 
 
 def profile(inputs: CostInputs, tiling: Tiling) -> Profile:
@@ -166,6 +169,7 @@ def profile(inputs: CostInputs, tiling: Tiling) -> Profile:
         converts=sum(inputs.converts),
         by_warp=not inputs.builder.in_warpgroups,
         is_corrected=is_timed,
+        has_tensors=inputs.has_tensors,
     )
 
 
@@ -278,6 +282,7 @@ def terms(board: Board, x: Profile, *problem: Numbers) -> dict[str, Numbers]:
     ragged = x.groups_m + x.groups_n
     total = (total + ragged * _GROUP_SPREAD * mainloop) * _IN_STEP ** (ragged * x.multicasts)
     epilogues = x.last_epilogue + earlier * x.earlier_epilogue
+    epilogues += x.has_tensors * _TENSOR_LINE * np.minimum(np.minimum(x.rows, x.columns), 32)
     total += epilogues + _LAUNCH + _CLUSTER * (size > 1)
     spent = (earlier + 1) * length / total
     return {
@@ -297,7 +302,7 @@ def clocks(board: Board, x: Profile, *problem: Numbers) -> Numbers:
         return found["total"]
     is_misaligned = found["a_requests"] + found["b_requests"] > 2
     drifts = (x.groups == 2) & is_misaligned & (found["total"] > _DRIFT_AFTER)
-    return found["total"] * correction.factors(x, found) * _DRIFT**drifts
+    return found["total"] * correction.factors(x, found) ** correction.applies(x, problem[0]) * _DRIFT**drifts
 
 
 def profile_of(plan: Plan) -> Profile:

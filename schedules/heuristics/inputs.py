@@ -13,6 +13,7 @@ from cutebuild.schedules.request import Request
 from cutebuild.schedules.stages import MIN_STAGES, stage_count
 from cutebuild.spec import geometry, swap, terms
 from cutebuild.spec.arch import CHIPS, Board, Capability
+from cutebuild.spec.expression import OUTPUTS, Expr
 from cutebuild.spec.formats import FORMATS
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.widths import widths
@@ -49,6 +50,7 @@ class CostInputs(NamedTuple):
     swaps_to_fp8: bool  # whether B is int4 that, as A, would run on the FP8 MMA
     terms: int  # MMAs to a step of K
     is_split: bool
+    has_tensors: bool  # whether an ungrouped product's epilogue is an expression with tensors of its own
 
     @staticmethod
     def of(plan: Plan) -> CostInputs:
@@ -90,6 +92,9 @@ class CostInputs(NamedTuple):
             and bool(BUILDERS[plan.mma].int4_as_fp8(Request(), chip, "a")),
             terms.count(plan),
             plan.is_split,
+            isinstance(plan.epilogue, Expr)
+            and (plan.operands, plan.group_by) == ("plain", None)
+            and bool(plan.epilogue.find("load", *OUTPUTS)),
         )
 
     @lru_cache(maxsize=256)  # noqa: B019 (a tuple of numbers)

@@ -34,9 +34,11 @@ class Ranking(NamedTuple):
     tilings: Sequence[Tiling]
     profiles: cost.Profile
     handicaps: np.ndarray
+    distrust: np.ndarray  # of the correction
 
     def clocks(self, *problem: cost.Numbers) -> np.ndarray:
-        return cost.clocks(self.space.inputs.board, self.profiles, *problem) * self.handicaps
+        handicaps = self.handicaps * self.distrust ** correction.applies(self.profiles, problem[0])
+        return cost.clocks(self.space.inputs.board, self.profiles, *problem) * handicaps
 
     def by_cost(self, problem: Sequence[int]) -> list[Tiling]:
         return [self.tilings[i] for i in self.clocks(*problem)[:, 0].argsort(kind="stable")]
@@ -46,10 +48,10 @@ class Ranking(NamedTuple):
 def of_space(space: SearchSpace, tile_k: int) -> Ranking:
     tilings = all_tilings(space, tile_k)
     profiles = cost.stack(cost.profile(space.inputs.variant(x.swap_ab, x.mma), x) for x in tilings)
-    handicaps = correction.handicaps(profiles) * _WORTH_A_WORKSPACE ** (profiles.split > profiles.layers)
+    handicaps = _WORTH_A_WORKSPACE ** (profiles.split > profiles.layers)
     if space.tile:
         handicaps[1:] *= _WORTH_ANOTHER_FORM
-    return Ranking(space, tilings, profiles, handicaps)
+    return Ranking(space, tilings, profiles, handicaps, correction.handicaps(profiles))
 
 
 @dataclass(frozen=True)
@@ -81,4 +83,5 @@ def shortlist(weight: Weight) -> Ranking:
         chosen.append(best)
         so_far = np.minimum(so_far, times[best])
     profiles = cost.Profile(*(column[chosen] for column in every.profiles))
-    return Ranking(space, [every.tilings[i] for i in chosen], profiles, every.handicaps[chosen])
+    tilings = [every.tilings[i] for i in chosen]
+    return Ranking(space, tilings, profiles, every.handicaps[chosen], every.distrust[chosen])

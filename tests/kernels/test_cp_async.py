@@ -27,6 +27,7 @@ OLDER = [
     {"arch": "sm89", "a": "fp8_1x128", "b": "fp8_128x128", "tile": (32, 64, 128)},
 ]
 NEWER = [
+    {"arch": "sm90", "schedule": "KernelMultistage", "mma": "warp", "tile": (128, 128, 32)},  # it is paced
     {"arch": "sm90", "schedule": "KernelMultistage", **SMALL, "epilogue_schedule": "EpilogueSimtVectorized"},
     {"arch": "sm90", "schedule": "KernelCpAsyncWarpSpecializedPingpong", **SMALL, "cluster": (2, 1)},
     {"arch": "sm90", "a": "f32", "align_a": 2, "align_b": 1, "tile": (64, 32, 16)},
@@ -43,6 +44,7 @@ MORE = [
     {"arch": "sm80", "a": "f32", "gather_a": True, "tile": (32, 32, 16)},
     {"arch": "sm90", "schedule": "KernelCpAsyncWarpSpecializedCooperative", "b": "int4"},
     {"arch": "sm90", "schedule": "KernelCpAsyncWarpSpecializedCooperative", "a": "fp8_1x128"},
+    {"arch": "sm90", "schedule": "KernelMultistage", "mma": "warp", "tile": (128, 256, 64)},
     {"arch": "sm90", "schedule": "KernelCpAsyncWarpSpecializedCooperative", "sparse": True},
     *({"arch": arch, "a": a} for arch in ("sm80", "sm86", "sm89") for a in ("bf16", "f32", "s8")),
 ]
