@@ -27,7 +27,6 @@ OLDER = [
     {"arch": "sm89", "a": "fp8_1x128", "b": "fp8_128x128", "tile": (32, 64, 128)},
 ]
 NEWER = [
-    {"arch": "sm90", "schedule": "KernelMultistage", "mma": "warp", "tile": (128, 128, 32)},  # it is paced
     {"arch": "sm90", "schedule": "KernelMultistage", **SMALL, "epilogue_schedule": "EpilogueSimtVectorized"},
     {"arch": "sm90", "schedule": "KernelCpAsyncWarpSpecializedPingpong", **SMALL, "cluster": (2, 1)},
     {"arch": "sm90", "a": "f32", "align_a": 2, "align_b": 1, "tile": (64, 32, 16)},
@@ -36,6 +35,7 @@ NEWER = [
     {"arch": "sm100", "schedule": f"{MIXED}2SmSm100", "tile": (128, 32, 32), "align_b": 2},
     {"arch": "sm100", "schedule": f"{MIXED}1SmBlockScaledSm100", "a": "nvfp4", "tile": (128, 64, 128)},
     {"arch": "sm120", "a": "e4m3", "align_a": 8, "tile": (32, 32, 64)},
+    {"arch": "sm90", "schedule": "KernelMultistage", "mma": "warp", "tile": (128, 128, 32)},  # it is paced
 ]
 MORE = [
     {"arch": "sm80", "group_by": "list", **SMALL},
