@@ -155,6 +155,8 @@ class WgmmaBuilder(RegisterBuilder):
         b = 0 if candidate.swap_ab and space.swaps else 1
         if not space.inputs.k_major[b] and candidate.columns * space.inputs.pitches[b] % 64:
             return False  # lines along N would be cut to a narrow swizzle, which is slow
+        if candidate.mma and space.swaps and not space.inputs.group_by:
+            return False  # a swap is faster
         return space.other_mma or not candidate.mma
 
     def tile_k(self, space: SearchSpace, inputs: CostInputs, tiling: Tiling) -> int:
