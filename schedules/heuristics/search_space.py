@@ -110,7 +110,9 @@ def tiling_of(space: SearchSpace, candidate: Candidate, tile_k: int) -> Tiling:
         tile_k = inputs.split_stage_k  # so few columns take the MMA with K = 64
     elif space.doubles_k and tile_k == space.tile_ks[0] and (rows + columns) * 256 * 5 <= inputs.smem:
         # Memory prefers lines of 256 bytes, and longer ones still where the terms alone choose a tile.
-        tile_k *= 4 if columns == 8 and inputs.has_tensors and inputs.board.is_timed else 2
+        # FP8's sums are promoted once a stage, so there a longer one would lose accuracy.
+        is_longer = columns == 8 and inputs.has_tensors and inputs.board.is_timed and not inputs.promotes
+        tile_k *= 4 if is_longer else 2
     place = "cluster" if space.multicast or mma else "global"
     split, reduction = space.split or (split, place if split > 1 else None)
     tiling = Tiling(

@@ -3,6 +3,7 @@
 import pytest
 
 import cutebuild as cb
+from cutebuild import epilogue as e
 from cutebuild.schedules.heuristics import cost
 from cutebuild.schedules.heuristics.inputs import CostInputs
 from cutebuild.schedules.select import choose
@@ -104,6 +105,26 @@ def test_a_batch_invariant_kernel_sums_in_one_order_at_every_m(a):
 def test_scales_are_no_part_of_a_rows_pitch():
     plan = cb.select(arch="sm90", a="fp8_1x128", b="fp8_128x128", tile=(128, 64, 128), cluster=(1, 1))
     assert estimate(plan, (2048, 2048, 7168)) < estimate(plan, (2048, 2048, 7168 - 32))
+
+
+@pytest.mark.parametrize("problem", [(13150, 14672, 11216), (12000, 14672, 11216), (15846, 15248, 12400)])
+@pytest.mark.parametrize("layout_b", ["row", "col"])
+def test_a_long_product_on_misaligned_rows_is_not_pingpong(problem, layout_b):
+    assert cb.select(arch="sm90", layout_b=layout_b, problem=problem).consumer_groups == 1
+
+
+@pytest.mark.parametrize("epilogue", [None, "swiglu", e.acc + e.tensor("residual", "bf16")], ids=str)
+@pytest.mark.parametrize("weight", [(28672, 4096), (4096, 14336)])
+def test_one_row_is_swapped_into_a_narrow_tile(epilogue, weight):
+    plan = cb.select(arch="sm90", epilogue=epilogue, problem=(1, *weight))
+    assert (
+        plan.swap_ab and plan.mma == "wgmma" and plan.tile[1] <= (8 if isinstance(epilogue, e.Expr) else 32)
+    )
+
+
+def test_fp8_sums_are_promoted_at_least_every_256_elements():
+    plan = cb.select(arch="sm90", a="e4m3", epilogue=e.acc * e.row_vector("s"), problem=(1, 28672, 4096))
+    assert plan.tile[1] == 8 and plan.tile[2] <= 256
 
 
 def test_a_split_through_global_memory_needs_a_clear_gain():
