@@ -35,6 +35,10 @@ FAMILIES: list[tuple[str, dict[str, Any]]] = [
 ON_H100 = {
     "16-bit",
     "TF32",
+    "FastFP32",
+    "Complex",
+    "Planar complex",
+    "Aligned to 4 bytes",
     "FP8",
     "8-bit integers",
     "Blockwise FP8",
@@ -48,6 +52,8 @@ ON_H100 = {
 }
 # On SM120 and SM121 these take the unscaled warp-MMA mainloop, which also builds for SM90.
 UNSCALED_WARP_MMA = {"16-bit", "TF32", "8-bit integers"}
+# The older chips have one mainloop, and these of their kernels have run on an H100, compiled for it.
+OLDER_ON_H100 = ON_H100 - {"FastFP32", "Complex", "Stream-K"}
 
 
 def evidence(family: str, arch: str) -> str:
@@ -56,6 +62,8 @@ def evidence(family: str, arch: str) -> str:
     if arch == "sm90" and family == "All-reduce":
         return "one H100, simulator"
     if arch in ("sm120", "sm121") and family in UNSCALED_WARP_MMA:
+        return "simulator †"
+    if arch in ("sm80", "sm86", "sm89") and family in OLDER_ON_H100:
         return "simulator †"
     return "simulator"
 

@@ -81,7 +81,7 @@ def ground_truth(request):
     """The folder of the C++'s answers. Tests that use it are skipped when none is given."""
     folder = request.config.getoption("--ground-truth")
     if folder is None:
-        pytest.skip("needs --ground-truth DIR")
+        pytest.skip("needs --ground-truth=DIR")
     if not folder.is_dir():
         pytest.fail(f"--ground-truth {folder} is not a folder")
     return folder
