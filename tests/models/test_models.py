@@ -92,7 +92,8 @@ def test_a_model_is_covered_and_loads_as_it_is_swapped(kind, weights, tmp_path, 
         ):
             assert same_state(loaded, model) and error(logits(loaded), found) < 0.02
             assert getattr(loaded, "is_quantized", False) == bool(weights)
-    assert not [x for x in caplog.records if x.levelno >= logging.WARNING]
+    # transformers imports torchao with its first model, and that import logs warnings of its own.
+    assert not [x for x in caplog.records if x.levelno >= logging.WARNING and not x.name.startswith("torch")]
 
 
 def on_kernels():
