@@ -54,6 +54,11 @@ def gating_of(activation: Activation) -> str | None:
 
 
 @lru_cache(maxsize=1024)
+def is_expression(activation: str | None) -> bool:
+    """An operator takes an activation as a name, or as an expression's text, which is a JSON object."""
+    return activation is not None and activation.startswith("{")
+
+
 def parse(text: str) -> Expr:
     """In a process that has only loaded a program, a function has no code: its kernel must be at hand."""
     return _with_functions.get(text) or Expr.from_json(json.loads(text)["epilogue"])

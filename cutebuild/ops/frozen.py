@@ -16,7 +16,7 @@ from cutebuild.derivatives.operators import Named, define
 from cutebuild.ops import autocast, functional, library
 from cutebuild.ops import moe as experts
 from cutebuild.ops.experts import Layer, has_global_scale
-from cutebuild.ops.expressions import describe, from_text, parse
+from cutebuild.ops.expressions import describe, from_text, is_expression, parse
 from cutebuild.ops.narrow import as_arguments, from_arguments, schema_of
 from cutebuild.quantization.frozen import Frozen
 from cutebuild.quantization.quantized import Quantized
@@ -139,14 +139,14 @@ def _layer(x: Tensor, activations: str | None, scale: Tensor | None, **given: An
 def _run_moe(activation: str, **named: Any) -> Tensor:
     given = {name: x for name, x in named.items() if not name.startswith(("w1", "w2"))}
     given |= {name: from_arguments(name, named) for name in ("w1", "w2")}
-    return _layer(**given, activation=parse(activation) if activation.startswith("{") else activation)
+    return _layer(**given, activation=parse(activation) if is_expression(activation) else activation)
 
 
 def _of_moe(named: Named, grad: Tensor, wanted: Named) -> Named:
     x, text, names = named["x"], named["activation"], ("x", "weights", "bias1", "bias2")
     matrices = [_dequantized(from_arguments(name, named), x.dtype) for name in ("w1", "w2")]
     others = [named[name] for name in ("experts", "weights", "bias1", "bias2")]
-    activation = from_text(text) if text.startswith("{") else text
+    activation = from_text(text) if is_expression(text) else text
     layer = Layer(x, *matrices, *others, None, activation, None, x.dtype, False, False)  # type: ignore
     return experts.gradients(layer, grad, [name for name in names if wanted[name]])
 

@@ -23,7 +23,7 @@ from cutebuild.ops import autocast, library, narrow
 from cutebuild.ops import experts as passes
 from cutebuild.ops.dispatch import described, dtype_of, format_of
 from cutebuild.ops.experts import DIFFERENTIATED, Layer
-from cutebuild.ops.expressions import Activation, Fused, describe, from_text, gating_of
+from cutebuild.ops.expressions import Activation, Fused, describe, from_text, gating_of, is_expression
 from cutebuild.quantization.from_torchao import is_torchaos
 from cutebuild.quantization.names import narrow_format
 from cutebuild.quantization.parts import as_global_scale
@@ -221,7 +221,7 @@ def _arguments_of(layer: Layer) -> Named:
 def _layer_of(named: Named) -> Layer:
     fields = {name: named[name] for name in Layer._fields}
     fields |= {x: narrow.from_arguments(x, named) for x in _OPERANDS}
-    if (named["activation"] or "").startswith("{"):
+    if is_expression(named["activation"]):
         fields["activation"] = from_text(named["activation"])
     return Layer(**fields)
 
