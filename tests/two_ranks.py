@@ -24,3 +24,7 @@ def join(work):
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), world_size=2, rank=rank)
     work(rank)
     dist.destroy_process_group()
+    # torch.compile keeps a group that it has traced, and so gloo's threads. One that frees the last
+    # collective's tensors while the interpreter shuts down aborts the process.
+    sys.stderr.flush()
+    os._exit(0)
