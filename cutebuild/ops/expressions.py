@@ -53,12 +53,12 @@ def gating_of(activation: Activation) -> str | None:
     return own.pairing if own.gated else None
 
 
-@lru_cache(maxsize=1024)
 def is_expression(activation: str | None) -> bool:
     """An operator takes an activation as a name, or as an expression's text, which is a JSON object."""
     return activation is not None and activation.startswith("{")
 
 
+@lru_cache(maxsize=1024)
 def parse(text: str) -> Expr:
     """In a process that has only loaded a program, a function has no code: its kernel must be at hand."""
     return _with_functions.get(text) or Expr.from_json(json.loads(text)["epilogue"])
