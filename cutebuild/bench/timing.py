@@ -37,6 +37,7 @@ def device_us(
     A small torch kernel follows each call, and is part of its time. As a norm or an activation does in a
     model, it keeps a kernel from overlapping its set-up with the end of the last.
     """
+    torch.cuda.empty_cache()  # nothing else frees the pools of earlier graphs, and a capture cannot
     spacer = torch.zeros(_SPACER_VALUES, device="cuda")
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -55,7 +56,7 @@ def _capture(run: Callable[[Inputs], Any], inputs: Sequence[Inputs], spacer: Ten
     spacer.neg_()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()  # `torch.cuda.graph` would also empty the allocator's cache, which is slow
+    graph.capture_begin()  # `torch.cuda.graph` would empty the allocator's cache each time, which is slow
     try:
         for each in inputs:
             run(each)

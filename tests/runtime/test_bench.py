@@ -11,6 +11,7 @@ from functools import partial
 import bad_peers
 import psutil
 import pytest
+import torch
 from abi_machine import following_the_abi
 
 from cutebuild.bench import report, rivals, run, suite, timing
@@ -118,6 +119,17 @@ def test_peers_that_break_a_real_capture_or_context(chip, worker):
             "--json",
         ]
         assert json.loads(subprocess.check_output(command))["cases"]["bf16"]["rows"][0]["ratio"] > 0
+
+
+def test_timing_does_not_hoard_the_memory_of_its_graphs(chip):
+    with chip("sm90", simulate=False) as device:
+        if device != "cuda":
+            return
+        x, reserved = torch.zeros(1 << 26, device=device), []
+        for _ in range(4):
+            timing.device_us({"copy": torch.neg}, [x])
+            reserved.append(torch.cuda.memory_reserved())
+        assert reserved[-1] < reserved[0] + x.nbytes
 
 
 def test_the_strongest_rival_sets_the_ratio_and_a_yardstick_only_where_it_is_alone():
