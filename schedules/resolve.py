@@ -12,6 +12,7 @@ from cutebuild.schedules.builders.epilogue import with_store_and_stages
 from cutebuild.schedules.builders.scheduler import check_scheduling, default_reduction
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics.candidates import Tiling
+from cutebuild.schedules.heuristics.rows import as_ranked
 from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings, search_space
 from cutebuild.schedules.naming import finish
 from cutebuild.schedules.report import Report
@@ -83,7 +84,8 @@ def shortlist(request: Request, first: Draft) -> Ranking:
 def _promising(request: Request, first: Draft) -> Iterator[Tiling]:
     """The tilings that agree with what the request fixes, the most promising first."""
     own = first.request
-    space, problem = _space(first), (*(own.problem or (0, 0, 0)), 1)[:4]
+    space = _space(first)
+    problem = as_ranked(request.problem or (0, 0, 0), request.layout_a, bool(own.swap_ab))
     # For a given tile, the choice between one CTA and a pair is CUTLASS's.
     ranks = all(problem) and not (first.violations or (own.tile and space.inputs.builder.pairs_ctas))
     best = shortlist(request, first).by_cost(problem)[:1] if ranks and not own.tile else []

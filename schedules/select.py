@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from cutebuild.schedules.fixes import nearest_fixes
 from cutebuild.schedules.heuristics.candidates import Tiling
+from cutebuild.schedules.heuristics.rows import as_ranked
 from cutebuild.schedules.resolve import begin, resolve, shortlist
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_refusal
 from cutebuild.spec.expression import Expr
@@ -48,11 +49,11 @@ def _known(request: tuple[tuple[str, Any], ...], *weight: int) -> tuple[Ranking,
 
 def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
     """`select`'s plan for a problem, sooner if it has been that of another M. It keeps that one's notes."""
-    keywords, (m, n, k, batches) = {**request, "problem": problem}, (*problem, 1)[:4]
+    keywords = {**request, "problem": problem}
     if request.get("tile") or 0 in problem:
         return select(**keywords)
-    ranking, swapped, plans = _known(tuple(sorted(request.items())), n, k, batches)
-    if not (best := ranking.by_cost((n, m, k, batches) if swapped else (m, n, k, batches))):
+    ranking, swapped, plans = _known(tuple(sorted(request.items())), *problem[1:])
+    if not (best := ranking.by_cost(as_ranked(problem, request.get("layout_a"), swapped))):
         return select(**keywords)
     if best[0] not in plans:
         plans[best[0]] = select(**keywords)

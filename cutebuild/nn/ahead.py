@@ -14,11 +14,12 @@ from cutebuild.nn import layers
 from cutebuild.nn.quantized import QuantizedModule
 from cutebuild.ops import dispatch, functional, kernel_cache, narrow, operands
 from cutebuild.ops.product import for_operands, queries_for
-from cutebuild.ops.request import Options, problem_of, rounded_rows
+from cutebuild.ops.request import Options, problem_of
 from cutebuild.runtime import machine, parallel
 from cutebuild.runtime.machine import Gpu
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.tensors import Operand
+from cutebuild.schedules.heuristics.rows import rounded_rows
 from cutebuild.schedules.select import select
 from cutebuild.schedules.type_names import format_name
 from cutebuild.spec.formats import FORMATS

@@ -15,11 +15,11 @@ from cutebuild.quantization.sparse import Compressed
 from cutebuild.runtime import indexed
 from cutebuild.runtime.problem import MAX_EXTENT, Problem
 from cutebuild.runtime.tensors import Operand
+from cutebuild.schedules.heuristics.rows import rounded_rows
 from cutebuild.schedules.select import explain
 from cutebuild.spec.arch import CHIPS, Capability
 from cutebuild.spec.expression import ACC, Expr, check_activation, named
 from cutebuild.spec.formats import FORMATS
-from cutebuild.spec.geometry import round_up
 from cutebuild.spec.indexing import INDICES
 
 _TWO_TILES = 256
@@ -103,7 +103,8 @@ def in_place(request: Mapping[str, Any], given: Mapping[str, Any], problem: Prob
 
 def reads_once(request: Mapping[str, Any], size: tuple[int, ...]) -> bool:
     """Whether the larger operand is such, and so few tiles read it that a copy would not pay."""
-    return min(size[:2]) <= _TWO_TILES and ("align_b" if size[0] <= size[1] else "align_a") in request
+    m, n = rounded_rows(size[0]), size[1]
+    return min(m, n) <= _TWO_TILES and ("align_b" if m <= n else "align_a") in request
 
 
 def _sparsity(arch: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,10 +157,5 @@ def typical_size(problem: Problem, shares_b: bool) -> tuple[int, ...]:
     m, count = problem.m, math.prod(problem.batch)
     if shares_b and not problem.group_by:
         m, count = m * count, 1
-    m, n, k = (min(max(extent, 1), MAX_EXTENT - 64) for extent in (m, problem.n, problem.k))
-    return (rounded_rows(m), n, k, count)[: 4 if count > 1 else 3]
-
-
-def rounded_rows(m: int) -> int:
-    """The largest M that any tile cuts into as many pieces. A sweep of M then has few choices to make."""
-    return round_up(m, 8 if m <= 64 else 16 if m <= 256 else 64)
+    m, n, k = (min(max(extent, 1), MAX_EXTENT) for extent in (m, problem.n, problem.k))
+    return (m, n, k, count)[: 4 if count > 1 else 3]

@@ -10,6 +10,7 @@ from abi_machine import AbiMachine, forget, uncompiled
 import cutebuild as cb
 from cutebuild.bench import report, run, suite, timing, trial
 from cutebuild.bench.cases import CASES
+from cutebuild.bench.tune import products_of
 from cutebuild.ops import kernel_cache
 from cutebuild.runtime import cache, jobs, machine, parallel
 from cutebuild.runtime import compile as compiler
@@ -119,6 +120,31 @@ def test_after_building_ahead_no_size_compiles(gpu):
     for m in (1, 7, 17, 100, 129, 300, 700):
         cb.linear(small(m, 64), W, bias, "relu")
     assert len(gpu.compiled) == len(plans)
+
+
+def queried_plan(a, b):
+    with cb.building_for("sm90"):
+        ((query, _),) = products_of(lambda: cb.matmul(a, b))
+    return kernel_cache.plan_for(query)
+
+
+def blank(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("weight", [(4608, 3584), (1312, 2816)], ids=str)
+def test_the_operators_and_select_choose_alike_and_all_is_built_ahead(gpu, weight):
+    w = blank(*weight)
+    built = cb.build_ahead(w, max_rows=5000)
+    for m in (1, 70, 200, 331, 534, 777, 1244, 2001, 3057, 4999):
+        plan = cb.select(arch="sm90", problem=(m, *weight))
+        assert queried_plan(blank(m, weight[1]), w.T) == plan and plan in built
+
+
+@pytest.mark.parametrize("m", [1168, 4304, 12496])
+def test_a_weights_gradient_is_chosen_for_its_own_pitch(gpu, m):
+    plan = cb.select(arch="sm90", layout_a="col", layout_b="row", problem=(m, 2048, 4000))
+    assert queried_plan(blank(4000, m).T, blank(4000, 2048)) == plan
 
 
 def test_building_ahead_reads_its_arguments_as_linear_does(gpu):
