@@ -51,6 +51,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {  # a request, an
     "grouped_int4": ({"b": "int4_prepared", "group_by": "m"}, ("experts",)),
     "int4": ({"b": "int4"}, ("weights",)),
     "int4_prepared": ({"b": "int4_prepared"}, ("weights",)),
+    "nvfp4": ({"b": "nvfp4"}, ("weights",)),
     "nvfp4_prepared": ({"b": "nvfp4_prepared"}, ("weights",)),
     "int4_fp8": ({"a": "e4m3", "b": "int4"}, ("weights",)),
 }
@@ -62,11 +63,17 @@ def request_of(family: str) -> dict[str, Any]:
     return {"arch": "sm90", "a": "bf16", **FAMILIES[family][0]}
 
 
+def next_file(family: str) -> Path:
+    folder = Path(__file__).with_name("timings")
+    return folder / f"{family}.{len([*folder.glob(f'{family}.*')]) + 1}.jsonl.gz"
+
+
 def problems(family: str, large: bool) -> Iterator[Problem]:
     """The benchmark's, and then no end of random ones. Large ones are slow to time, so they come apart."""
     request, generator = request_of(family), random.Random(family)
     listed = [shape for group in FAMILIES[family][1] for shape in shapes.GROUPS[group]]
-    drawn = (shape for i in itertools.count() for shape in shapes.drawn_shapes(f"fit {family} {i}"))
+    seed = f"fit {next_file(family).name}"  # so that each turn has new ones
+    drawn = (shape for i in itertools.count() for shape in shapes.drawn_shapes(f"{seed} {i}"))
     step = 128 if request.get("b") or request.get("sparse") else 16
     for shape in itertools.chain(listed, drawn):
         *groups, m, n, k = shape
@@ -167,6 +174,7 @@ def measure(family: str, large: bool, count: int, seconds: float, best: int, oth
             a, b = operands
             more["out"] = gemm(a, b.mT if plan.layout_b == "col" else b, **more)
 
+        torch.cuda.empty_cache()  # of the last product's graphs
         graphs = [
             timing._capture(partial(run, gemm), [(of_a.like(a), of_b.like(b)) for _ in range(calls)], spacer)
             for gemm in ([*gemms.values()][i] for i in chosen)
@@ -198,7 +206,5 @@ if __name__ == "__main__":
                         name, options.large, options.kernels, options.seconds, options.best, options.others
                     )
                 ]
-            folder = Path(__file__).with_name("timings")
-            path = folder / f"{name}.{len([*folder.glob(f'{name}.*')]) + 1}.jsonl.gz"
-            path.write_bytes(gzip.compress("\n".join(lines).encode(), mtime=0))
+            next_file(name).write_bytes(gzip.compress("\n".join(lines).encode(), mtime=0))
             print(name, len(lines) - 1, "products")

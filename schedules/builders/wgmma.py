@@ -155,7 +155,7 @@ class WgmmaBuilder(RegisterBuilder):
         b = 0 if candidate.swap_ab and space.swaps else 1
         if not space.inputs.k_major[b] and candidate.columns * space.inputs.pitches[b] % 64:
             return False  # lines along N would be cut to a narrow swizzle, which is slow
-        if candidate.mma and space.swaps and not space.inputs.group_by:
+        if candidate.mma and space.swaps and not (space.inputs.group_by or any(space.inputs.converts)):
             return False  # a swap is faster
         return space.other_mma or not candidate.mma
 

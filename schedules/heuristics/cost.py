@@ -62,8 +62,8 @@ _NARROW_SWIZZLE = {128: 1, 64: 1.2, 32: 1.5, 16: 2}
 # From a Llama block at one token: clocks for each of a narrow tile's lines, if its epilogue has tensors.
 _TENSOR_LINE = 60
 _MOSTLY_EMPTY = 1.05  # a wide 16-bit tile's time on few columns, against what the correction hopes for
-# On misaligned lines, pingpong CTAs drift apart in K over this many clocks, and then miss in L2. It takes
-# from no more time to twice as much, by no pattern that the correction could learn.
+# On misaligned lines, CTAs with pingpong or with over four stages drift apart in K over this many clocks, and
+# then miss in L2. It takes from no more time to twice as much, by no pattern that the correction could learn.
 _DRIFT_AFTER, _DRIFT = 3e6, 1.2
 # Fitted to sparse and to blockwise runs, with the constants above held fixed.
 _SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
@@ -302,7 +302,7 @@ def clocks(board: Board, x: Profile, *problem: Numbers) -> Numbers:
     if not board.is_timed:
         return found["total"]
     is_misaligned = found["a_requests"] + found["b_requests"] > 2
-    drifts = (x.groups == 2) & is_misaligned & (found["total"] > _DRIFT_AFTER)
+    drifts = ((x.groups == 2) | (x.stages > 4)) & is_misaligned & (found["total"] > _DRIFT_AFTER)
     is_mostly_empty = (x.columns >= np.maximum(48, 3 * found["n"])) & (x.groups_n == 0) & (x.b_pitch == 2)
     corrected = found["total"] * correction.factors(x, found) ** correction.applies(x, problem[0])
     return corrected * _DRIFT**drifts * _MOSTLY_EMPTY**is_mostly_empty

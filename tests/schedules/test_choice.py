@@ -107,10 +107,11 @@ def test_scales_are_no_part_of_a_rows_pitch():
     assert estimate(plan, (2048, 2048, 7168)) < estimate(plan, (2048, 2048, 7168 - 32))
 
 
-@pytest.mark.parametrize("problem", [(13150, 14672, 11216), (12000, 14672, 11216), (15846, 15248, 12400)])
+@pytest.mark.parametrize("problem", [(13150, 14672, 11216), (9370, 10560, 14096), (15846, 15248, 12400)])
 @pytest.mark.parametrize("layout_b", ["row", "col"])
-def test_a_long_product_on_misaligned_rows_is_not_pingpong(problem, layout_b):
-    assert cb.select(arch="sm90", layout_b=layout_b, problem=problem).consumer_groups == 1
+def test_a_long_product_on_misaligned_rows_has_neither_pingpong_nor_a_deep_pipeline(problem, layout_b):
+    plan = cb.select(arch="sm90", layout_b=layout_b, problem=problem)
+    assert plan.consumer_groups == 1 and plan.stages <= 4
 
 
 @pytest.mark.parametrize("epilogue", [None, "swiglu", e.acc + e.tensor("residual", "bf16")], ids=str)
@@ -120,6 +121,11 @@ def test_one_row_is_swapped_into_a_narrow_tile(epilogue, weight):
     assert (
         plan.swap_ab and plan.mma == "wgmma" and plan.tile[1] <= (8 if isinstance(epilogue, e.Expr) else 32)
     )
+
+
+@pytest.mark.parametrize("problem", [(1, 28672, 4096), (16, 4096, 14336)], ids=str)
+def test_few_rows_against_unprepared_weights_take_warp_mma(problem):
+    assert cb.select(arch="sm90", a="bf16", b="int4", problem=problem).mma == "warp"
 
 
 def test_fp8_sums_are_promoted_at_least_every_256_elements():
