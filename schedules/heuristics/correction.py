@@ -20,6 +20,7 @@ FILE = files(__package__) / "correction.npz"
 # The network errs most on kernels that it has not seen, and a choice among many finds its hopeful errors.
 _UNTIMED = 1.025
 _FEW_ROWS = 16
+_LEAST_TIMED = 512 * 512  # elements in the largest of A, B and D
 
 
 def features(x: Profile, terms: dict[str, Numbers]) -> np.ndarray:
@@ -49,10 +50,15 @@ def identities(x: Profile) -> np.ndarray:
     return np.array([zlib.crc32(row.tobytes()) for row in table], np.uint32)
 
 
-def applies(x: Profile, m: Numbers) -> Numbers:
-    """No epilogue with tensors was timed. With few rows, what a wider tile adds to one is most of what tells
-    tilings apart, and the terms alone rank those better."""
-    return np.logical_not(x.has_tensors * (m <= _FEW_ROWS))
+def applies(x: Profile, *problem: Numbers) -> Numbers:
+    """The terms alone rank the products that are unlike any timed one.
+
+    None was small. None had an epilogue with tensors, and with few rows, what a wider tile adds to one is
+    most of what tells tilings apart.
+    """
+    m, n, k, _ = problem
+    is_small = np.maximum(m * n, np.maximum(m, n) * k) < _LEAST_TIMED
+    return np.logical_not(is_small + x.has_tensors * (m <= _FEW_ROWS))
 
 
 def handicaps(x: Profile) -> np.ndarray:

@@ -304,7 +304,7 @@ def clocks(board: Board, x: Profile, *problem: Numbers) -> Numbers:
     is_misaligned = found["a_requests"] + found["b_requests"] > 2
     drifts = ((x.groups == 2) | (x.stages > 4)) & is_misaligned & (found["total"] > _DRIFT_AFTER)
     is_mostly_empty = (x.columns >= np.maximum(48, 3 * found["n"])) & (x.groups_n == 0) & (x.b_pitch == 2)
-    corrected = found["total"] * correction.factors(x, found) ** correction.applies(x, problem[0])
+    corrected = found["total"] * correction.factors(x, found) ** correction.applies(x, *problem)
     return corrected * _DRIFT**drifts * _MOSTLY_EMPTY**is_mostly_empty
 
 

@@ -37,7 +37,7 @@ class Ranking(NamedTuple):
     distrust: np.ndarray  # of the correction
 
     def clocks(self, *problem: cost.Numbers) -> np.ndarray:
-        handicaps = self.handicaps * self.distrust ** correction.applies(self.profiles, problem[0])
+        handicaps = self.handicaps * self.distrust ** correction.applies(self.profiles, *problem)
         return cost.clocks(self.space.inputs.board, self.profiles, *problem) * handicaps
 
     def by_cost(self, problem: Sequence[int]) -> list[Tiling]:

@@ -114,6 +114,12 @@ def test_a_long_product_on_misaligned_rows_has_neither_pingpong_nor_a_deep_pipel
     assert plan.consumer_groups == 1 and plan.stages <= 4
 
 
+@pytest.mark.parametrize("options", [{}, {"a": "e4m3"}, {"layout_b": "row"}], ids=str)
+@pytest.mark.parametrize("problem", [(6, 32, 128), (8, 24, 48), (1, 16, 16), (40, 64, 80)], ids=str)
+def test_a_product_of_one_tile_gets_no_cluster(options, problem):
+    assert cb.select(arch="sm90", problem=problem, **options).cluster[:2] == (1, 1)
+
+
 @pytest.mark.parametrize("epilogue", [None, "swiglu", e.acc + e.tensor("residual", "bf16")], ids=str)
 @pytest.mark.parametrize("weight", [(28672, 4096), (4096, 14336)])
 def test_one_row_is_swapped_into_a_narrow_tile(epilogue, weight):
