@@ -107,7 +107,9 @@ def test_scales_are_no_part_of_a_rows_pitch():
     assert estimate(plan, (2048, 2048, 7168)) < estimate(plan, (2048, 2048, 7168 - 32))
 
 
-@pytest.mark.parametrize("problem", [(13150, 14672, 11216), (9370, 10560, 14096), (15846, 15248, 12400)])
+@pytest.mark.parametrize(
+    "problem", [(13150, 14672, 11216), (12000, 14672, 11216), (15846, 15248, 12400), (9370, 10560, 14096)]
+)
 @pytest.mark.parametrize("layout_b", ["row", "col"])
 def test_a_long_product_on_misaligned_rows_has_neither_pingpong_nor_a_deep_pipeline(problem, layout_b):
     plan = cb.select(arch="sm90", layout_b=layout_b, problem=problem)
