@@ -6,7 +6,7 @@ so after any failure the next measurement gets a new process.
 
 from __future__ import annotations
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+_GRACE_SECONDS = 2
 
 
 class Lost(RuntimeError):
@@ -41,12 +42,18 @@ class Worker:
             raise Lost(str(error) if isinstance(error, Lost) else "its process died") from None
 
     def close(self) -> None:
-        """It is killed, as it would wait for ever for a pool of processes that a rival left running."""
+        """It has a moment to release its semaphores, and is then killed.
+
+        Otherwise it would wait for ever for a pool of processes that a rival left running.
+        """
+        sentinels = [x.sentinel for x in multiprocessing.active_children() if x.pid == self._group]
+        if self._pool:
+            self._pool.shutdown(wait=False)
+        if sentinels:
+            multiprocessing.connection.wait(sentinels, _GRACE_SECONDS)
         if self._group:
             with suppress(ProcessLookupError):
                 os.killpg(self._group, signal.SIGKILL)
-        if self._pool:
-            self._pool.shutdown()
         self._pool, self._group = None, 0
 
 

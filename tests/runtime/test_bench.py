@@ -51,6 +51,17 @@ def test_neither_a_peer_that_hangs_nor_its_processes_hold_up_the_run(worker):
     assert all(each.status() == "zombie" for each in psutil.wait_procs([child], 1)[1])
 
 
+def test_a_peer_that_keeps_a_lock_causes_no_warning_at_exit():
+    script = """
+from cutebuild.bench.worker import Worker
+worker = Worker()
+worker.call(exec, "import multiprocessing as m; m.kept = m.RLock()", {})
+worker.close()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     "name", [name for name, case in CASES.items() if case.takes(SHAPE) and name != "sparse"]
 )
