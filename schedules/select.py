@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from cutebuild.schedules.fixes import nearest_fixes
 from cutebuild.schedules.heuristics.candidates import Tiling
@@ -17,9 +17,6 @@ from cutebuild.spec.expression import Expr
 from cutebuild.spec.indexing import INDICES
 from cutebuild.spec.plan import Plan
 from cutebuild.spec.request import RequestKeywords, takes_request
-
-if TYPE_CHECKING:
-    from cutebuild.schedules.heuristics.ranking import Ranking
 
 _ALONE: dict[str, Any] = {"cluster": (1, 1, 1), "scheduler": "data_parallel", "swap_ab": False, "split_k": 1}
 _WHOLE_KERNEL = ("grouped", "group_by", "valid_rows", "all_reduce", "fallback_cluster", *INDICES)
@@ -38,13 +35,20 @@ def select(**request: Unpack[RequestKeywords]) -> Plan:
     raise IllegalConfig(outcome, nearest_fixes(request, outcome))
 
 
+class _Weight(NamedTuple):
+    best: Callable[[tuple[int, ...]], list[Tiling]]  # its shortlist's first for a problem as ranked, if any
+    swapped: bool  # whether those problems have M and N swapped
+    plans: dict[Tiling, Plan]  # that it has given so far
+
+
 @lru_cache(maxsize=1024)
-def _known(request: tuple[tuple[str, Any], ...], *weight: int) -> tuple[Ranking, bool, dict[Tiling, Plan]]:
-    """A weight's shortlist, whether that has M and N swapped, and the plans that it has given so far."""
+def _known(request: tuple[tuple[str, Any], ...], *weight: int) -> _Weight:
     keywords = {**dict(request), "problem": (1, *weight)}
     select(**keywords)  # raises if it is illegal
     asked, draft, _ = begin(keywords)
-    return shortlist(asked, draft), bool(draft.request.swap_ab), {}
+    ranking = shortlist(asked, draft)
+    best = lru_cache(maxsize=1024)(lambda problem: ranking.by_cost(problem)[:1])
+    return _Weight(best, bool(draft.request.swap_ab), {})
 
 
 def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
@@ -52,8 +56,8 @@ def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
     keywords = {**request, "problem": problem}
     if request.get("tile") or 0 in problem:
         return select(**keywords)
-    ranking, swapped, plans = _known(tuple(sorted(request.items())), *problem[1:])
-    if not (best := ranking.by_cost(as_ranked(problem, request.get("layout_a"), swapped))):
+    best_for, swapped, plans = _known(tuple(sorted(request.items())), *problem[1:])
+    if not (best := best_for(as_ranked(problem, request.get("layout_a"), swapped))):
         return select(**keywords)
     if best[0] not in plans:
         plans[best[0]] = select(**keywords)

@@ -55,7 +55,8 @@ def problem_of(plan: Plan, operands: Mapping[str, Operand], arguments: Collectio
             f"b's gate and up halves have {problem.width} columns each, and in this layout and format they "
             f"must be multiples of {unit}: pad each to {round_up(problem.width, unit)}, or interleave them"
         )
-    _check_width(plan, problem.width)
+    if plan.epilogue:
+        _check_width(plan, problem.width)
     return problem
 
 
@@ -71,7 +72,7 @@ def _check_width(plan: Plan, width: int) -> None:
             f"{unit}: pad each to {round_up(width, unit)}, interleave them, or for a plain d build with "
             "align_d=1"
         )
-    for aux in aux_tensors(plan).values() if plan.epilogue else ():
+    for aux in aux_tensors(plan).values():
         is_halved = aux.wide and widths(plan.epilogue).pairing == "halves"
         if aux.align and (columns := aux.columns_at(width) >> is_halved) % aux.align:
             what = f"each half of {aux.name}" if is_halved else aux.name

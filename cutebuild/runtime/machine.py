@@ -28,9 +28,14 @@ class Gpu:
     l2_bytes: int
 
     def runs(self, target: str) -> bool:
-        """A target is for one chip, and an "f" target also for the later chips of its family."""
-        built, own = (int(name.strip("sm_af")) for name in (target, self.arch))
-        return built == own or (target[-1] == "f" and built // 10 == own // 10 and built < own)
+        return _runs(self.arch, target)
+
+
+@cache
+def _runs(arch: str, target: str) -> bool:
+    """A target is for one chip, and an "f" target also for the later chips of its family."""
+    built, own = (int(name.strip("sm_af")) for name in (target, arch))
+    return built == own or (target[-1] == "f" and built // 10 == own // 10 and built < own)
 
 
 class Machine(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -46,7 +47,7 @@ class TensorSpec:
         layout = getattr(plan, f"layout_{keyword}")
         return cls(label or keyword, keyword, axes, kind, layout, alignment, granule, plan.planar)
 
-    @property
+    @cached_property
     def inner(self) -> int:
         """The contiguous axis."""
         return -1 if self.layout == "row" else -2
