@@ -12,7 +12,7 @@ from cutebuild.schedules.builders.epilogue import with_store_and_stages
 from cutebuild.schedules.builders.scheduler import check_scheduling, default_reduction
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics.candidates import Tiling
-from cutebuild.schedules.heuristics.rows import as_ranked
+from cutebuild.schedules.heuristics.rows import as_ranked, token_axis
 from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings, search_space
 from cutebuild.schedules.naming import finish
 from cutebuild.schedules.report import Report
@@ -56,7 +56,7 @@ def _attempt(draft: Draft, tiling: Tiling) -> tuple[Plan, Report]:
         return plan, report
     has_shape = not any(violation.rule in ("tile_m", "tile_n") for violation in report.violations)
     plan = builder.place_accumulator(request, plan, has_shape, report)
-    plan = with_store_and_stages(request, plan, tiling.stages, report)
+    plan = with_store_and_stages(request, plan, tiling, report)
     tiles.check_cluster(plan, report)
     if not (report.violations or draft.violations):
         own_parts.check(plan, report)
@@ -76,7 +76,7 @@ def shortlist(request: Request, first: Draft) -> Ranking:
         return any(not report.violations for *_, report in _attempts(request, first, [tiling]))
 
     size = [*(first.request.problem or ())]
-    size[bool(first.request.swap_ab)] = 0
+    size[token_axis(request.layout_a, request.layout_b) or bool(first.request.swap_ab)] = 0
     weight = replace(first.request, problem=tuple(size))
     return ranking.shortlist(ranking.Weight(weight, _space(first), accepts))
 

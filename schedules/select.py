@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 
 from cutebuild.schedules.fixes import nearest_fixes
 from cutebuild.schedules.heuristics.candidates import Tiling
-from cutebuild.schedules.heuristics.rows import as_ranked
+from cutebuild.schedules.heuristics.rows import as_ranked, token_axis
 from cutebuild.schedules.resolve import begin, resolve, shortlist
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_refusal
 from cutebuild.spec.expression import Expr
@@ -42,8 +42,8 @@ class _Weight(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _known(request: tuple[tuple[str, Any], ...], *weight: int) -> _Weight:
-    keywords = {**dict(request), "problem": (1, *weight)}
+def _known(request: tuple[tuple[str, Any], ...], one_token: tuple[int, ...]) -> _Weight:
+    keywords = {**dict(request), "problem": one_token}
     select(**keywords)  # raises if it is illegal
     asked, draft, _ = begin(keywords)
     ranking = shortlist(asked, draft)
@@ -52,11 +52,13 @@ def _known(request: tuple[tuple[str, Any], ...], *weight: int) -> _Weight:
 
 
 def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
-    """`select`'s plan for a problem, sooner if it has been that of another M. It keeps that one's notes."""
+    """`select`'s plan for a problem, sooner if it was that of other tokens. It keeps that one's notes."""
     keywords = {**request, "problem": problem}
     if request.get("tile") or 0 in problem:
         return select(**keywords)
-    best_for, swapped, plans = _known(tuple(sorted(request.items())), *problem[1:])
+    axis = token_axis(request.get("layout_a"), request.get("layout_b"))
+    one_token = (*problem[:axis], 1, *problem[axis + 1 :])
+    best_for, swapped, plans = _known(tuple(sorted(request.items())), one_token)
     if not (best := best_for(as_ranked(problem, request.get("layout_a"), swapped))):
         return select(**keywords)
     if best[0] not in plans:

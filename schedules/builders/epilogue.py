@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cutebuild.schedules.builders import BUILDERS
+from cutebuild.schedules.heuristics.candidates import Tiling
 from cutebuild.schedules.operands import elements_in
 from cutebuild.schedules.report import ASKED, Report, by_x
 from cutebuild.schedules.request import Request
@@ -135,8 +136,8 @@ def _refuse_smem(request: Request, plan: Plan, stages: int, report: Report) -> N
     report.refuse("smem_capacity", message, *repairs, *smaller_tiles(plan, (2, 1, 0)), {"stages": None})
 
 
-def with_store_and_stages(request: Request, plan: Plan, enough: int | None, report: Report) -> Plan:
-    """The plan with its store, its stages and its shared memory. Left open, stages stop at `enough`."""
+def with_store_and_stages(request: Request, plan: Plan, tiling: Tiling, report: Report) -> Plan:
+    """The plan with its store, its stages and its shared memory. Left open, stages stop at the tiling's."""
     if plan.sparse and BUILDERS[plan.mma].metadata_from_global and request.tile:
         crowded = _choose_store(request, plan, False, Report())[0].stages < MIN_STAGES
         plan = amend(plan, metadata="global" if crowded else "smem")
@@ -149,8 +150,9 @@ def with_store_and_stages(request: Request, plan: Plan, enough: int | None, repo
             f"stages=1: one stage is filled while the MMA reads another, so it takes at least {MIN_STAGES}"
         )
         report.refuse("stages", message, {"stages": MIN_STAGES}, {"stages": None})
-    enough = enough if plan.store == "tma" else None  # no other store needs room for several subtiles
-    stages = max(request.stages or min(plan.stages, enough or plan.stages), MIN_STAGES)
+    enough = tiling.stages if plan.store == "tma" else None  # no other store needs room for several subtiles
+    needed = request.stages or (tiling.stages if tiling.is_deep else None)
+    stages = max(needed or min(plan.stages, enough or plan.stages), MIN_STAGES)
     if stages > plan.stages:
         _refuse_smem(request, plan, stages, report)
     if report.violations:

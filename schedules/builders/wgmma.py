@@ -142,7 +142,7 @@ class WgmmaBuilder(RegisterBuilder):
             others = () if swapped.promotes else tilings.WARP_MMA
             return *(x._replace(swap_ab=True) for x in tilings.CONVERTED_IN_REGISTERS), *others
         if space.knows_size and not any(space.inputs.converts):
-            return tilings.KNOWN_SIZE
+            return tilings.KNOWN_SIZE + tilings.DEEP * space.deepens
         return super().candidates_for(space)
 
     def admits(self, space: SearchSpace, candidate: Candidate) -> bool:
@@ -178,8 +178,8 @@ class WgmmaBuilder(RegisterBuilder):
         return 1.64 if groups == 2 or rows == 64 else 1 if rows == 192 else 1.06
 
     def smem_reads(self, a_bytes: float, b_bytes: float, rows: int) -> float:
-        """Each 64 rows read all of B."""
-        return a_bytes + b_bytes * rows / 64
+        """Each 64 rows read all of B. Two warpgroups share 320 rows by columns, so each reads all of A."""
+        return a_bytes * (1 + (rows == 320)) + b_bytes * rows / 64
 
 
 class RegisterAWgmmaBuilder(WgmmaBuilder):

@@ -71,6 +71,20 @@ KNOWN_SIZE = (
     ),
     *(Candidate(m, 64, split_k=k, mma="warp") for m in (16, 32) for k in (2, 1)),  # in place of a swap
 )
+# Where K is long, a fourth or fifth stage hides more of memory's latency than the epilogue's buffers save.
+DEEP = tuple(
+    x._replace(is_deep=True)
+    for x in (
+        *_grid(128, (192, 208), (ALONE, ALONG_M), swaps=_EITHER_WAY),
+        *_grid(128, [192], (ALONG_N, (4, 1))),
+        *_grid(128, [200], (ALONE, ALONG_M), swaps=[True]),
+        *_grid(192, (128, 144), (ALONE, ALONG_N), swaps=_EITHER_WAY),
+        *_grid(256, range(136, 185, 8), (ALONE, ALONG_N), swaps=[True]),
+        *_grid(256, (144, 160, 176), (ALONE, ALONG_N)),
+        *_grid(256, (144, 160, 176), [ALONG_M], swaps=_EITHER_WAY),
+        *_grid(320, [128], (ALONE, ALONG_M), swaps=[True]),
+    )
+)
 WARP_MMA = tuple(x._replace(split_k=k, mma="warp") for x in MIXED_INPUT_TILES[1:] for k in (1, 2, 4))
 CONVERTED_IN_SMEM = (
     *(Candidate(m, n) for m, n in ((256, 128), (128, 192), (128, 128), (128, 64))),

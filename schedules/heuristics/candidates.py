@@ -15,6 +15,7 @@ class Candidate(NamedTuple):
     split_k: int = 1  # in the cluster, where the MMA's kernels have clusters
     swap_ab: bool = False
     mma: str | None = None  # another family of the same chip
+    is_deep: bool = False  # with one more stage, in the place of most of the epilogue's buffers
 
     @property
     def values(self) -> int:
@@ -34,3 +35,4 @@ class Tiling(NamedTuple):
     reduction: str | None = None
     scheduler: str | None = None
     stages: int | None = None  # the most that are worth having
+    is_deep: bool = False  # then it is not worth having with fewer

@@ -35,7 +35,7 @@ def features(x: Profile, terms: dict[str, Numbers]) -> np.ndarray:
         found += np.minimum(terms[name], 2), terms[name] > 0
     found += terms["waves"] == 1, x.rows == 64, x.rows == 192, x.down * x.across * x.split > 1
     found += x.groups, x.swapped, x.a_k_major, x.b_k_major, x.swizzle, x.d_bytes, x.arithmetic
-    found += x.groups_m, x.groups_n, x.promotes, x.has_scales, x.sparse, x.converts, x.by_warp
+    found += x.groups_m, x.groups_n, x.promotes, x.has_scales, x.sparse, x.converts, x.by_warp, x.is_deep
     table = np.empty((len(found), *terms["total"].shape), np.float32)
     for row, values in zip(table, found, strict=True):
         row[...] = values
@@ -46,7 +46,7 @@ def identities(x: Profile) -> np.ndarray:
     """A number for each tiling of a stack, which tells it from any other and from that of other types."""
     shape = x.swapped, x.rows, x.columns, x.stage_k, x.groups, x.down, x.across, x.split, x.by_warp
     operands = x.a_bytes, x.b_bytes, x.a_k_major, x.b_k_major, x.promotes, x.converts, x.groups_m + x.groups_n
-    table = np.hstack([*shape, *operands, x.d_bytes, x.arithmetic]).astype("<f4")
+    table = np.hstack([*shape, *operands, x.d_bytes, x.arithmetic, x.is_deep]).astype("<f4")
     return np.array([zlib.crc32(row.tobytes()) for row in table], np.uint32)
 
 

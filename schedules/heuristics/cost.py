@@ -85,6 +85,7 @@ class Profile(NamedTuple):
     columns: Numbers
     stage_k: Numbers
     stages: Numbers
+    is_deep: Numbers  # whether those leave the epilogue few buffers
     groups: Numbers  # of consumer warps
     down: Numbers  # the cluster
     across: Numbers
@@ -123,7 +124,8 @@ def profile(inputs: CostInputs, tiling: Tiling) -> Profile:
     """`inputs` has the operands in the tiling's order."""
     (rows, columns, _), (down, across, _), ctas = tiling[:3]
     rows, stage_k, split = rows // ctas, inputs.stage_k(tiling), tiling.split_k or 1
-    layers, stages = split if tiling.reduction == "cluster" else 1, tiling.stages or inputs.stages(tiling)
+    layers, roomy_stages = split if tiling.reduction == "cluster" else 1, inputs.stages(tiling)
+    stages = tiling.stages or roomy_stages
     own_a, own_b = rows * inputs.a_bytes, columns * inputs.b_bytes / ctas
     multiply, read = _multiply(inputs, tiling), inputs.builder.smem_reads(own_a, own_b, rows)
     if any(inputs.converts):
@@ -139,6 +141,7 @@ def profile(inputs: CostInputs, tiling: Tiling) -> Profile:
         columns=columns,
         stage_k=stage_k,
         stages=stages,
+        is_deep=stages > roomy_stages,
         groups=tiling.consumer_groups,
         down=down,
         across=across,
@@ -274,7 +277,7 @@ def terms(board: Board, x: Profile, *problem: Numbers) -> dict[str, Numbers]:
     # The waves.
     moved = m * x.a_bytes * (1 + _REREAD - _REREAD / along_n**_READERS)
     moved += n * x.b_bytes * (1 + _REREAD - _REREAD / along_m**_READERS)
-    moved *= k * _SHORT_LINES ** (x.stage_k * x.b_bytes < 256)
+    moved = moved * k * _SHORT_LINES ** (x.stage_k * x.b_bytes < 256)
     memory = (moved + _WRITES * m * n * x.d_bytes) * batches / pieces / board.dram
     memory *= 1 + _FEW_READERS * (1 - pieces / (earlier + 1) * share)
     total = _norm(_BLEND, mainloop, last * memory) + earlier * _norm(_BLEND, mainloop, x.resident * memory)

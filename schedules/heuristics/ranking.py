@@ -1,7 +1,7 @@
 """The order in which the builder tries tilings for a problem. The first one that the rules accept wins.
 
-A weight meets every M, and each new kernel takes a second to build. So the first choices are those on the
-weight's shortlist: the two dozen at most that between them serve it best, at every M.
+A weight meets every number of tokens, and each new kernel takes a second to build. So the first choices are
+those on the weight's shortlist: the two dozen at most that between them serve it best, at every number.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings
 from cutebuild.schedules.request import Request
 
 KERNELS = 24
-# Values of M, with how much each counts: decoding and whole powers of two are what models mostly run.
-_ROWS = {8 * round(2 ** (i / 8)): 1 for i in range(12, 89)} | {8 << i: 3 for i in range(11)}
+# Numbers of tokens, with how much each counts: decoding and whole powers of two are what models mostly run.
+_TOKENS = {8 * round(2 ** (i / 8)): 1 for i in range(12, 89)} | {8 << i: 3 for i in range(11)}
 # The speed-up that a split through global memory must promise, for its f32 copies of D.
 _WORTH_A_WORKSPACE = 1.1
 _WORTH_ANOTHER_FORM = 1.05  # and another cluster or schedule for a given tile, for its kernel
@@ -56,7 +56,7 @@ def of_space(space: SearchSpace, tile_k: int) -> Ranking:
 
 @dataclass(frozen=True)
 class Weight:
-    """A request whose problem has an M of 0, and whether the rules accept a tiling for it."""
+    """A request whose problem has 0 tokens, and whether the rules accept a tiling for it."""
 
     request: Request
     space: SearchSpace
@@ -67,10 +67,13 @@ class Weight:
 def shortlist(weight: Weight) -> Ranking:
     """A greedy cover: each next tiling takes the most off the others' times, as a share of the best."""
     space, problem = weight.space, (*(weight.request.problem or ()), 1)[:4]
-    every, groups = of_space(space, space.tile_ks[0]), problem[3] if space.inputs.has_row_groups else 1
-    times = every.clocks(*(extent or groups * np.array([*_ROWS], float) for extent in problem))
-    times *= [*_ROWS.values()] / times.min(0, initial=np.inf)
-    chosen, so_far = list[int](), np.full(len(_ROWS), np.inf)
+    every, groups = (
+        of_space(space, space.tile_ks[0]),
+        problem[3] if space.inputs.group_by in ("m", "n", "k") else 1,
+    )
+    times = every.clocks(*(extent or groups * np.array([*_TOKENS], float) for extent in problem))
+    times *= [*_TOKENS.values()] / times.min(0, initial=np.inf)
+    chosen, so_far = list[int](), np.full(len(_TOKENS), np.inf)
     while len(chosen) < KERNELS:
         totals = np.minimum(times, so_far).sum(1)
         gaining = (i for i in totals.argsort(kind="stable") if totals[i] < so_far.sum() - _WORTH_A_KERNEL)

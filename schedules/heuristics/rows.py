@@ -12,6 +12,11 @@ def rounded_rows(m: int) -> int:
     return round_up(m, max(8, (1 << (m - 1).bit_length()) // 256))
 
 
+def token_axis(layout_a: str | None, layout_b: str | None) -> int:
+    """The extent that varies from call to call for one weight: M, or K in its gradient `g.T @ x`."""
+    return 2 if (layout_a, layout_b) == ("col", "row") else 0
+
+
 def as_ranked(problem: Sequence[int], layout_a: str | None, swapped: bool) -> tuple[int, ...]:
     """A caller's problem, in the order of a request that may swap A and B.
 

@@ -40,6 +40,7 @@ class SearchSpace(NamedTuple):
     swaps: bool
     other_mma: bool  # whether the chip's fastest MMA may give way to its second
     doubles_k: bool  # whether a small tile may take stages of twice the K
+    deepens: bool  # whether a stage may take the place of the epilogue's buffers
     all_reduces: bool
     gates_a_bias: bool
     gathered: str  # or otherwise copied by lanes: of "ab", as the draft's kernel sees them
@@ -84,8 +85,16 @@ def search_space(request: Request, draft: Plan) -> SearchSpace:
     )
     is_prepared = FORMATS[draft.a].is_prepared or FORMATS[draft.b].is_prepared  # for wgmma
     may_swap = is_open or bool(draft.widened and not (request.tile or request.cluster))  # weights suit A
+    inputs, has_open_stages = (
+        CostInputs.of(draft),
+        is_open and draft.operands == "plain" and not request.stages,
+    )
+    # Such tilings were timed only on 16-bit products whose epilogue does little but store them.
+    is_like_timed = inputs.pitches == (2, 2) and FORMATS[draft.d].bits == 16 and not inputs.has_tensors
+    is_unusual = draft.group_by or draft.valid_rows or draft.all_reduce or draft.c or draft.scatter_d
+    copied = "".join(gathered(draft)) + draft.cp_async
     return SearchSpace(
-        inputs=CostInputs.of(draft),
+        inputs=inputs,
         kind=draft.kind,
         tile_ks=_tile_ks(draft),
         tile=request.tile,
@@ -96,15 +105,16 @@ def search_space(request: Request, draft: Plan) -> SearchSpace:
         split=None if is_open and not (asks_for_split or cannot_split) else (draft.split_k, draft.reduction),
         swaps=may_swap and request.swap_ab is None and not (one_way or transposed_steps(draft)),
         other_mma=is_open and not (request.mma or is_prepared) and bool(suits_warps),
-        doubles_k=is_open and not (draft.operands != "plain" or FORMATS[draft.a].scale or request.stages),
+        doubles_k=has_open_stages and not FORMATS[draft.a].scale,
+        deepens=has_open_stages and is_like_timed and not (is_unusual or copied),
         all_reduces=bool(draft.all_reduce),
         gates_a_bias=bool(draft.bias and gating(draft.epilogue)),
-        gathered="".join(gathered(draft)) + draft.cp_async,
+        gathered=copied,
     )
 
 
 def tiling_of(space: SearchSpace, candidate: Candidate, tile_k: int) -> Tiling:
-    rows, columns, count, (down, across), split, swapped, mma = candidate
+    rows, columns, count, (down, across), split, swapped, mma, is_deep = candidate
     inputs, ctas = space.inputs, count if space.inputs.builder.pairs_ctas else 1
     if inputs.split_stage_k and columns < ULTRA_TILE_N[0]:
         tile_k = inputs.split_stage_k  # so few columns take the MMA with K = 64
@@ -129,7 +139,7 @@ def tiling_of(space: SearchSpace, candidate: Candidate, tile_k: int) -> Tiling:
         return tiling
     own = inputs.variant(tiling.swap_ab, mma)
     tiling = tiling._replace(tile=(rows, columns, own.builder.tile_k(space, own, tiling)))
-    return tiling._replace(stages=own.stages(tiling))
+    return tiling._replace(stages=own.stages(tiling) + is_deep, is_deep=is_deep)
 
 
 @lru_cache(maxsize=256)

@@ -4,8 +4,10 @@ import pytest
 
 import cutebuild as cb
 from cutebuild import epilogue as e
-from cutebuild.schedules.heuristics import cost
+from cutebuild.schedules import resolve
+from cutebuild.schedules.heuristics import cost, ranking
 from cutebuild.schedules.heuristics.inputs import CostInputs
+from cutebuild.schedules.heuristics.search_space import all_tilings, search_space
 from cutebuild.schedules.select import choose
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
@@ -35,6 +37,39 @@ def test_a_weight_takes_at_most_two_dozen_kernels(request_, weight):
     selected = [cb.select(**request_, problem=(m, *weight)) for m in ROWS]
     assert 3 <= len(set(selected)) <= 24
     assert [choose(request_, (m, *weight)) for m in ROWS] == selected
+
+
+@pytest.mark.parametrize(
+    ("request_", "groups"),
+    [
+        ({"arch": "sm90"}, ()),
+        ({"arch": "sm90", "swap_ab": True}, ()),
+        ({"arch": "sm90", "group_by": "k"}, (8,)),
+        ({"arch": "sm100"}, ()),
+    ],
+    ids=str,
+)
+def test_a_weights_gradient_has_one_shortlist_for_all_numbers_of_tokens(request_, groups):
+    request, before = {**request_, "layout_a": "col", "layout_b": "row"}, ranking.shortlist.cache_info()
+    problems = [(1152, 4304, tokens, *groups) for tokens in ROWS]
+    assert [choose(request, x) for x in problems] == [cb.select(**request, problem=x) for x in problems]
+    assert ranking.shortlist.cache_info().misses <= before.misses + 1
+
+
+def test_a_long_k_gets_a_stage_in_the_place_of_the_epilogues_buffers():
+    long, short = (cb.select(arch="sm90", problem=(257, 15936, k)) for k in (9152, 128))
+    assert cost.profile_of(long).is_deep and not cost.profile_of(short).is_deep
+
+
+@pytest.mark.parametrize("options", [{}, {"layout_d": "col"}, {"epilogue": "swiglu"}], ids=str)
+def test_a_deep_tiling_is_never_built_with_fewer_stages(options):
+    """It would be ranked as what it is not."""
+    request = {"arch": "sm90", "problem": (2048, 4096, 4096), **options}
+    draft = resolve.begin(request)[1]
+    space = search_space(draft.request, draft.plan)
+    deep = [x for x in all_tilings(space, space.tile_ks[0]) if x.is_deep]
+    built = [(x, plan) for x in deep for plan in resolve.ranked(request, lambda *_, x=x: [x])]
+    assert len(built) > 20 and all(plan.stages == x.stages for x, plan in built)
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
