@@ -1,7 +1,10 @@
 """Fit the cost model's correction to the timings that `time_tilings.py` wrote. It needs no GPU.
 
-    python scripts/fit_cost_model.py            # writes schedules/heuristics/correction.npz
+    python scripts/fit_cost_model.py dense      # writes schedules/heuristics/correction_dense.npz
+    python scripts/fit_cost_model.py others     # and that for grouped, sparse, narrow and 32-bit operands
     python scripts/fit_cost_model.py --check    # leaves out a fifth of the products, and only reports on them
+
+Either fit learns from all the timings, as the families have much in common.
 
 The model only has to rank a product's tilings, and above all its fast ones. So an error counts by its
 tiling's speed, and mostly as far as it differs from that of the others.
@@ -99,7 +102,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--check", action="store_true")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("fit", nargs="?", choices=correction.FITS, help="the one to replace")
+    task.add_argument("--check", action="store_true")
     parser.add_argument("--steps", type=int, default=45000)
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -108,4 +113,4 @@ if __name__ == "__main__":
     report(products[::5] if options.check else products, fitted)
     if not options.check:
         fitted["timed"] = np.unique(np.concatenate([x.identities for x in products]))
-        np.savez(str(correction.FILE), allow_pickle=False, **fitted)
+        np.savez(str(correction.FITS[options.fit]), allow_pickle=False, **fitted)

@@ -1,6 +1,7 @@
 """What the cost model's terms leave out on an H100: a factor, from a small network that reads those terms.
 
-`scripts/fit_cost_model.py` fits it to timings of random products, and writes `correction.npz`.
+`scripts/fit_cost_model.py` fits it to timings of random products. Each fit orders near ties in its own way,
+so dense 16-bit products have one fit and all others another, and new timings need replace only their own.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from cutebuild.schedules.heuristics.cost import Numbers, Profile
 
 LAYERS = 3
-FILE = files(__package__) / "correction.npz"
+FITS = {name: files(__package__) / f"correction_{name}.npz" for name in ("dense", "others")}
 # The network errs most on kernels that it has not seen, and a choice among many finds its hopeful errors.
 _UNTIMED = 1.025
 _FEW_ROWS = 16
@@ -63,12 +64,23 @@ def applies(x: Profile, *problem: Numbers) -> Numbers:
 
 def handicaps(x: Profile) -> np.ndarray:
     """By how much a ranking should distrust the estimate for each."""
-    return _UNTIMED ** (x.is_corrected * np.isin(identities(x), _weights()["timed"], invert=True)[:, None])
+    is_untimed, each = np.zeros(x.rows.shape), identities(x)
+    for rows, weights in _fits(x):
+        is_untimed[rows, 0] = np.isin(each[rows], weights["timed"], invert=True)
+    return _UNTIMED ** (x.is_corrected * is_untimed)
+
+
+def _fits(x: Profile) -> list[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """Each fit that a stack needs, with a mask of its rows."""
+    is_plain = x.groups_m + x.groups_n + x.groups_k + x.has_tensors == 0
+    is_dense = ((x.a_bytes == 2) & (x.b_bytes == 2) & is_plain)[:, 0]
+    served = zip(FITS, (is_dense, ~is_dense), strict=True)
+    return [(rows, _weights(name)) for name, rows in served if rows.any()]
 
 
 @cache
-def _weights() -> dict[str, np.ndarray]:
-    with FILE.open("rb") as file:
+def _weights(name: str) -> dict[str, np.ndarray]:
+    with FITS[name].open("rb") as file:
         return dict(np.load(file))
 
 
@@ -81,6 +93,8 @@ def logarithms(values: np.ndarray, weights: dict[str, np.ndarray]) -> np.ndarray
 
 
 def factors(x: Profile, terms: dict[str, Numbers]) -> np.ndarray:
-    values = features(x, terms)
-    found = logarithms(values.reshape(-1, values.shape[-1]), _weights())
-    return np.exp(x.is_corrected * found.reshape(values.shape[:-1]))
+    values, found = features(x, terms), np.zeros(terms["total"].shape)
+    problems, width = values.shape[1:]
+    for rows, weights in _fits(x):
+        found[rows] = logarithms(values[rows].reshape(-1, width), weights).reshape(-1, problems)
+    return np.exp(x.is_corrected * found)
