@@ -67,10 +67,8 @@ class Weight:
 def shortlist(weight: Weight) -> Ranking:
     """A greedy cover: each next tiling takes the most off the others' times, as a share of the best."""
     space, problem = weight.space, (*(weight.request.problem or ()), 1)[:4]
-    every, groups = (
-        of_space(space, space.tile_ks[0]),
-        problem[3] if space.inputs.group_by in ("m", "n", "k") else 1,
-    )
+    every = of_space(space, space.tile_ks[0])
+    groups = problem[3] if space.inputs.group_by in ("m", "n", "k") else 1
     times = every.clocks(*(extent or groups * np.array([*_TOKENS], float) for extent in problem))
     times *= [*_TOKENS.values()] / times.min(0, initial=np.inf)
     chosen, so_far = list[int](), np.full(len(_TOKENS), np.inf)

@@ -85,11 +85,9 @@ def search_space(request: Request, draft: Plan) -> SearchSpace:
     )
     is_prepared = FORMATS[draft.a].is_prepared or FORMATS[draft.b].is_prepared  # for wgmma
     may_swap = is_open or bool(draft.widened and not (request.tile or request.cluster))  # weights suit A
-    inputs, has_open_stages = (
-        CostInputs.of(draft),
-        is_open and draft.operands == "plain" and not request.stages,
-    )
-    # Such tilings were timed only on 16-bit products whose epilogue does little but store them.
+    inputs = CostInputs.of(draft)
+    has_open_stages = is_open and draft.operands == "plain" and not request.stages
+    # Deep tilings were timed only on 16-bit products whose epilogue does little but store them.
     is_like_timed = inputs.pitches == (2, 2) and FORMATS[draft.d].bits == 16 and not inputs.has_tensors
     is_unusual = draft.group_by or draft.valid_rows or draft.all_reduce or draft.c or draft.scatter_d
     copied = "".join(gathered(draft)) + draft.cp_async
