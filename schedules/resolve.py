@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from cutebuild.schedules import drafts, features, mixed_input, own_parts, tiles
@@ -12,7 +13,7 @@ from cutebuild.schedules.builders.epilogue import with_store_and_stages
 from cutebuild.schedules.builders.scheduler import check_scheduling, default_reduction
 from cutebuild.schedules.drafts import Draft
 from cutebuild.schedules.heuristics.candidates import Tiling
-from cutebuild.schedules.heuristics.rows import as_ranked, token_axis
+from cutebuild.schedules.heuristics.rows import as_ranked, typical_k
 from cutebuild.schedules.heuristics.search_space import SearchSpace, all_tilings, search_space
 from cutebuild.schedules.naming import finish
 from cutebuild.schedules.report import Report
@@ -75,10 +76,10 @@ def shortlist(request: Request, first: Draft) -> Ranking:
     def accepts(tiling: Tiling) -> bool:
         return any(not report.violations for *_, report in _attempts(request, first, [tiling]))
 
-    size = [*(first.request.problem or ())]
-    size[token_axis(request.layout_a, request.layout_b) or bool(first.request.swap_ab)] = 0
-    weight = replace(first.request, problem=tuple(size))
-    return ranking.shortlist(ranking.Weight(weight, _space(first), accepts))
+    size, space = [*(first.request.problem or ())], _space(first)
+    size[bool(first.request.swap_ab)] = 0
+    size[2] = typical_k(size[2], [*compress(space.inputs.pitches, space.inputs.k_major)])
+    return ranking.shortlist(ranking.Weight(replace(first.request, problem=tuple(size)), space, accepts))
 
 
 def _promising(request: Request, first: Draft) -> Iterator[Tiling]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 
 from cutebuild.schedules.fixes import nearest_fixes
 from cutebuild.schedules.heuristics.candidates import Tiling
-from cutebuild.schedules.heuristics.rows import as_ranked, token_axis
+from cutebuild.schedules.heuristics.rows import as_ranked
 from cutebuild.schedules.resolve import begin, resolve, shortlist
 from cutebuild.spec.errors import IllegalConfig, Violation, describe_refusal
 from cutebuild.spec.expression import Expr
@@ -56,9 +56,7 @@ def choose(request: Mapping[str, Any], problem: tuple[int, ...]) -> Plan:
     keywords = {**request, "problem": problem}
     if request.get("tile") or 0 in problem:
         return select(**keywords)
-    axis = token_axis(request.get("layout_a"), request.get("layout_b"))
-    one_token = (*problem[:axis], 1, *problem[axis + 1 :])
-    best_for, swapped, plans = _known(tuple(sorted(request.items())), one_token)
+    best_for, swapped, plans = _known(tuple(sorted(request.items())), (1, *problem[1:]))
     if not (best := best_for(as_ranked(problem, request.get("layout_a"), swapped))):
         return select(**keywords)
     if best[0] not in plans:

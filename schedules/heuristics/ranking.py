@@ -56,7 +56,7 @@ def of_space(space: SearchSpace, tile_k: int) -> Ranking:
 
 @dataclass(frozen=True)
 class Weight:
-    """A request whose problem has 0 tokens, and whether the rules accept a tiling for it."""
+    """A request whose problem has 0 tokens and a typical K, and whether the rules accept a tiling for it."""
 
     request: Request
     space: SearchSpace

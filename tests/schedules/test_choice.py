@@ -7,12 +7,14 @@ from cutebuild import epilogue as e
 from cutebuild.schedules import resolve
 from cutebuild.schedules.heuristics import cost, ranking
 from cutebuild.schedules.heuristics.inputs import CostInputs
+from cutebuild.schedules.heuristics.rows import typical_k
 from cutebuild.schedules.heuristics.search_space import all_tilings, search_space
 from cutebuild.schedules.select import choose
 from cutebuild.spec import geometry
 from cutebuild.spec.arch import CHIPS
 
 ROWS = [*range(1, 600, 23), *range(600, 8193, 331)]
+GRADIENT = {"arch": "sm90", "layout_a": "col", "layout_b": "row"}
 
 
 def estimate(plan, problem):
@@ -23,6 +25,8 @@ def estimate(plan, problem):
     "request_",
     [
         {"arch": "sm90"},
+        GRADIENT,
+        {"arch": "sm90", "layout_a": "col"},
         {"arch": "sm90", "a": "tf32", "layout_b": "row"},
         {"arch": "sm90", "a": "e4m3", "epilogue": "swiglu"},
         {"arch": "sm90", "a": "bf16", "b": "int4"},
@@ -34,26 +38,40 @@ def estimate(plan, problem):
 )
 @pytest.mark.parametrize("weight", [(4096, 4096), (1280, 11008)], ids=str)
 def test_a_weight_takes_at_most_two_dozen_kernels(request_, weight):
+    before = ranking.shortlist.cache_info()
     selected = [cb.select(**request_, problem=(m, *weight)) for m in ROWS]
-    assert 3 <= len(set(selected)) <= 24
+    assert 3 <= len(set(selected)) <= 24 and ranking.shortlist.cache_info().misses <= before.misses + 1
     assert [choose(request_, (m, *weight)) for m in ROWS] == selected
 
 
 @pytest.mark.parametrize(
     ("request_", "groups"),
     [
-        ({"arch": "sm90"}, ()),
-        ({"arch": "sm90", "swap_ab": True}, ()),
-        ({"arch": "sm90", "group_by": "k"}, (8,)),
-        ({"arch": "sm100"}, ()),
+        (GRADIENT, ()),
+        (GRADIENT | {"swap_ab": True}, ()),
+        (GRADIENT | {"group_by": "k"}, (8,)),
+        (GRADIENT | {"arch": "sm100"}, ()),
+        ({"arch": "sm90", "a": "tf32", "layout_b": "row"}, ()),
+        ({"arch": "sm90", "a": "e4m3"}, ()),
+        ({"arch": "sm103", "a": "nvfp4"}, ()),
     ],
     ids=str,
 )
-def test_a_weights_gradient_has_one_shortlist_for_all_numbers_of_tokens(request_, groups):
-    request, before = {**request_, "layout_a": "col", "layout_b": "row"}, ranking.shortlist.cache_info()
-    problems = [(1152, 4304, tokens, *groups) for tokens in ROWS]
-    assert [choose(request, x) for x in problems] == [cb.select(**request, problem=x) for x in problems]
-    assert ranking.shortlist.cache_info().misses <= before.misses + 1
+def test_tokens_along_k_share_shortlists_and_kernels(request_, groups):
+    before = ranking.shortlist.cache_info()
+    problems = [(1152, 4304, tokens, *groups) for tokens in range(641, 897, 5)]
+    selected = [cb.select(**request_, problem=x) for x in problems]
+    assert [choose(request_, x) for x in problems] == selected
+    assert ranking.shortlist.cache_info().misses <= before.misses + 10 and len(set(selected)) <= 5
+
+
+@pytest.mark.parametrize("pitches", [(), (2, 2), (4,), (1, 1), (2, 0.5), (0.75, 1), (16, 16)], ids=str)
+def test_a_typical_k_is_near_and_aligned_alike(pitches):
+    typical = {k: typical_k(k, pitches) for k in range(1, 16385)}
+    assert min(typical.values()) > 0 and len(set(typical.values())) <= (28 if not pitches else 150)
+    for k, other in typical.items():
+        assert k < 2048 or 0.9 < other / k < 1.25
+        assert all((k * x % step == 0) == (other * x % step == 0) for x in pitches for step in (32, 128))
 
 
 def test_a_long_k_gets_a_stage_in_the_place_of_the_epilogues_buffers():
