@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -24,53 +24,23 @@ from cutebuild.runtime import (
     grid,
     halves,
     indexed,
-    machine,
     overlap,
     peers,
     tensors,
     workspace,
 )
-from cutebuild.runtime.kernel import Kernel
+from cutebuild.runtime.interface import Interface, Signature
 from cutebuild.runtime.launch import Repeat
 from cutebuild.runtime.machine import Gpu, Machine
 from cutebuild.runtime.problem import Problem, Shape
 from cutebuild.runtime.tensors import Operand, TensorSpec, View
 from cutebuild.spec import abi, exchange, sparsity, sums
-from cutebuild.spec.formats import FORMATS, Format
-from cutebuild.spec.fusion import fusion
+from cutebuild.spec.formats import Format
 from cutebuild.spec.geometry import SCALE_ATOM_ROWS, round_up
-from cutebuild.spec.operands import IMAG, tensors_of
-from cutebuild.spec.parts.base import Number
+from cutebuild.spec.operands import IMAG
 from cutebuild.spec.plan import Plan
 
-_MATRICES = {"a": "a", "b": "b", "out": "d"}  # the call's keywords, and the request's
 _EMPTY_K = 128  # K = 0 runs on zeros with this K, which every format can load
-
-
-def scalars_of(plan: Plan) -> list[str]:
-    """The launch arguments whose values a call gives as numbers."""
-    names = [node.name for node in fusion(plan).find("scalar")]
-    names += [f"{name}_imag" for name in names if plan.is_complex]
-    return names + [each.name for each in abi.declared(plan) if isinstance(each, Number)]
-
-
-class Interface:
-    """What one kernel takes. It is worked out once, so that a new shape costs only what depends on shapes."""
-
-    def __init__(self, plan: Plan, kernel: Kernel, arguments: Mapping[str, str]) -> None:
-        """`arguments` are the kernel's own: an old export may have fewer than its plan would today."""
-        self.plan, self.kernel = plan, kernel
-        self.types = {name.partition(".")[0]: kind for name, kind in arguments.items()}  # of one problem
-        self.positions = {name: position for position, name in enumerate(self.types)}
-        self.scalars = {name: (self.positions[name], self.types[name]) for name in scalars_of(plan)}
-        self.aux = aux_tensors.taken(plan, self.positions)
-        self.specs = {name: TensorSpec.of(plan, keyword, name) for name, keyword in _MATRICES.items()}
-        self.parts = {name: tensors_of(plan, keyword)[1:] for name, keyword in _MATRICES.items()}
-        self.formats = {name: spec.format for name, spec in self.specs.items()}
-        self.formats |= {name: FORMATS[aux.dtype] for name, aux in self.aux.items()}
-        self.writes = {"d": "store", "d_imag": "store", "d_scales": "store"}
-        self.writes |= {name: aux.op for name, aux in self.aux.items() if aux.op != "load"}
-        self.sums = sums.sums_of(plan)
 
 
 def number(name: str, value: object, type_name: str) -> int | float:
@@ -108,20 +78,18 @@ class Call:
     allocate: Callable[[], Operand] | None  # None: the caller gave `out`
     zero_operands: dict[str, Callable[[], Operand]] | None = None  # for K = 0
     arguments: list[int | float] = field(default_factory=list)  # empty: nothing to launch
-    names: list[str] = field(default_factory=list)  # of each tensor, as the kernel knows it
-    pointers: list[tuple[int, ...]] = field(default_factory=list)  # as in a `Repeat`
-    constants: list[float] = field(default_factory=list)
-    hazards: list[tuple[int, ...]] = field(default_factory=list)  # see `_hazards`
-    later_launches: list[list[tuple[int, int]]] = field(default_factory=list)  # positions and byte offsets
+    names: Sequence[str] = ()  # of each tensor, as the kernel knows it
+    pointers: Sequence[tuple[int, ...]] = ()  # as in a `Repeat`
+    constants: Sequence[float] = ()
+    hazards: Sequence[tuple[int, ...]] = ()  # see `_hazards`
+    later_launches: Sequence[list[tuple[int, int]]] = ()  # positions and byte offsets
     written: dict[int, str] = field(default_factory=dict)  # tensors, and how: "store", "amax" or "sum"
-    short_tensors: list[backing.Need] = field(default_factory=list)  # for Blackwell's TMA
+    short_tensors: Sequence[backing.Need] = ()  # for Blackwell's TMA
     fault_word: torch.Tensor | None = None
     spread_scales: tuple[int, Callable[[torch.Tensor], torch.Tensor]] | None = None  # of B: see `halves`
     host_zeroes: bool = False  # the rows past the last group, which no kernel will
-    zeroed_sums: list[str] = field(default_factory=list)  # those to overwrite that the kernel adds to
-    shared_sums: dict[str, Shape] = field(
-        default_factory=dict
-    )  # of all batches, with the shape of one for each
+    zeroed_sums: Sequence[str] = ()  # those to overwrite that the kernel adds to
+    shared_sums: dict[str, Shape] = field(default_factory=dict)  # by batches, and their shapes if apart
     resident: int = 0  # clusters
     workspace: abi.Workspace | None = None
     is_repeatable: bool = False  # it is one launch on the caller's own tensors, and writes one plain one
@@ -140,30 +108,23 @@ class Call:
         arguments[positions["counters"]] = tensors[-1].data_ptr()
 
 
-def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None) -> Call:
-    """The `Call` for operands of this form. Raises ValueError or TypeError if the kernel cannot take them."""
+def prepare(
+    signature: Signature, given: Mapping[str, Any], own: Sequence[torch.Tensor], max_sms: int | None
+) -> Call:
+    """The `Call` for operands with these tensors. Raises ValueError if the kernel cannot take their sizes."""
+    interface, gpu, device, formats = signature.interface, signature.gpu, signature.device, signature.formats
     plan, positions, extras, writes = interface.plan, interface.positions, interface.aux, interface.writes
-    flat = checks.flatten(given, extras)
-    checks.compressed(plan, given)
-    checks.planar(plan, given)
-    gpu = checks.common_gpu(plan, flat)
-    formats, operands, needs_grad = {}, {}, False
-    for name, x in given.items():
-        formats[name] = tensors.format_of(name, x, interface.formats[name])
-        needs_grad |= x.requires_grad
-        if formats[name].bits < 8 and isinstance(x, torch.Tensor):
-            x = Quantized(x, None, formats[name].name)  # packed FP4 has a logical shape of its own
-        operands[name] = x
-    for name, part in (("a", "a_global_scale"), ("b", "b_global_scale")):
-        if part in flat and part not in given:
-            flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
-    optional = ("c", "c_imag") if plan.planar else ("c",)
-    absent = {x: aux_tensors.absent_value(aux) for x, aux in extras.items() if x not in (*flat, *optional)}
-    problem = checks.problem_of(plan, operands, positions)
-    device, output = flat["a"].device, interface.specs["out"]
-    call = Call(interface, machine.current(), gpu, device, needs_grad and torch.is_grad_enabled(), None)
+    flat, operands, absent = dict(zip(signature.names, own, strict=True)), {**given}, signature.absent
+    for name in signature.packed:  # FP4 has a logical shape of its own
+        operands[name] = Quantized(given[name], None, formats[name].name)
+    for name in signature.scaled:
+        part = f"{name}_global_scale"
+        flat[part] = global_scales.as_read(plan, name, given[name], extras.get(part))
+    problem, output = checks.problem_of(plan, operands, positions), interface.specs["out"]
+    call = Call(interface, signature.machine, gpu, device, signature.needs_grad, None)
     limits = indexed.limits(plan, operands, problem) if plan.gathers or plan.scatter_d else {}
-    checks.outputs(output, operands.get("out"), indexed.of_result(problem, limits), flat, writes)
+    if signature.is_written_to or "out_global_scale" in flat:
+        checks.outputs(output, operands.get("out"), indexed.of_result(problem, limits), flat, writes)
     given_tensors = flat.copy()
     if "out" not in operands:
         shape = (*problem.result_batch, problem.m, problem.columns)
@@ -173,7 +134,9 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
     call.host_zeroes = plan.has_ragged_rows and ("zero_rest" not in positions or 0 in problem.batch)
     call.host_zeroes |= plan.scatter_d
     is_empty = 0 in (problem.m, problem.columns, *problem.batch)
-    call.zeroed_sums = [x.name for x in interface.sums if x.overwrite and (is_empty or not sums.is_stored(x))]
+    if interface.sums:
+        overwritten = (x for x in interface.sums if x.overwrite)
+        call.zeroed_sums = [x.name for x in overwritten if is_empty or not sums.is_stored(x)]
     if is_empty:
         return call
     if problem.k == 0:
@@ -191,27 +154,25 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
         operands["b"] = b._with(scales=flat["b_scales"])
         call.spread_scales = [*flat].index("b_scales"), spread
     views = _operand_views(interface, operands, problem, limits)
-    indexed.check(limits, views, flat)
+    known = signature.codes.copy()
+    if limits:
+        indexed.check(limits, views, flat)
+        known |= {f"{name}_limit": limit for name, limit in limits.items()}
     for name, aux in extras.items():
         if name in flat:
+            known[f"{name}_length"] = flat[name].numel()
             views[name] = aux_tensors.view(aux, flat[name], indexed.of_vector(plan, aux, problem, limits))
         elif name in absent:
             views[name] = View(4, 0, (0,) * len(problem.batch), aux.axes.upper(), False)
-    call.constants, call.names = list(absent.values()), [*flat, *absent]
-    call.pointers = [(i, positions[x], views[x].alignment - 1) for i, x in enumerate(call.names)]
-    call.written = {i: writes[name] for i, name in enumerate(flat) if name in writes}
-    if not writes.keys().isdisjoint(given_tensors):
+    call.names, call.pointers, call.written, call.constants = signature.binding or signature.bind(flat, views)
+    if signature.is_written_to:
         call.hazards = _hazards(given_tensors, call)
     call.resident = grid.resident_clusters(plan, interface.kernel, gpu, max_sms)
-    codes = abi.FORMAT_CODES
-    known = {"a_format": codes.get(formats["a"].element, 0), "b_format": codes.get(formats["b"].element, 0)}
     if "fault_word" in positions:
         call.fault_word = faults.word(device)
         known["fault_word"] = call.fault_word.data_ptr()
-    for name in extras.keys() & flat:
-        known[f"{name}_length"] = flat[name].numel()
-    known |= {f"{name}_limit": limit for name, limit in limits.items()}
-    known["up_scale_row"] = round_up(problem.width, SCALE_ATOM_ROWS)
+    if "up_scale_row" in positions:
+        known["up_scale_row"] = round_up(problem.width, SCALE_ATOM_ROWS)
     batching = batches.arrange(problem.batch, problem.m, views, may_fold=not plan.group_by)
     for aux in interface.sums:
         axes = (batching.kernel, *batching.loops)
@@ -219,7 +180,7 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
             call.shared_sums[aux.name] = (*problem.batch, *[aux.columns_at(problem.width)] * len(aux.axes))
     call.short_tensors = backing.needs(plan, problem, batching, flat, positions)
     _fill_in(call, problem, batching, known)
-    writes_last = len(call.written) == 1 and [*flat][-1] == "d"
+    writes_last = len(call.written) == 1 and call.names[len(flat) - 1] == "d"
     call.is_repeatable = (writes_last and isinstance(operands["out"], torch.Tensor)) and not (
         call.needs_grad or call.later_launches or call.short_tensors or call.spread_scales or plan.is_complex
     )
@@ -229,8 +190,9 @@ def prepare(interface: Interface, given: Mapping[str, Any], max_sms: int | None)
 def _fill_in(call: Call, problem: Problem, batching: batches.Batching, known: Mapping[str, int]) -> None:
     """The sizes and pitches of every launch."""
     plan, positions = call.interface.plan, call.interface.positions
-    values, call.workspace = grid.size(plan, [(batching.m, problem.n)], batching.kernel.size, call.resident)
-    values |= {**known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": batching.kernel.size}
+    rows, count = round_up(batching.m, call.interface.tile_rows), batching.kernel.size
+    order, call.workspace = call.interface.grid(((rows, problem.n),), count, call.resident)
+    values = {**order, **known, "m": batching.m, "n": problem.n, "k": problem.k, "batches": count}
     call.workspace = grid.with_sums(plan, [values], call.workspace) if call.interface.sums else call.workspace
     for name, view in batching.views.items():
         step = values[name + "_batch_pitch"] = batching.kernel.steps[name]
@@ -238,7 +200,7 @@ def _fill_in(call: Call, problem: Problem, batching: batches.Batching, known: Ma
         if view.block_pitch:
             values[name + "_block_pitch"] = view.block_pitch
     if plan.all_reduce:
-        size = batching.m, problem.n, batching.kernel.size
+        size = batching.m, problem.n, count
         call.exchange_bytes = exchange.half_bytes(plan, *size)
         values["signature"] = peers.signature(plan, *size)
     call.arguments = list(map(values.get, positions, itertools.repeat(0)))

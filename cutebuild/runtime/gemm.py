@@ -15,12 +15,13 @@ from torch.autograd import forward_ad
 from cutebuild.quantization.parts import as_global_scale
 from cutebuild.quantization.quantized import Quantized
 from cutebuild.runtime import allocate, backing, complex, faults, files, global_scales, guards, lists, machine
-from cutebuild.runtime.arguments import Call, Interface, number, prepare
+from cutebuild.runtime.arguments import Call, number, prepare
 from cutebuild.runtime.cache import kernel_for
 from cutebuild.runtime.checks import not_an_operand, parts
 from cutebuild.runtime.cpp import export as cpp
+from cutebuild.runtime.interface import Interface, Signature
 from cutebuild.runtime.kernel import Kernel
-from cutebuild.runtime.launch import CallCache, call_key, repeat, repeat_of
+from cutebuild.runtime.launch import CallCache, call_key, repeat, repeat_of, sizeless
 from cutebuild.runtime.peers import Peers
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.runtime.sass import disassemble
@@ -42,6 +43,7 @@ class Gemm:
         self._interface = Interface(plan, kernel, arguments)
         self._positions = self._interface.positions
         self._calls: CallCache[Call] = CallCache()
+        self._signatures: CallCache[Signature] = CallCache()
 
     def __repr__(self) -> str:
         plan = self.plan
@@ -273,7 +275,10 @@ class Gemm:
             raise
         call = self._calls.get(key)
         if call is None or call.machine is not machine.current():
-            call = self._calls.keep(key, prepare(self._interface, given, max_sms))
+            signature = self._signatures.get(kind := sizeless(key))
+            if signature is None or signature.machine is not machine.current():
+                signature = self._signatures.keep(kind, Signature(self._interface, given))
+            call = self._calls.keep(key, prepare(signature, given, tensors, max_sms))
         return call, tensors
 
     def _sort_keywords(

@@ -6,6 +6,7 @@ Launching takes about 6 µs of the host, so every Python operation here counts.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 PLAIN = (Tensor, torch.nn.Parameter)
 
 Key = tuple[Any, ...]
-Repeat = tuple["Call", list[Any], list[tuple[int, ...]], list[Tensor], Callable[[list[Any]], Any] | None]
+Repeat = tuple["Call", list[Any], Sequence[tuple[int, ...]], list[Tensor], Callable[[list[Any]], Any] | None]
 """A launch to repeat: its call and arguments; each tensor's index, position among those, and alignment mask;
 the constants that it reads; and the real machine's `repeater`. A plain tuple is the quickest to unpack."""
 
@@ -47,7 +48,8 @@ def call_key(options: Any, operands: Iterable[Any]) -> tuple[Key, list[Tensor]]:
                 if y is None:
                     key.append(None)
                 else:
-                    key += y.shape, y.stride(), y.dtype, y.get_device(), tracking and y.requires_grad
+                    key += type(y), y.shape, y.stride(), y.dtype, y.get_device(), y.is_neg()
+                    key.append(tracking and y.requires_grad)
                     tensors.append(y)
         elif isinstance(x, Tensor):
             key += type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), tracking and x.requires_grad
@@ -55,6 +57,11 @@ def call_key(options: Any, operands: Iterable[Any]) -> tuple[Key, list[Tensor]]:
         else:
             key.append(type(x))
     return tuple(key), tensors
+
+
+def sizeless(key: Key) -> Key:
+    """What is left of a call's key without shapes and strides."""
+    return key[0], *filterfalse(tuple.__instancecheck__, key)
 
 
 class CallCache(dict[Key, Entry]):

@@ -45,8 +45,9 @@ class Problem:
             batch = (groups,) if group_by in ("m", "k") else _broadcast(a_batch, b_batch)
         except RuntimeError:
             raise unfit(", whose batches do not broadcast") from None
-        for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
-            check_extent(name, size)
+        if type(total := m + n + k + math.prod(batch)) is not int or total > MAX_EXTENT:
+            for name, size in (("M", m), ("N", n), ("K", k), ("the batch", math.prod(batch))):
+                check_extent(name, size)
         squeezed = (*((-2,) if len(a) == 1 else ()), *((-1,) if len(b) == 1 else ()))
         return cls(m, n, k, n // 2 if widths.gated else n, widths.of_result(n), batch, squeezed, group_by)
 

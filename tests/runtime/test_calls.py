@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutebuild as cb
+from cutebuild.runtime import grid
 
 
 @pytest.fixture
@@ -155,6 +156,47 @@ def test_the_memory_of_past_calls_is_bounded(sm90, monkeypatch):
     for m in [*range(1, 12), 1]:
         assert torch.equal(gemm(small(m, 16), b), small(m, 16) @ b)
     assert len(gemm._calls) <= 4
+
+
+@pytest.mark.parametrize("rows", [8, 9], ids=["same size", "new size"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (torch.Tensor.half, "was built for bf16"),
+        (torch._neg_view, "lazily negated"),
+        (lambda x: cb.quantize(x, "e4m3", global_scale=1), "was built for bf16"),
+        (lambda x: cb.Planar(x, x), "not planar complex"),
+    ],
+)
+def test_an_earlier_call_does_not_vouch_for_another_kind_of_operand(sm90, rows, change, message):
+    gemm, b = uncompiled(), small(8, 16).T
+    gemm(small(8, 16), b)
+    with pytest.raises(TypeError, match=message):
+        gemm(change(small(rows, 16)), b)
+
+
+def test_a_lazily_negated_part_is_refused_after_a_plain_one():
+    x, z = cb.Planar(small(8, 16), small(8, 16)), torch.ones(8, dtype=torch.complex64)
+    with cb.building_for("sm90"):
+        gemm = uncompiled(planar=True, d="f32", bias="f32")
+        gemm(x, x.T, bias=cb.Planar(z.real, z.imag))
+        with pytest.raises(TypeError, match="lazily negated"):
+            gemm(x, x.T, bias=cb.Planar(z.conj().real, z.conj().imag))
+
+
+def test_a_new_size_is_launched_as_if_it_were_the_first(sm90):
+    request = {"tile": (64, 32, 64), "split_k": 2, "reduction": "global", "bias": "bf16"}
+    for swap_ab in (False, True):
+        used = uncompiled(**request, swap_ab=swap_ab)
+        for m, n in [(1, 8), (32, 8), (33, 8), (64, 72), (65, 72), (65, 8), (700, 200)]:
+            given = {"a": small(m, 128), "b": small(n, 128).T}
+            later, first = (
+                x._call_for(given, None)[0] for x in (used, uncompiled(**request, swap_ab=swap_ab))
+            )
+            order, workspace = grid.size(used.plan, [(m, n)], 1, later.resident)
+            assert (later.arguments, later.pointers) == (first.arguments, first.pointers)
+            assert later.workspace == workspace
+            assert {name: later.arguments[used._positions[name]] for name in order} == order
 
 
 def test_torch_compile_runs_a_gemm_between_two_graphs(sm90):

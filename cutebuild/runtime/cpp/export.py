@@ -11,9 +11,9 @@ from pathlib import Path
 from string import Template
 
 from cutebuild.runtime import checks, occupancy
-from cutebuild.runtime.arguments import scalars_of
 from cutebuild.runtime.compile import compile_program, require_compiler
 from cutebuild.runtime.cpp.tensors import Tensor, tensors_of
+from cutebuild.runtime.interface import scalars_of
 from cutebuild.runtime.kernel import Kernel
 from cutebuild.runtime.program import GemmProgram
 from cutebuild.spec import abi, geometry, storage, sums
