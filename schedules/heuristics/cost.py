@@ -65,6 +65,9 @@ _MOSTLY_EMPTY = 1.05  # a wide 16-bit tile's time on few columns, against what t
 # On misaligned lines, CTAs with pingpong or with over four stages drift apart in K over this many clocks, and
 # then miss in L2. It takes from no more time to twice as much, by no pattern that the correction could learn.
 _DRIFT_AFTER, _DRIFT = 3e6, 1.2
+# The correction learns from short bursts. Under a steady load, which power limits, a sparse tile of 256 rows
+# loses this much against one of 128. It is a round figure, from 26 random products.
+_TALL_SPARSE = 1.04
 # Fitted to sparse and to blockwise runs, with the constants above held fixed.
 _SPARSE_STAGE = 277  # the least clocks for a stage whose metadata has to be read
 _SCALING = 1.1  # the MMAs' time with f32 scales
@@ -308,7 +311,8 @@ def clocks(board: Board, x: Profile, *problem: Numbers) -> Numbers:
     drifts = ((x.groups == 2) | (x.stages > 4)) & is_misaligned & (found["total"] > _DRIFT_AFTER)
     is_mostly_empty = (x.columns >= np.maximum(48, 3 * found["n"])) & (x.groups_n == 0) & (x.b_pitch == 2)
     corrected = found["total"] * correction.factors(x, found) ** correction.applies(x, *problem)
-    return corrected * _DRIFT**drifts * _MOSTLY_EMPTY**is_mostly_empty
+    is_tall_sparse = x.sparse * (x.rows == 256)
+    return corrected * _DRIFT**drifts * _MOSTLY_EMPTY**is_mostly_empty * _TALL_SPARSE**is_tall_sparse
 
 
 def profile_of(plan: Plan) -> Profile:
