@@ -275,7 +275,7 @@ class Gemm:
             raise
         call = self._calls.get(key)
         if call is None or call.machine is not machine.current():
-            signature = self._signatures.get(kind := sizeless(key))
+            signature = self._signatures.get(kind := sizeless(key, tensors))
             if signature is None or signature.machine is not machine.current():
                 signature = self._signatures.keep(kind, Signature(self._interface, given))
             call = self._calls.keep(key, prepare(signature, given, tensors, max_sms))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from cutebuild.runtime.arguments import Call
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_layout = attrgetter("layout")
 
 Key = tuple[Any, ...]
 Repeat = tuple["Call", list[Any], Sequence[tuple[int, ...]], list[Tensor], Callable[[list[Any]], Any] | None]
@@ -59,9 +61,9 @@ def call_key(options: Any, operands: Iterable[Any]) -> tuple[Key, list[Tensor]]:
     return tuple(key), tensors
 
 
-def sizeless(key: Key) -> Key:
-    """What is left of a call's key without shapes and strides."""
-    return key[0], *filterfalse(tuple.__instancecheck__, key)
+def sizeless(key: Key, tensors: Iterable[Tensor]) -> Key:
+    """A call's key without shapes and strides. It gains layouts, as only its strides told a sparse tensor."""
+    return key[0], *filterfalse(tuple.__instancecheck__, key), *map(_layout, tensors)
 
 
 class CallCache(dict[Key, Entry]):

@@ -164,6 +164,7 @@ def test_the_memory_of_past_calls_is_bounded(sm90, monkeypatch):
     [
         (torch.Tensor.half, "was built for bf16"),
         (torch._neg_view, "lazily negated"),
+        (torch.Tensor.to_sparse, "sparse"),
         (lambda x: cb.quantize(x, "e4m3", global_scale=1), "was built for bf16"),
         (lambda x: cb.Planar(x, x), "not planar complex"),
     ],
