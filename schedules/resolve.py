@@ -79,7 +79,8 @@ def shortlist(request: Request, first: Draft) -> Ranking:
     size, space = [*(first.request.problem or ())], _space(first)
     size[bool(first.request.swap_ab)] = 0
     size[2] = typical_k(size[2], [*compress(space.inputs.pitches, space.inputs.k_major)])
-    return ranking.shortlist(ranking.Weight(replace(first.request, problem=tuple(size)), space, accepts))
+    weight = replace(first.request, problem=tuple(size))
+    return ranking.shortlist(ranking.Weight(weight, space, request.layout_a, accepts))
 
 
 def _promising(request: Request, first: Draft) -> Iterator[Tiling]:

@@ -21,6 +21,8 @@ from cutebuild.schedules.request import Request
 KERNELS = 24
 # Numbers of tokens, with how much each counts: decoding and whole powers of two are what models mostly run.
 _TOKENS = {8 * round(2 ** (i / 8)): 1 for i in range(12, 89)} | {8 << i: 3 for i in range(11)}
+# The M of a column-major A is more often a layer's width, in its gradient. A tile suits few of those.
+_WIDTHS = {32 * round(2 ** (i / 32)): 1 for i in range(128, 321)} | _TOKENS
 # The speed-up that a split through global memory must promise, for its f32 copies of D.
 _WORTH_A_WORKSPACE = 1.1
 _WORTH_ANOTHER_FORM = 1.05  # and another cluster or schedule for a given tile, for its kernel
@@ -60,6 +62,7 @@ class Weight:
 
     request: Request
     space: SearchSpace
+    layout_a: str | None  # the caller's, before any swap
     accepts: Callable[[Tiling], bool] = field(compare=False)
 
 
@@ -68,10 +71,11 @@ def shortlist(weight: Weight) -> Ranking:
     """A greedy cover: each next tiling takes the most off the others' times, as a share of the best."""
     space, problem = weight.space, (*(weight.request.problem or ()), 1)[:4]
     every = of_space(space, space.tile_ks[0])
-    groups = problem[3] if space.inputs.group_by in ("m", "n", "k") else 1
-    times = every.clocks(*(extent or groups * np.array([*_TOKENS], float) for extent in problem))
-    times *= [*_TOKENS.values()] / times.min(0, initial=np.inf)
-    chosen, so_far = list[int](), np.full(len(_TOKENS), np.inf)
+    groups = problem[3] if space.inputs.has_row_groups else 1
+    rows = _WIDTHS if weight.layout_a == "col" else _TOKENS
+    times = every.clocks(*(extent or groups * np.array([*rows], float) for extent in problem))
+    times *= [*rows.values()] / times.min(0, initial=np.inf)
+    chosen, so_far = list[int](), np.full(len(rows), np.inf)
     while len(chosen) < KERNELS:
         totals = np.minimum(times, so_far).sum(1)
         gaining = (i for i in totals.argsort(kind="stable") if totals[i] < so_far.sum() - _WORTH_A_KERNEL)

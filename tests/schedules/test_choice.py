@@ -1,5 +1,7 @@
 """The cost model's choices: what must hold of them whatever its constants."""
 
+from itertools import islice
+
 import pytest
 
 import cutebuild as cb
@@ -63,6 +65,12 @@ def test_tokens_along_k_share_shortlists_and_kernels(request_, groups):
     selected = [cb.select(**request_, problem=x) for x in problems]
     assert [choose(request_, x) for x in problems] == selected
     assert ranking.shortlist.cache_info().misses <= before.misses + 10 and len(set(selected)) <= 5
+
+
+@pytest.mark.parametrize("problem", [(1152, 4304, 6000), (1344, 4704, 3791), (1408, 5664, 8081)], ids=str)
+def test_a_gradients_shortlist_has_a_tile_for_a_layers_width(problem):
+    first, *others = islice(resolve.ranked(GRADIENT | {"problem": problem}), 4)
+    assert estimate(first, problem) < 1.04 * min(estimate(x, problem) for x in others)
 
 
 @pytest.mark.parametrize("pitches", [(), (2, 2), (4,), (1, 1), (2, 0.5), (0.75, 1), (16, 16)], ids=str)
